@@ -1,0 +1,145 @@
+#include "ops/operand.h"
+
+#include <torch/csrc/stable/ops.h>
+#include <torch/headeronly/util/Exception.h>
+
+#include <array>
+
+namespace mxmm::ops {
+namespace {
+
+// A tensor's last three dimensions; missing ones have size 1.
+struct Extents {
+  std::array<int64_t, 3> size{1, 1, 1};
+  View view;
+};
+
+Extents extents(const Tensor& tensor, const char* name, const char* part) {
+  const Shape sizes = tensor.sizes();
+  const Shape strides = tensor.strides();
+  STD_TORCH_CHECK(sizes.size() <= 3, name, part, " has shape ", to_text(sizes),
+                  "; it must have at most 3 dimensions");
+  const auto item_bytes = static_cast<int64_t>(tensor.element_size());
+  Extents result;
+  std::array<int64_t, 3> stride{0, 0, item_bytes};
+  for (size_t i = 0, at = 3 - sizes.size(); i < sizes.size(); ++i, ++at) {
+    result.size[at] = sizes[i];
+    if (sizes[i] > 1) stride[at] = strides[i] * item_bytes;
+  }
+  // Kernels write only through views of tensors that the op allocated.
+  auto* data = static_cast<uint8_t*>(const_cast<void*>(tensor.const_data_ptr()));
+  result.view = {data, stride[0], stride[1], stride[2]};
+  return result;
+}
+
+std::string device_name(const Tensor& tensor) {
+  if (tensor.is_cuda()) return "cuda:" + std::to_string(tensor.get_device_index());
+  return tensor.is_cpu() ? "cpu" : "an unsupported device";
+}
+
+bool same_device(const Tensor& a, const Tensor& b) {
+  return a.is_cuda() ? b.is_cuda() && a.get_device_index() == b.get_device_index()
+                     : a.is_cpu() && b.is_cpu();
+}
+
+void check_part(const Operand& operand, const Tensor& tensor, const char* part, ScalarType dtype) {
+  STD_TORCH_CHECK(tensor.scalar_type() == dtype, operand.name, part, " is ", tensor.scalar_type(),
+                  "; ", info(operand.format).name, " needs ", dtype);
+  STD_TORCH_CHECK(same_device(tensor, operand.codes), operand.name, part, " is on ",
+                  device_name(tensor), " but its codes are on ", device_name(operand.codes),
+                  "; move them to one device");
+}
+
+View checked_scales(const Operand& operand, const Matrix& matrix) {
+  const FormatInfo& format = info(operand.format);
+  STD_TORCH_CHECK(operand.scales.has_value() == (format.scale_bits > 0), operand.name, " is ",
+                  format.name, ", which ", format.scale_bits > 0 ? "needs" : "takes no", " scales");
+  if (!operand.scales) return {};
+  check_part(operand, *operand.scales, ".scales",
+             format.scale_bits == 8 ? ScalarType::Byte : ScalarType::Float);
+  const Extents scales = extents(*operand.scales, operand.name, ".scales");
+  const std::array<int64_t, 3> needed{matrix.batches,
+                                      ceil_div<int64_t>(matrix.rows, format.block_rows),
+                                      ceil_div<int64_t>(matrix.columns, format.block)};
+  STD_TORCH_CHECK(scales.size == needed, operand.name, ".scales has shape ",
+                  to_text(operand.scales->sizes()), "; ", format.name, " codes of shape ",
+                  to_text(operand.codes.sizes()), " need ", needed[1], " rows of ", needed[2],
+                  " for each matrix");
+  return scales.view;
+}
+
+View checked_global_scale(const Operand& operand, const Matrix& matrix) {
+  if (!operand.global_scale) return {};
+  check_part(operand, *operand.global_scale, ".global_scale", ScalarType::Float);
+  const auto [size, view] = extents(*operand.global_scale, operand.name, ".global_scale");
+  STD_TORCH_CHECK((size[0] == 1 || size[0] == matrix.batches) &&
+                      (size[1] == 1 || size[1] == matrix.rows) && size[2] == 1,
+                  operand.name, ".global_scale has shape ", to_text(operand.global_scale->sizes()),
+                  "; it must broadcast to [..., ", matrix.rows, ", 1]");
+  return view;
+}
+
+}  // namespace
+
+std::string to_text(Shape shape) {
+  std::string text;
+  for (const int64_t size : shape) text += (text.empty() ? "" : ", ") + std::to_string(size);
+  return "[" + text + "]";
+}
+
+Format checked_format(int64_t id) {
+  STD_TORCH_CHECK(id >= 0 && id < kFormatCount, "format id ", id, " is unknown; ids run from 0 to ",
+                  kFormatCount - 1);
+  return static_cast<Format>(id);
+}
+
+Format dense_format(ScalarType dtype, const char* name) {
+  if (dtype == ScalarType::BFloat16) return Format::kBf16;
+  if (dtype == ScalarType::Half) return Format::kFp16;
+  STD_TORCH_CHECK(dtype == ScalarType::Float, name, " is ", dtype,
+                  "; it must be bfloat16, float16 or float32");
+  return Format::kFp32;
+}
+
+ScalarType dense_dtype(Format format) {
+  if (format == Format::kBf16) return ScalarType::BFloat16;
+  return format == Format::kFp16 ? ScalarType::Half : ScalarType::Float;
+}
+
+void check_same_device(const Tensor& tensor, const char* name, const Tensor& other,
+                       const char* other_name) {
+  STD_TORCH_CHECK(same_device(tensor, other), name, " is on ", device_name(tensor), " but ",
+                  other_name, " is on ", device_name(other), "; move them to one device");
+}
+
+Matrix checked_matrix(const Operand& operand) {
+  const FormatInfo& format = info(operand.format);
+  const char* part = format.dense() ? "" : ".codes";
+  STD_TORCH_CHECK(operand.codes.dim() > 0, operand.name, part,
+                  " is a scalar; it needs at least one dimension");
+  check_part(operand, operand.codes, part,
+             format.dense() ? dense_dtype(operand.format) : ScalarType::Byte);
+  const auto [size, view] = extents(operand.codes, operand.name, part);
+  Matrix matrix;
+  matrix.format = operand.format;
+  matrix.batches = size[0];
+  matrix.rows = size[1];
+  matrix.columns = format.dense() ? size[2] : size[2] * 8 / format.code_bits;
+  matrix.codes = view;
+  STD_TORCH_CHECK(
+      matrix.batches <= kMaxExtent && matrix.rows <= kMaxExtent && matrix.columns <= kMaxExtent,
+      operand.name, part, " has shape ", to_text(operand.codes.sizes()),
+      "; each dimension must hold at most ", kMaxExtent, " elements");
+  STD_TORCH_CHECK(matrix.columns % format.k_multiple() == 0, operand.name,
+                  " has K = ", matrix.columns, "; ", format.name, " needs a multiple of ",
+                  format.k_multiple());
+  matrix.scales = checked_scales(operand, matrix);
+  matrix.global_scale = checked_global_scale(operand, matrix);
+  return matrix;
+}
+
+Matrix dense_matrix(const Tensor& tensor, const char* name) {
+  return checked_matrix({name, dense_format(tensor.scalar_type(), name), tensor, {}, {}});
+}
+
+}  // namespace mxmm::ops

@@ -1,0 +1,45 @@
+// Turns an op's tensors into checked Matrix views. After these checks no kernel needs its own.
+#pragma once
+
+#include <torch/csrc/stable/tensor.h>
+
+#include <optional>
+#include <string>
+#include <vector>
+
+#include "formats/matrix.h"
+
+namespace mxmm::ops {
+
+using torch::headeronly::ScalarType;
+using torch::stable::Tensor;
+using OptionalTensor = std::optional<Tensor>;
+using Shape = torch::headeronly::IntHeaderOnlyArrayRef;
+
+// Kernels count rows and columns in 32 bits, with room to round up to a tile. Offsets are 64-bit.
+constexpr int64_t kMaxExtent = (int64_t{1} << 31) - (1 << 16);
+
+std::string to_text(Shape shape);
+
+Format checked_format(int64_t id);
+Format dense_format(ScalarType dtype, const char* name);
+ScalarType dense_dtype(Format format);
+
+void check_same_device(const Tensor& tensor, const char* name, const Tensor& other,
+                       const char* other_name);
+
+// The tensors of one operand. `codes` is [rows, columns] or [batches, rows, columns]: uint8 for a
+// packed format, the values themselves for a dense one. One dimension counts as one row.
+struct Operand {
+  const char* name;  // as the user knows it
+  Format format;
+  Tensor codes;
+  OptionalTensor scales;
+  OptionalTensor global_scale;
+};
+
+// The view borrows the tensors' memory: keep them until the work is launched.
+Matrix checked_matrix(const Operand& operand);
+Matrix dense_matrix(const Tensor& tensor, const char* name);
+
+}  // namespace mxmm::ops

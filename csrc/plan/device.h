@@ -1,0 +1,17 @@
+#pragma once
+
+namespace mxmm {
+
+// All that the planner knows about a GPU.
+struct Device {
+  int arch = 0;                 // what the loaded kernels were compiled for, as in sm_<arch>
+  int sms = 0;                  // multiprocessors
+  int shared_bytes = 0;         // the most that one block may ask for
+  int shared_bytes_per_sm = 0;  // each resident block also takes 1 KiB of this
+
+  // Kernels built as PTX for an older card lack these on a newer one too.
+  constexpr bool has_overlapped_launch() const { return arch >= 90; }
+  constexpr bool has_clusters() const { return arch >= 90; }
+};
+
+}  // namespace mxmm

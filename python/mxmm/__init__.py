@@ -1,0 +1,5 @@
+"""Block-scaled matmuls for PyTorch, straight from the checkpoint's bytes."""
+
+import torch  # noqa: F401  (loads the library that _C links)
+
+from mxmm import _C  # noqa: F401
