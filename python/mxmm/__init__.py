@@ -3,3 +3,7 @@
 import torch  # noqa: F401  (loads the library that _C links)
 
 from mxmm import _C  # noqa: F401
+from mxmm._linear import linear
+from mxmm._qtensor import QTensor
+
+__all__ = ["QTensor", "linear"]

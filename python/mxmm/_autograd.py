@@ -1,0 +1,56 @@
+"""Runs an op that has no gradient so that forward works and backward raises.
+
+Left to itself, autograd would only warn and leave the gradient as None.
+"""
+
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.autograd import forward_ad
+
+
+# torch.compile traces backward along with forward, so the error has to wait inside an op.
+@torch.library.custom_op("mxmm::_refuse_gradient", mutates_args=())
+def _refuse_gradient(grad: Tensor, shape: Sequence[int], dtype: torch.dtype, name: str) -> Tensor:
+    raise RuntimeError(
+        f"{name} has no backward, but one of its inputs requires a gradient; detach that input, "
+        "or differentiate through torch's own ops on QTensor.dequantize()"
+    )
+
+
+@_refuse_gradient.register_fake
+def _(grad: Tensor, shape: Sequence[int], dtype: torch.dtype, name: str) -> Tensor:
+    return grad.new_empty(shape, dtype=dtype)
+
+
+class _ForwardOnly(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx: Any, name: str, op: Callable[..., Tensor], *args: Any) -> Tensor:
+        ctx.op_name = name
+        ctx.inputs = [
+            (arg.shape, arg.dtype) if isinstance(arg, Tensor) and arg.is_floating_point() else None
+            for arg in args
+        ]
+        return op(*args)
+
+    @staticmethod
+    def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
+        grads = [like and _refuse_gradient(grad, *like, ctx.op_name) for like in ctx.inputs]
+        return (None, None, *grads)
+
+
+def needs_gradient(*tensors: Tensor | None) -> bool:
+    """Whether autograd, in either mode, may be following any of `tensors`."""
+    if torch.is_grad_enabled():
+        for tensor in tensors:
+            if tensor is not None and tensor.requires_grad:
+                return True
+    return forward_ad._current_level >= 0
+
+
+def forward_only(name: str, op: Callable[..., Tensor], *args: Any) -> Tensor:
+    """`op(*args)`, with a backward that raises an error naming the public function `name`."""
+    result: Tensor = _ForwardOnly.apply(name, op, *args)  # type: ignore[no-untyped-call]
+    return result

@@ -1,0 +1,87 @@
+"""The format traits of `_C` as plain Python values, which torch.compile can trace."""
+
+from collections.abc import Sequence
+from typing import NamedTuple
+
+import torch
+
+from mxmm import _C
+
+# torch's own dtypes for each format's codes and scales. Dense formats hold their values as codes.
+_DTYPES: dict[str, tuple[torch.dtype, torch.dtype | None]] = {
+    "bf16": (torch.bfloat16, None),
+    "fp16": (torch.float16, None),
+    "fp32": (torch.float32, None),
+    "nvfp4": (torch.float4_e2m1fn_x2, torch.float8_e4m3fn),
+    "mxfp4": (torch.float4_e2m1fn_x2, torch.float8_e8m0fnu),
+    "mxfp8": (torch.float8_e4m3fn, torch.float8_e8m0fnu),
+    "fp8": (torch.float8_e4m3fn, None),
+    "fp8_e5m2": (torch.float8_e5m2, None),
+    "fp8_block": (torch.float8_e4m3fn, torch.float32),
+    "fp8_group": (torch.float8_e4m3fn, torch.float32),
+}
+
+
+class Format(NamedTuple):
+    """One row of csrc/formats/formats.h. `id` is what the ops take."""
+
+    id: int
+    name: str
+    code_bits: int
+    scale_bits: int  # 0 without block scales
+    block: int
+    block_rows: int
+    k_multiple: int
+    dense: bool
+    code_dtype: torch.dtype
+    scale_dtype: torch.dtype | None
+
+    def columns(self, code_columns: int) -> int:
+        """K, given the last dimension of the codes."""
+        return code_columns if self.dense else code_columns * 8 // self.code_bits
+
+    def codes_shape(self, shape: Sequence[int]) -> tuple[int, ...]:
+        """The shape of the packed codes of a tensor of logical `shape`."""
+        return (*shape[:-1], shape[-1] * self.code_bits // 8)
+
+    def scales_shape(self, shape: Sequence[int]) -> tuple[int, ...]:
+        """The shape of the block scales of a tensor of logical `shape`."""
+        rows = [(size + self.block_rows - 1) // self.block_rows for size in shape[-2:-1]]
+        return (*shape[:-2], *rows, (shape[-1] + self.block - 1) // self.block)
+
+
+FORMATS = tuple(
+    Format(
+        index,
+        info.name,
+        info.code_bits,
+        info.scale_bits,
+        info.block,
+        info.block_rows,
+        info.k_multiple,
+        info.dense,
+        *_DTYPES[info.name],
+    )
+    for index, info in enumerate(_C.formats)
+)
+PACKED = {format.name: format for format in FORMATS if not format.dense}
+PACKED_IDS = {name: format.id for name, format in PACKED.items()}
+DENSE_IDS = {format.code_dtype: format.id for format in FORMATS if format.dense}
+
+
+def packed_format(name: str) -> Format:
+    """The packed format that a user named."""
+    if not isinstance(name, str):
+        raise TypeError(f"format is {name!r}; it must be one of the strings {list(PACKED)}")
+    if name not in PACKED:
+        raise ValueError(f"format is {name!r}; it must be one of {list(PACKED)}")
+    return PACKED[name]
+
+
+def dense_id(dtype: torch.dtype, name: str) -> int:
+    """The format id of a dense dtype. `name` is the argument to blame."""
+    if not isinstance(dtype, torch.dtype) or dtype not in DENSE_IDS:
+        raise TypeError(
+            f"{name} is {dtype!r}; it must be torch.bfloat16, torch.float16 or torch.float32"
+        )
+    return DENSE_IDS[dtype]

@@ -1,0 +1,282 @@
+"""QTensor: the codes and scales of a block-scaled tensor, as a checkpoint holds them."""
+
+from __future__ import annotations
+
+from collections.abc import Iterable, Sequence
+from dataclasses import dataclass, field
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.utils import _pytree as pytree
+
+from mxmm import _indexing
+from mxmm._autograd import forward_only, needs_gradient
+from mxmm._formats import PACKED, Format, dense_id, packed_format
+
+PARTS = ("codes", "scales", "global_scale")
+
+# A format whose blocks span rows, and the one that has the same scales for each row.
+_ROW_WISE = {"fp8_block": "fp8_group"}
+
+
+def broadcasts_to(shape: Sequence[int], target: Sequence[int]) -> bool:
+    """Whether `shape` expands to `target`."""
+    extra = len(target) - len(shape)
+    return extra >= 0 and all(
+        size == 1 or size == target[extra + i] for i, size in enumerate(shape)
+    )
+
+
+def _stored(part: Tensor, name: str, dtype: torch.dtype, format: Format, codes: Tensor) -> Tensor:
+    """Checks one part of a QTensor, and views it as uint8 if it holds bytes."""
+    if not isinstance(part, Tensor):
+        found = "None" if part is None else f"a {type(part).__name__}"
+        raise TypeError(f"{name} is {found}; {format.name} needs a tensor of {dtype}")
+    accepted = [torch.uint8, torch.int8, dtype] if dtype.itemsize == 1 else [dtype]
+    if part.dtype not in accepted:
+        raise TypeError(
+            f"{name} is {part.dtype}; {format.name} needs {' or '.join(map(str, accepted))}"
+        )
+    if part.device != codes.device:
+        raise ValueError(
+            f"{name} is on {part.device} but codes is on {codes.device}; move them to one device"
+        )
+    return part if part.dtype == accepted[0] else part.view(torch.uint8)
+
+
+@dataclass(frozen=True, eq=False, repr=False)
+class QTensor:
+    """A tensor whose values are `code * block scale * global scale`.
+
+    It wraps the tensors that it is given and copies nothing. Bytes may come as uint8, int8 or the
+    format's own narrow dtype, and are held as uint8 views. Blocks run along K, the last dimension
+    (the last but one if `transposed`).
+
+    Args:
+        format: "nvfp4", "mxfp4", "mxfp8", "fp8", "fp8_e5m2", "fp8_block" or "fp8_group".
+        codes: The packed elements, `[..., N, K * bits / 8]`.
+        scales: The block scales, if the format has them.
+        global_scale: An optional fp32 multiplier that broadcasts to `[..., N, 1]`.
+    """
+
+    format: str
+    codes: Tensor
+    scales: Tensor | None = None
+    global_scale: Tensor | None = None
+    transposed: bool = field(default=False, kw_only=True)
+
+    def __post_init__(self) -> None:
+        format = packed_format(self.format)
+        codes = _stored(self.codes, "codes", format.code_dtype, format, self.codes)
+        if codes.ndim < 1 + self.transposed:
+            raise ValueError(
+                f"codes has shape {list(codes.shape)}; a QTensor needs at least one dimension, "
+                "and a transposed one two"
+            )
+        object.__setattr__(self, "codes", codes)
+        shape = (*codes.shape[:-1], format.columns(codes.shape[-1]))
+        if shape[-1] % format.k_multiple:
+            raise ValueError(
+                f"codes of shape {list(codes.shape)} hold K = {shape[-1]}; {format.name} needs a "
+                f"multiple of {format.k_multiple}"
+            )
+        if format.scale_dtype is not None:
+            scales = _stored(self.scales, "scales", format.scale_dtype, format, codes)  # type: ignore[arg-type]
+            if scales.shape != format.scales_shape(shape):
+                raise ValueError(
+                    f"scales has shape {list(scales.shape)}; {format.name} codes of shape "
+                    f"{list(codes.shape)} need {list(format.scales_shape(shape))}"
+                )
+            object.__setattr__(self, "scales", scales)
+        elif self.scales is not None:
+            raise ValueError(
+                f"scales was given, but {format.name} has no block scales; pass a scale for the "
+                "tensor or for each row as global_scale"
+            )
+        if self.global_scale is not None:
+            _stored(self.global_scale, "global_scale", torch.float32, format, codes)
+            if not broadcasts_to(self.global_scale.shape, (*shape[:-1], 1)):
+                raise ValueError(
+                    f"global_scale has shape {list(self.global_scale.shape)}; it must broadcast "
+                    f"to {[*shape[:-1], 1]}"
+                )
+
+    @property
+    def shape(self) -> torch.Size:
+        """The logical shape, in elements."""
+        sizes = [*self.codes.shape[:-1], PACKED[self.format].columns(self.codes.shape[-1])]
+        if self.transposed:
+            sizes[-2], sizes[-1] = sizes[-1], sizes[-2]
+        return torch.Size(sizes)
+
+    @property
+    def device(self) -> torch.device:
+        """The device of the codes and scales."""
+        return self.codes.device
+
+    @property
+    def nbytes(self) -> int:
+        """The size of the codes and scales together."""
+        return sum(part.numel() * part.element_size() for part in self._parts().values())
+
+    @property
+    def mT(self) -> QTensor:
+        """The same tensors, read with the last two dimensions swapped."""
+        return QTensor(self.format, **self._parts(), transposed=not self.transposed)
+
+    def to(self, device: torch.device | str | int, *, non_blocking: bool = False) -> QTensor:
+        """The same values on `device`. Nothing is copied if they are there already."""
+        if not isinstance(device, torch.device | str | int):
+            raise TypeError(
+                f"device is {device!r}; QTensor.to takes a device, and dequantize(dtype) gives a "
+                "dense tensor"
+            )
+        parts = {
+            name: part.to(device=device, non_blocking=non_blocking)
+            for name, part in self._parts().items()
+        }
+        return QTensor(self.format, **parts, transposed=self.transposed)
+
+    def copy_(self, other: QTensor) -> QTensor:
+        """Overwrites the codes and scales in place, so that captured CUDA graphs see `other`.
+
+        `other` has the same format and shape, on any device, and a global scale that broadcasts
+        to this one's. If this raises, nothing has been written.
+        """
+        pairs = self._copy_pairs(other)
+        # This mode may write to every kind of tensor: parameters, and those made under it.
+        with torch.inference_mode():
+            for target, source in pairs:
+                target.copy_(source)
+        return self
+
+    def __getitem__(self, index: Any) -> QTensor:
+        """Indexes leading dimensions and rows as a tensor would; integers and slices give views.
+
+        Cutting fp8_block off a multiple of 128 rows gives fp8_group, with scales of its own.
+        """
+        rows = _indexing.row_index(index, self.shape, self.transposed)
+        format, scales, global_scale = self.format, self.scales, self.global_scale
+        codes = self.codes[rows]
+        if scales is not None and format in _ROW_WISE and self.codes.ndim > 1:
+            count, block_rows = self.codes.shape[-2], PACKED[format].block_rows
+            blocks = _indexing.block_index(rows, count, block_rows)
+            if blocks is not None:
+                scales = scales[blocks]
+            else:
+                format = _ROW_WISE[format]
+                scales = scales.repeat_interleave(block_rows, -2)[..., :count, :][rows].clone()
+        elif scales is not None:
+            scales = scales[rows]
+        if global_scale is not None:
+            global_scale = _indexing.index_global_scale(global_scale, rows, self.codes.shape)
+        return QTensor(format, codes, scales, global_scale, transposed=self.transposed)
+
+    def dequantize(self, dtype: torch.dtype = torch.float32) -> Tensor:
+        """The values as a dense tensor of fp32, bf16 or fp16."""
+        out_format = dense_id(dtype, "dtype")
+        codes, scales, global_scale = self.codes, self.scales, self.global_scale
+        if codes.ndim > 3:  # the op takes one batch dimension
+            if global_scale is not None:
+                rows = global_scale.shape[-2] if global_scale.ndim > 1 else 1
+                global_scale = global_scale.expand(*codes.shape[:-2], rows, 1).flatten(0, -3)
+            codes = codes.flatten(0, -3)
+            scales = None if scales is None else scales.flatten(0, -3)
+        op = torch.ops.mxmm._dequantize.default
+        args = (codes, scales, global_scale, PACKED[self.format].id, out_format)
+        out: Tensor
+        if needs_gradient(scales, global_scale):
+            out = forward_only("QTensor.dequantize", op, *args)
+        else:
+            out = op(*args)
+        if self.codes.ndim > 3:
+            out = out.unflatten(0, self.codes.shape[:-2])
+        return out.mT if self.transposed else out
+
+    def __repr__(self) -> str:
+        if not isinstance(self.codes, Tensor):  # tree_map can put anything in the leaves
+            return f"QTensor({self.format!r}, {self._parts()})"
+        flag = ", transposed=True" if self.transposed else ""
+        return f"QTensor({self.format!r}, shape={list(self.shape)}, device='{self.device}'{flag})"
+
+    def _parts(self) -> dict[str, Tensor]:
+        return {name: getattr(self, name) for name in PARTS if getattr(self, name) is not None}
+
+    def _copy_pairs(self, other: QTensor) -> list[tuple[Tensor, Tensor]]:
+        """What `copy_` writes to what, checked so that no write can fail."""
+        if not isinstance(other, QTensor):
+            raise TypeError(
+                f"other is a {type(other).__name__}; copy_ takes a QTensor, such as "
+                f"mxmm.quantize(other, {self.format!r})"
+            )
+        if (self.format, self.shape, self.transposed) != (
+            other.format,
+            other.shape,
+            other.transposed,
+        ):
+            raise ValueError(f"cannot copy {other} into {self}; format and shape must be the same")
+        targets, sources = self._parts(), other._parts()
+        if self.global_scale is None and other.global_scale is not None:
+            raise ValueError(
+                "other has a global scale but this QTensor has no tensor to hold it; build this "
+                "one with a global_scale"
+            )
+        if self.global_scale is not None:
+            scale = sources.get("global_scale", self.global_scale.new_ones(()))
+            while scale.ndim > self.global_scale.ndim and scale.shape[0] == 1:
+                scale = scale[0]
+            if not broadcasts_to(scale.shape, self.global_scale.shape):
+                raise ValueError(
+                    f"other.global_scale has shape {list(scale.shape)}; it must broadcast to "
+                    f"{list(self.global_scale.shape)}, the shape of the one that it overwrites"
+                )
+            sources["global_scale"] = scale
+        for name, target in targets.items():
+            if target.numel() and any(
+                size > 1 and step == 0
+                for size, step in zip(target.shape, target.stride(), strict=True)
+            ):
+                raise ValueError(
+                    f"{name} is an expanded view, whose elements share memory; copy_ needs a "
+                    f"QTensor built on {name}.contiguous()"
+                )
+        # A source that shares memory with a target could be overwritten before it is read.
+        written = {target.untyped_storage().data_ptr() for target in targets.values()}
+        return [
+            (targets[name], part.clone() if part.untyped_storage().data_ptr() in written else part)
+            for name, part in sources.items()
+        ]
+
+
+def _flatten(tensor: QTensor) -> tuple[list[Tensor], tuple[Any, ...]]:
+    parts = tensor._parts()
+    return list(parts.values()), (tensor.format, tensor.transposed, *parts)
+
+
+def _flatten_with_keys(tensor: QTensor) -> tuple[list[tuple[Any, Any]], tuple[Any, ...]]:
+    keyed = [(pytree.GetAttrKey(name), part) for name, part in tensor._parts().items()]
+    return keyed, _flatten(tensor)[1]
+
+
+def _unflatten(leaves: Iterable[Any], context: tuple[Any, ...]) -> QTensor:
+    # Unchecked, since tracers and tree_map fill a tree with things other than tensors.
+    format, transposed, *names = context
+    parts = dict(zip(names, leaves, strict=True))
+    tensor = object.__new__(QTensor)
+    object.__setattr__(tensor, "format", format)
+    object.__setattr__(tensor, "transposed", transposed)
+    for name in PARTS:
+        object.__setattr__(tensor, name, parts.get(name))
+    return tensor
+
+
+pytree.register_pytree_node(
+    QTensor,
+    _flatten,
+    _unflatten,
+    serialized_type_name="mxmm.QTensor",
+    to_dumpable_context=list,
+    from_dumpable_context=tuple,
+    flatten_with_keys_fn=_flatten_with_keys,
+)

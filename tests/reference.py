@@ -1,0 +1,191 @@
+"""What the formats mean, stated apart from the library: ml_dtypes tables and float64 arithmetic.
+
+Random data comes from torch's global generator, which conftest.py seeds before each test.
+"""
+
+import functools
+from typing import NamedTuple
+
+import ml_dtypes
+import numpy as np
+import torch
+
+from mxmm import QTensor
+
+E2M1, E4M3, E5M2 = ml_dtypes.float4_e2m1fn, ml_dtypes.float8_e4m3fn, ml_dtypes.float8_e5m2
+E8M0 = ml_dtypes.float8_e8m0fnu
+
+
+class Spec(NamedTuple):
+    element: type
+    scale: type | None = None
+    block: int = 1
+    block_rows: int = 1
+
+    @property
+    def bits(self):
+        return ml_dtypes.finfo(self.element).bits
+
+    @property
+    def k_multiple(self):
+        return self.block if self.scale in (E4M3, E8M0) else 1
+
+
+SPECS = {
+    "nvfp4": Spec(E2M1, E4M3, 16),
+    "mxfp4": Spec(E2M1, E8M0, 32),
+    "mxfp8": Spec(E4M3, E8M0, 32),
+    "fp8": Spec(E4M3),
+    "fp8_e5m2": Spec(E5M2),
+    "fp8_block": Spec(E4M3, np.float32, 128, 128),
+    "fp8_group": Spec(E4M3, np.float32, 128),
+}
+FORMATS = list(SPECS)
+DTYPES = {"bf16": torch.bfloat16, "fp16": torch.float16, "fp32": torch.float32}
+
+
+@functools.cache
+def table(kind, device="cpu"):
+    """The float64 value of every code of an ml_dtypes type."""
+    codes = np.arange(2 ** ml_dtypes.finfo(kind).bits, dtype=np.uint8)
+    with np.errstate(invalid="ignore"):
+        return torch.from_numpy(codes.view(kind).astype(np.float64)).to(device)
+
+
+def encode(values, kind):
+    """The codes (uint8, one each) that ml_dtypes rounds `values` to; the floats for np.float32."""
+    values = np.asarray(values, dtype=np.float32).astype(kind)
+    return torch.from_numpy(values if kind is np.float32 else values.view(np.uint8))
+
+
+def pack(codes, format):
+    """Packs one code per byte into the format's layout."""
+    return codes[..., 0::2] | codes[..., 1::2] << 4 if SPECS[format].bits == 4 else codes
+
+
+def unpack(codes, format):
+    """One code per byte."""
+    if SPECS[format].bits == 4:
+        return torch.stack([codes & 15, codes >> 4], -1).flatten(-2)
+    return codes
+
+
+def decode(tensor):
+    """The exact float64 values of a QTensor or dense tensor, on its device."""
+    if isinstance(tensor, torch.Tensor):
+        return tensor.detach().double()
+    spec = SPECS[tensor.format]
+    values = table(spec.element, tensor.device)[unpack(tensor.codes, tensor.format).int()]
+    if spec.scale is not None:
+        scales = tensor.scales.detach()
+        if spec.scale is not np.float32:
+            scales = table(spec.scale, tensor.device)[scales.int()]
+        if spec.block_rows > 1 and values.ndim > 1:
+            scales = scales.repeat_interleave(spec.block_rows, -2)[..., : values.shape[-2], :]
+        values *= scales.repeat_interleave(spec.block, -1)[..., : values.shape[-1]]
+    if tensor.global_scale is not None:
+        values *= tensor.global_scale.detach()
+    return values.mT if tensor.transposed else values
+
+
+def scales_shape(format, shape):
+    spec = SPECS[format]
+    rows = [-(-size // spec.block_rows) for size in shape[-2:-1]]
+    return (*shape[:-2], *rows, -(-shape[-1] // spec.block))
+
+
+def fit_k(k, *formats):
+    """`k` rounded up to a size that all the formats allow. Dense formats allow any."""
+    multiple = max(SPECS[format].k_multiple if format in SPECS else 1 for format in formats)
+    return -(-k // multiple) * multiple
+
+
+def _draw(pool, shape, device):
+    return pool.to(device)[torch.randint(len(pool), shape, device=device, dtype=torch.int32)]
+
+
+def _assemble(format, shape, device, elements, scales, global_scale, global_scales):
+    """A QTensor whose codes and scales are drawn from the given numbers."""
+    spec = SPECS[format]
+    codes = pack(_draw(encode(elements, spec.element), shape, device), format)
+    scales = spec.scale and _draw(encode(scales, spec.scale), scales_shape(format, shape), device)
+    if global_scale is not None:
+        shapes = {"tensor": (), "matrix": (*shape[:-2], 1, 1), "row": (*shape[:-1], 1)}
+        global_shape = shapes.get(global_scale, global_scale)
+        global_scale = _draw(encode(global_scales, np.float32), global_shape, device)
+    return QTensor(format, codes, scales, global_scale)
+
+
+def random_operand(format, shape, device="cpu", global_scale=None):
+    """Roughly normal values: a dense tensor for "bf16", "fp16" or "fp32", else a QTensor.
+
+    A QTensor is built from raw bytes, with block scales that vary from 1/8 to 2. `global_scale` is
+    None, "tensor", "matrix", "row" or a shape; dense tensors ignore it.
+    """
+    if format in DTYPES:
+        return torch.randn(shape, device=device).to(DTYPES[format])
+    rng = np.random.default_rng(0)
+    elements = (2 * rng.standard_normal(4096)).clip(-6, 6)
+    scales, global_scales = 2 ** rng.uniform(-3, 1, 4096), rng.uniform(0.3, 1.5, 4096)
+    return _assemble(format, shape, device, elements, scales, global_scale, global_scales)
+
+
+def exact_operand(format, shape, device="cpu", global_scale=None):
+    """Like `random_operand`, but small integers under scales of 1/2, 1 and 2.
+
+    Before the global scales, which are powers of two, a product is a multiple of 1/4 of at most 16.
+    So every partial sum is exact in fp32 up to K = 2^18, in any order and with any rounding.
+    """
+    if format in DTYPES:
+        return torch.randint(-4, 5, shape, device=device).to(DTYPES[format])
+    return _assemble(format, shape, device, range(-2, 3), [0.5, 1, 2], global_scale, [0.25, 0.5, 2])
+
+
+def assert_within(actual, expected, bound=0.0, note=""):
+    """Checks each element: within `bound` of float64 `expected`, or the same NaN or Inf."""
+    assert actual.shape == expected.shape, note
+    actual = actual.detach()
+    rounded = expected.to(actual.dtype)
+    close = ((actual.double() - expected).abs() <= bound) & expected.isfinite()
+    wrong = ~(close | (actual == rounded) | (actual.isnan() & expected.isnan()))
+    if wrong.any():
+        where = wrong.nonzero()
+        first = tuple(where[0].tolist())
+        allowed = torch.as_tensor(bound).expand(expected.shape)[first].item()
+        raise AssertionError(
+            f"{note}: {len(where)} of {list(wrong.shape)} wrong, within {where.amin(0).tolist()} to "
+            f"{where.amax(0).tolist()}; at {list(first)} got {actual[first].item()!r}, expected "
+            f"{expected[first].item()!r} within {allowed:.3g}"
+        )
+
+
+class Product:
+    """`x @ w.T + bias` in float64, with the error that an fp32 sum of it may have.
+
+    Each of the K additions, and the few operations on scales and bias, loses at most one unit in
+    fp32's last place (tensor cores truncate rather than round) of a partial sum, and no partial sum
+    exceeds the sum of the terms' magnitudes. With `exact`, the sum may lose nothing.
+    """
+
+    def __init__(self, x, w, bias=None, exact=False):
+        left, right = decode(x), decode(w).mT
+        self.expected = torch.matmul(left, right)
+        magnitude = torch.matmul(left.abs(), right.abs())
+        if bias is not None:
+            self.expected += decode(bias)
+            magnitude += decode(bias).abs()
+        relative = (left.shape[-1] + 8) * 2.0**-23
+        if left.is_cuda and all(
+            isinstance(t, QTensor) and SPECS[t.format].bits == 8 for t in (x, w)
+        ):
+            relative += 2.0**-11  # FP8 tensor cores keep about 14 bits over four chained steps
+        self.sum_error = None if exact else relative * magnitude
+
+    def check(self, actual, note=""):
+        """Allows the sum's error and one rounding to the dtype of `actual`."""
+        bound = 0.0
+        if self.sum_error is not None:
+            limits = torch.finfo(actual.dtype)
+            largest = (self.expected.abs() + self.sum_error).clamp(min=limits.smallest_normal)
+            bound = self.sum_error + largest * limits.eps / 2
+        assert_within(actual, self.expected, bound, note)
