@@ -5,5 +5,6 @@ import torch  # noqa: F401  (loads the library that _C links)
 from mxmm import _C  # noqa: F401
 from mxmm._linear import linear
 from mxmm._qtensor import QTensor
+from mxmm._quantize import quantize
 
-__all__ = ["QTensor", "linear"]
+__all__ = ["QTensor", "linear", "quantize"]

@@ -28,7 +28,33 @@ def broadcasts_to(shape: Sequence[int], target: Sequence[int]) -> bool:
     )
 
 
-def _stored(part: Tensor, name: str, dtype: torch.dtype, format: Format, codes: Tensor) -> Tensor:
+def check_global_scale(scale: Tensor, format: Format, rows: Tensor, rows_name: str) -> None:
+    """Raises unless `scale` can be the global scale of `rows`, which are codes or values."""
+    _stored(scale, "global_scale", torch.float32, format, rows, rows_name)
+    if not broadcasts_to(scale.shape, (*rows.shape[:-1], 1)):
+        raise ValueError(
+            f"global_scale has shape {list(scale.shape)}; it must broadcast to "
+            f"{[*rows.shape[:-1], 1]}"
+        )
+
+
+def flatten_global_scale(scale: Tensor, rows: Tensor) -> Tensor:
+    """The global scale of `rows` once its batch dimensions are joined into one."""
+    if rows.ndim <= 3:
+        return scale
+    return scale.expand(*rows.shape[:-2], scale.shape[-2] if scale.ndim > 1 else 1, 1).flatten(
+        0, -3
+    )
+
+
+def _stored(
+    part: Tensor,
+    name: str,
+    dtype: torch.dtype,
+    format: Format,
+    codes: Tensor,
+    codes_name: str = "codes",
+) -> Tensor:
     """Checks one part of a QTensor, and views it as uint8 if it holds bytes."""
     if not isinstance(part, Tensor):
         found = "None" if part is None else f"a {type(part).__name__}"
@@ -40,7 +66,8 @@ def _stored(part: Tensor, name: str, dtype: torch.dtype, format: Format, codes: 
         )
     if part.device != codes.device:
         raise ValueError(
-            f"{name} is on {part.device} but codes is on {codes.device}; move them to one device"
+            f"{name} is on {part.device} but {codes_name} is on {codes.device}; move them to one "
+            "device"
         )
     return part if part.dtype == accepted[0] else part.view(torch.uint8)
 
@@ -95,12 +122,7 @@ class QTensor:
                 "tensor or for each row as global_scale"
             )
         if self.global_scale is not None:
-            _stored(self.global_scale, "global_scale", torch.float32, format, codes)
-            if not broadcasts_to(self.global_scale.shape, (*shape[:-1], 1)):
-                raise ValueError(
-                    f"global_scale has shape {list(self.global_scale.shape)}; it must broadcast "
-                    f"to {[*shape[:-1], 1]}"
-                )
+            check_global_scale(self.global_scale, format, codes, "codes")
 
     @property
     def shape(self) -> torch.Size:
@@ -179,8 +201,7 @@ class QTensor:
         codes, scales, global_scale = self.codes, self.scales, self.global_scale
         if codes.ndim > 3:  # the op takes one batch dimension
             if global_scale is not None:
-                rows = global_scale.shape[-2] if global_scale.ndim > 1 else 1
-                global_scale = global_scale.expand(*codes.shape[:-2], rows, 1).flatten(0, -3)
+                global_scale = flatten_global_scale(global_scale, codes)
             codes = codes.flatten(0, -3)
             scales = None if scales is None else scales.flatten(0, -3)
         op = torch.ops.mxmm._dequantize.default

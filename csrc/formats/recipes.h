@@ -1,0 +1,166 @@
+// How scales and codes are chosen. Every step is one correctly rounded fp32 operation, with no
+// product next to a sum for a compiler to fuse, so host and device give the same bytes.
+//
+//   demand = scale_demand(amax, g)     the greatest over a block's parts is the block's
+//   scale  = scale_code(demand, recipe)
+//   code   = element_code(x, divisor(scale, g))
+#pragma once
+
+#include <cfloat>
+#include <cstdint>
+#include <type_traits>
+
+#include "formats/matrix.h"
+
+// Loops over single values are the host's main path but only a fallback on the device.
+#ifdef __CUDA_ARCH__
+#define MXMM_ROLLED _Pragma("unroll 1")
+#else
+#define MXMM_ROLLED
+#endif
+
+namespace mxmm {
+
+// The order gives the ids that ops take. MX formats take all but kAmax, the others only kAmax.
+enum class Recipe : uint8_t { kAmax, kFloor, kRceil, kEven };
+constexpr int kRecipeCount = 4;
+
+template <typename F>
+constexpr bool kIsMx = std::is_same_v<typename F::Scale, E8M0>;
+
+template <typename F>
+constexpr bool kHasMinifloatScales = F::Scale::kBits == 8 && !kIsMx<F>;
+
+// MX and fp32 block scales span fp32's range unaided; the other formats need a global scale.
+template <typename F>
+constexpr bool kComputesGlobalScale = kHasMinifloatScales<F> || (!F::kHasScales && !F::kDense);
+
+MXMM_INLINE float quiet_nan() { return bit_cast<float>(kFloatNanBits); }
+
+// Unlike fminf and fmaxf, these return `value` when it is NaN.
+MXMM_INLINE float at_most(float value, float limit) { return value > limit ? limit : value; }
+MXMM_INLINE float at_least(float value, float limit) { return value < limit ? limit : value; }
+
+// As integers, magnitudes keep their order and put NaN above Inf, so a maximum loses neither.
+MXMM_INLINE int32_t magnitude_bits(float value) { return bit_cast<int32_t>(value) & INT32_MAX; }
+MXMM_INLINE bool is_finite(float value) {
+  return magnitude_bits(value) < static_cast<int32_t>(kFloatInfBits);
+}
+MXMM_INLINE float larger_magnitude(float a, float b) {
+  return bit_cast<float>(magnitude_bits(a) > magnitude_bits(b) ? magnitude_bits(a)
+                                                               : magnitude_bits(b));
+}
+
+// The greatest magnitude among `count` dense values.
+template <typename Type, bool FiniteOnly = false>
+MXMM_INLINE float amax_of(const uint8_t* values, int64_t stride, int count) {
+  int32_t amax = 0;
+  MXMM_ROLLED
+  for (int i = 0; i < count; ++i) {
+    const float value = load<Type>(values, stride, i);
+    const int32_t bits = FiniteOnly && !is_finite(value) ? 0 : magnitude_bits(value);
+    amax = bits > amax ? bits : amax;
+  }
+  return bit_cast<float>(amax);
+}
+
+// The greatest code x block scale of a format that computes a global scale, else 0.
+constexpr float global_range(Format format) {
+  return visit(format, [](auto traits) {
+    using F = decltype(traits);
+    if constexpr (kHasMinifloatScales<F>) {
+      return F::Element::kMax * F::Scale::kMax;
+    } else if constexpr (kComputesGlobalScale<F>) {
+      return F::Element::kMax;
+    } else {
+      return 0.0F;
+    }
+  });
+}
+
+// Monotonic in amax, so the greatest of the parts' global scales is the whole's.
+MXMM_INLINE float global_scale_for(float finite_amax, float range) {
+  return at_least(finite_amax / range, FLT_MIN);
+}
+
+// A global scale that cannot be divided by becomes NaN, and so does all that it scales.
+MXMM_INLINE float usable_global(float global) {
+  return global > 0 && is_finite(global) ? global : quiet_nan();
+}
+
+// What values up to `amax` ask of their block's scale: finite and non-negative, or NaN.
+template <typename F>
+MXMM_INLINE float scale_demand(float amax, float global) {
+  if (!is_finite(amax)) return quiet_nan();
+  if constexpr (kIsMx<F>) {
+    return global == 1 ? amax : at_most(amax / global, FLT_MAX);
+  } else {
+    return at_most(amax / at_most(F::Element::kMax * global, FLT_MAX), FLT_MAX);
+  }
+}
+
+template <typename Element>
+MXMM_INLINE uint32_t mx_scale_code(float amax, Recipe recipe) {
+  if (recipe == Recipe::kRceil) {
+    const auto bits = bit_cast<uint32_t>(amax * (1 / Element::kMax));
+    // Byte 0 is 2^-127, which lies among fp32's subnormals.
+    return bits <= 1U << 22 ? 0 : (bits + 0x7fffff) >> 23;
+  }
+  const int32_t half_step = recipe == Recipe::kEven ? 1 << (22 - Element::kMantissaBits) : 0;
+  const int32_t code = ((bit_cast<int32_t>(amax) + half_step) >> 23) - Element::kMaxExponent;
+  return code < 0 ? 0 : code;
+}
+
+// The stored bits of a block's scale, which is never zero.
+template <typename F>
+MXMM_INLINE uint32_t scale_code(float demand, Recipe recipe) {
+  using Scale = typename F::Scale;
+  if constexpr (kIsMx<F>) {
+    return is_finite(demand) ? mx_scale_code<typename F::Element>(demand, recipe) : Scale::kNanCode;
+  } else if constexpr (kHasMinifloatScales<F>) {
+    return is_finite(demand) ? Scale::encode(at_least(demand, Scale::decode(1))) : Scale::kNanCode;
+  } else {
+    return is_finite(demand) ? Scale::encode(at_least(demand, FLT_MIN)) : kFloatNanBits;
+  }
+}
+
+// What a block's values are divided by: positive and finite, or NaN.
+template <typename F>
+MXMM_INLINE float divisor_for(uint32_t scale, float global) {
+  return at_most(at_least(F::Scale::decode(scale) * global, FLT_TRUE_MIN), FLT_MAX);
+}
+
+// An element type without a NaN writes zeros under its block's NaN scale.
+template <typename Element>
+MXMM_INLINE uint32_t element_code(float value, float divisor) {
+  constexpr uint32_t kNan = Element::kNanCode > Element::kMaxCode ? Element::kNanCode : 0;
+  const uint32_t code = Element::encode(value / divisor);
+  const uint32_t keep = -static_cast<uint32_t>(is_finite(larger_magnitude(value, divisor)));
+  return (code & keep) | (kNan & ~keep);  // a branch would keep host loops from vectorising
+}
+
+// Quantises `count` dense values that share a divisor into packed codes.
+template <typename Type, typename Element>
+MXMM_INLINE void encode_run(const uint8_t* __restrict__ values, int64_t stride, int count,
+                            float divisor, uint8_t* __restrict__ codes) {
+  constexpr int kPerByte = 8 / Element::kBits;
+  MXMM_ROLLED
+  for (int i = 0; i < count / kPerByte; ++i) {
+    uint32_t byte = 0;
+    for (int j = 0; j < kPerByte; ++j) {
+      const float value = load<Type>(values, stride, i * kPerByte + j);
+      byte |= element_code<Element>(value, divisor) << j * Element::kBits;
+    }
+    codes[i] = byte;
+  }
+}
+
+template <typename F>
+MXMM_INLINE void store_scale(const Matrix& out, int64_t batch, int64_t row, int64_t column,
+                             uint32_t scale) {
+  auto* scales =
+      reinterpret_cast<Storage<F::Scale::kBits>*>(out.scales.row(batch, row / F::kBlockRows));
+  scales[column / F::kBlock] = scale;
+}
+
+}  // namespace mxmm

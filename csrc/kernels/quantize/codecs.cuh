@@ -1,0 +1,123 @@
+// The codecs of formats/elements.h for a 32-bit word of values at a time, with the same results.
+#pragma once
+
+#include <cuda_bf16.h>
+#include <cuda_fp16.h>
+#include <cuda_fp8.h>
+
+#include <type_traits>
+
+#include "formats/elements.h"
+
+namespace mxmm::cuda {
+
+#if __CUDA_ARCH__ >= 890
+constexpr bool kHasFp8Conversions = true;
+#else
+constexpr bool kHasFp8Conversions = false;
+#endif
+
+template <typename Type>
+constexpr int kPerWord = 32 / Type::kBits;
+
+template <typename Type>
+constexpr auto kFp8Kind = std::is_same_v<Type, E4M3> ? __NV_E4M3 : __NV_E5M2;
+
+template <typename Type>
+using Pair = std::conditional_t<std::is_same_v<Type, BF16>, __nv_bfloat162, __half2>;
+
+template <typename Type>
+__device__ __forceinline__ Pair<Type> as_pair(uint32_t word) {
+  return reinterpret_cast<const Pair<Type>&>(word);
+}
+
+template <typename Packed>
+__device__ __forceinline__ uint32_t as_word(const Packed& pair) {
+  return reinterpret_cast<const uint32_t&>(pair);
+}
+
+// Value `index` of a word. Callers unroll, so that neighbours share a paired conversion.
+template <typename Type>
+__device__ __forceinline__ float unpack(uint32_t word, int index) {
+  if constexpr (std::is_same_v<Type, BF16>) {
+    return bit_cast<float>(index == 0 ? word << 16 : word & 0xffff0000U);
+  } else if constexpr (std::is_same_v<Type, F16>) {
+    return index == 0 ? __low2float(as_pair<F16>(word)) : __high2float(as_pair<F16>(word));
+  } else if constexpr (std::is_same_v<Type, E2M1>) {
+    // With its exponent in fp32's two lowest exponent bits, a code is its value x 2^-126.
+    const int32_t spread = static_cast<int32_t>(word << (28 - 4 * index)) >> 6;
+    return bit_cast<float>(spread & 0x81c00000U) * 0x1p126F;
+  } else if constexpr (Type::kBits == 8 && kHasFp8Conversions) {
+    const __half2 pair = __nv_cvt_fp8x2_to_halfraw2(word >> index / 2 * 16, kFp8Kind<Type>);
+    return unpack<F16>(as_word(pair), index % 2);
+  } else {
+    return Type::decode(static_cast<uint32_t>(word >> index * Type::kBits));
+  }
+}
+
+// Eight e2m1 codes. A code is piecewise linear in the magnitude: it climbs by 4 from 0 to 2, by 2
+// from there to 4 and by 1 from there to 6, where it stays. Each climb is a saturating operation,
+// and adding them to 2^23 rounds to nearest even. This leaves the narrower integer pipe almost
+// idle.
+__device__ __forceinline__ uint32_t pack_e2m1(const float* values) {
+  constexpr float kRounder = 0x1p23F;
+  uint32_t magnitudes = 0;
+  uint32_t signs = 0;
+#pragma unroll
+  for (int i = 7; i >= 0; --i) {
+    const float magnitude = fabsf(values[i]);
+    float code = fmaf(__saturatef(0.5F * magnitude), 4, kRounder);
+    code = fmaf(__saturatef(fmaf(0.5F, magnitude, -1)), 2, code);
+    code += __saturatef(fmaf(0.5F, magnitude, -2));
+    magnitudes = magnitudes * 16 + bit_cast<uint32_t>(code);
+    signs = __funnelshift_l(bit_cast<uint32_t>(values[i]), signs, 4);
+  }
+  return (magnitudes - bit_cast<uint32_t>(kRounder) * 0x11111111U) | (signs & 0x88888888U);
+}
+
+// A word's worth of values, which must be finite unless the type is dense.
+template <typename Type>
+__device__ __forceinline__ uint32_t pack(const float* values) {
+  if constexpr (std::is_same_v<Type, BF16>) {
+    return as_word(__floats2bfloat162_rn(values[0], values[1]));
+  } else if constexpr (std::is_same_v<Type, F16>) {
+    return as_word(__floats2half2_rn(values[0], values[1]));
+  } else if constexpr (std::is_same_v<Type, E2M1>) {
+    return pack_e2m1(values);
+  } else if constexpr (Type::kBits == 8 && kHasFp8Conversions) {
+    const auto pair = [&](int i) -> uint32_t {
+      return __nv_cvt_float2_to_fp8x2({values[i], values[i + 1]}, __NV_SATFINITE, kFp8Kind<Type>);
+    };
+    return pair(0) | pair(2) << 16;
+  } else {
+    uint32_t word = 0;
+#pragma unroll
+    for (int i = 0; i < kPerWord<Type>; ++i) word |= Type::encode(values[i]) << i * Type::kBits;
+    return word;
+  }
+}
+
+// Consecutive values in registers. A copy moves them in accesses of up to 16 bytes.
+template <typename Type, int Count>
+struct alignas(Count* Type::kBits / 8 < 16 ? Count * Type::kBits / 8 : 16) Chunk {
+  static constexpr int kBytes = Count * Type::kBits / 8;
+  std::conditional_t<kBytes == 2, uint16_t, uint32_t> words[ceil_div(kBytes, 4)];
+
+  __device__ __forceinline__ float operator[](int index) const {
+    return unpack<Type>(words[index / kPerWord<Type>], index % kPerWord<Type>);
+  }
+
+  // Stores value(0), value(1) and so on at `address`.
+  template <typename Value>
+  __device__ __forceinline__ static void store(uint8_t* address, const Value& value) {
+    float values[Count];
+#pragma unroll
+    for (int i = 0; i < Count; ++i) values[i] = value(i);
+    Chunk chunk;
+#pragma unroll
+    for (int i = 0; i < kBytes / 4; ++i) chunk.words[i] = pack<Type>(values + i * kPerWord<Type>);
+    *reinterpret_cast<Chunk*>(address) = chunk;
+  }
+};
+
+}  // namespace mxmm::cuda

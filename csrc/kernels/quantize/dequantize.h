@@ -1,0 +1,12 @@
+#pragma once
+
+#include "formats/matrix.h"
+#include "kernels/runtime.h"
+
+namespace mxmm::cuda {
+
+// Writes (code x block scale) x global scale, computed in fp32, to the dense, contiguous `out`.
+// `in` has any format and any strides.
+void dequantize(const Queue& queue, const Matrix& in, const Matrix& out);
+
+}  // namespace mxmm::cuda

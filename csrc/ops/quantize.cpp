@@ -1,0 +1,129 @@
+// The ops that convert between dense and packed formats: checks, then the CPU back end or a kernel.
+#include "cpu/quantize.h"
+
+#include <torch/csrc/stable/library.h>
+#include <torch/csrc/stable/ops.h>
+
+#include <tuple>
+#include <vector>
+
+#include "cpu/dequantize.h"
+#include "kernels/quantize/dequantize.h"
+#include "kernels/quantize/quantize.h"
+#include "ops/context.h"
+#include "ops/operand.h"
+
+namespace mxmm::ops {
+namespace {
+
+using torch::stable::new_empty;
+
+// The tensor's shape with its rows and columns replaced; a vector has only columns.
+std::vector<int64_t> resized(const Tensor& tensor, int64_t rows, int64_t columns) {
+  const Shape sizes = tensor.sizes();
+  std::vector<int64_t> shape(sizes.begin(), sizes.end());
+  shape.back() = columns;
+  if (shape.size() > 1) shape[shape.size() - 2] = rows;
+  return shape;
+}
+
+Recipe checked_recipe(int64_t id, Format format) {
+  const bool mx = visit(format, [](auto traits) { return kIsMx<decltype(traits)>; });
+  const auto recipe = static_cast<Recipe>(id);
+  STD_TORCH_CHECK(id >= 0 && id < kRecipeCount && mx == (recipe != Recipe::kAmax), "recipe id ", id,
+                  " does not suit ", info(format).name, "; it takes ",
+                  mx ? "1 (floor), 2 (rceil) or 3 (even)" : "0 (amax)");
+  return recipe;
+}
+
+// The result has x's dimensions with one column and, unless `per_row`, one row. The one scale of a
+// lone matrix has no dimensions.
+Tensor global_scale(const Tensor& x, int64_t format_id, bool per_row) {
+  const Format format = checked_format(format_id);
+  const float range = global_range(format);
+  STD_TORCH_CHECK(range > 0, "format is ", info(format).name,
+                  ", which computes no global scale; pass one or none to _quantize");
+  const Matrix in = dense_matrix(x, "x");
+  auto shape = resized(x, per_row ? in.rows : 1, 1);
+  if (!per_row && x.dim() < 3) shape.clear();
+  Tensor out = new_empty(x, shape, ScalarType::Float);
+  auto* data = static_cast<float*>(out.mutable_data_ptr());
+  if (x.is_cuda()) {
+    const CudaScope scope(x);
+    if constexpr (kWithCuda) cuda::global_scale(scope.queue(), in, range, per_row, data);
+  } else {
+    cpu::global_scale(in, range, per_row, data, cpu_threads());
+  }
+  return out;
+}
+
+// Returns codes and scales. The scales are empty in a format that has none.
+std::tuple<Tensor, Tensor> quantize(const Tensor& x, const OptionalTensor& global_scale,
+                                    int64_t format_id, int64_t recipe_id) {
+  const Format format = checked_format(format_id);
+  const FormatInfo& traits = info(format);
+  STD_TORCH_CHECK(!traits.dense(), "format is ", traits.name, "; it must be a packed format");
+  const Recipe recipe = checked_recipe(recipe_id, format);
+  const Matrix in = dense_matrix(x, "x");
+  STD_TORCH_CHECK(in.columns % traits.k_multiple() == 0, "x has K = ", in.columns, "; ",
+                  traits.name, " needs a multiple of ", traits.k_multiple());
+  if (global_scale) check_same_device(*global_scale, "global_scale", x, "x");
+
+  const bool scaled = traits.scale_bits > 0;
+  const auto scales_shape = scaled ? resized(x, ceil_div<int64_t>(in.rows, traits.block_rows),
+                                             ceil_div<int64_t>(in.columns, traits.block))
+                                   : std::vector<int64_t>{0};
+  Tensor codes =
+      new_empty(x, resized(x, in.rows, in.columns * traits.code_bits / 8), ScalarType::Byte);
+  Tensor scales =
+      new_empty(x, scales_shape, traits.scale_bits == 32 ? ScalarType::Float : ScalarType::Byte);
+  const Matrix out =
+      checked_matrix({"x", format, codes, scaled ? scales : OptionalTensor{}, global_scale});
+  if (x.is_cuda()) {
+    const CudaScope scope(x);
+    if constexpr (kWithCuda) cuda::quantize(scope.queue(), in, out, recipe);
+  } else {
+    cpu::quantize(in, out, recipe, cpu_threads());
+  }
+  return {codes, scales};
+}
+
+Tensor dequantize(const Tensor& codes, const OptionalTensor& scales,
+                  const OptionalTensor& global_scale, int64_t format_id, int64_t out_format_id) {
+  const Format out_format = checked_format(out_format_id);
+  STD_TORCH_CHECK(info(out_format).dense(), "out_format is ", info(out_format).name,
+                  "; it must be bf16, fp16 or fp32");
+  const Matrix in =
+      checked_matrix({"input", checked_format(format_id), codes, scales, global_scale});
+  Tensor values = new_empty(codes, resized(codes, in.rows, in.columns), dense_dtype(out_format));
+  const Matrix out = dense_matrix(values, "out");
+  if (codes.is_cuda()) {
+    const CudaScope scope(codes);
+    if constexpr (kWithCuda) cuda::dequantize(scope.queue(), in, out);
+  } else {
+    cpu::dequantize(in, out, cpu_threads());
+  }
+  return values;
+}
+
+void implement(torch::stable::detail::StableLibrary& library) {
+  library.impl("_global_scale", TORCH_BOX(&global_scale));
+  library.impl("_quantize", TORCH_BOX(&quantize));
+  library.impl("_dequantize", TORCH_BOX(&dequantize));
+}
+
+}  // namespace
+
+STABLE_TORCH_LIBRARY_FRAGMENT(mxmm, library) {
+  library.def("_global_scale(Tensor x, int format, bool per_row) -> Tensor");
+  library.def(
+      "_quantize(Tensor x, Tensor? global_scale, int format, int recipe) -> (Tensor, Tensor)");
+  library.def(
+      "_dequantize(Tensor codes, Tensor? scales, Tensor? global_scale, int format, "
+      "int out_format) -> Tensor");
+}
+
+STABLE_TORCH_LIBRARY_IMPL(mxmm, CPU, library) { implement(library); }
+STABLE_TORCH_LIBRARY_IMPL(mxmm, CUDA, library) { implement(library); }
+
+}  // namespace mxmm::ops

@@ -1,0 +1,119 @@
+"""`quantize`, and the fake kernels of the ops that convert between dense and packed formats."""
+
+from typing import Literal
+
+import torch
+from torch import Tensor
+
+from mxmm._formats import FORMATS, Format, dense_id, packed_format
+from mxmm._qtensor import QTensor, check_global_scale, flatten_global_scale
+
+_RECIPES = ("amax", "floor", "rceil", "even")  # in the order of csrc/formats/recipes.h
+
+
+def quantize(
+    x: Tensor,
+    format: str,
+    *,
+    recipe: str | None = None,
+    global_scale: Literal["tensor", "row"] | Tensor = "tensor",
+) -> QTensor:
+    """Rounds `x` to a block-scaled format, with the same bytes on the CPU and the GPU.
+
+    A block that holds Inf or NaN decodes as NaN; without block scales, only that element does.
+    Like a cast to an integer type, the result is detached from autograd.
+
+    Args:
+        x: `[..., N, K]` or `[K]`, in fp32, bf16 or fp16. K is a multiple of 16 for nvfp4 and of 32
+            for the MX formats.
+        format: "nvfp4", "mxfp4", "mxfp8", "fp8", "fp8_e5m2", "fp8_block" or "fp8_group".
+        recipe: How block scales are chosen: "floor", "rceil" or "even" (the default) for the MX
+            formats, "amax" for the others.
+        global_scale: "tensor" computes one for each matrix and "row" one for each row, in nvfp4,
+            fp8 and fp8_e5m2; the other formats need none and get none. In any format, an fp32
+            tensor that broadcasts to `[..., N, 1]` becomes the result's global scale. Where it is
+            not positive and finite, the result is NaN.
+    """
+    traits = packed_format(format)
+    recipe_id = _recipe_id(recipe, traits)
+    _check_input(x, traits)
+    batch = x.detach()
+    if x.ndim > 3:  # the ops take one batch dimension
+        batch = batch.flatten(0, -3)
+
+    kept = applied = None
+    if isinstance(global_scale, Tensor):
+        check_global_scale(global_scale, traits, x, "x")
+        kept, applied = global_scale, flatten_global_scale(global_scale.detach(), x)
+    elif not isinstance(global_scale, str) or global_scale not in ("tensor", "row"):
+        error = ValueError if isinstance(global_scale, str) else TypeError
+        raise error(
+            f"global_scale is {global_scale!r}; it must be 'tensor', 'row' or an fp32 tensor"
+        )
+    elif traits.scale_dtype in (None, torch.float8_e4m3fn):  # the others span fp32's range
+        applied = torch.ops.mxmm._global_scale.default(batch, traits.id, global_scale == "row")
+        kept = _unflatten(applied, x)
+
+    codes, scales = torch.ops.mxmm._quantize.default(batch, applied, traits.id, recipe_id)
+    scales = _unflatten(scales, x) if traits.scale_bits else None
+    return QTensor(format, _unflatten(codes, x), scales, kept)
+
+
+def _recipe_id(recipe: str | None, format: Format) -> int:
+    allowed = _RECIPES[1:] if format.scale_dtype == torch.float8_e8m0fnu else _RECIPES[:1]
+    if recipe is not None and recipe not in allowed:
+        raise ValueError(f"recipe is {recipe!r}; {format.name} takes one of {list(allowed)}")
+    return _RECIPES.index(recipe or allowed[-1])
+
+
+def _check_input(x: Tensor, format: Format) -> None:
+    if not isinstance(x, Tensor):
+        raise TypeError(f"x is a {type(x).__name__}; it must be a dense tensor")
+    dense_id(x.dtype, "x")
+    if x.ndim == 0:
+        raise ValueError("x is a scalar; it needs at least one dimension")
+    if x.shape[-1] % format.k_multiple:
+        raise ValueError(
+            f"x has K = {x.shape[-1]}; {format.name} needs a multiple of {format.k_multiple}"
+        )
+
+
+def _unflatten(part: Tensor, x: Tensor) -> Tensor:
+    return part.unflatten(0, x.shape[:-2]) if x.ndim > 3 else part
+
+
+def _check_devices(main: Tensor, name: str, **others: Tensor | None) -> None:
+    """Dispatch picks a fake kernel even when only some of the tensors are on the meta device."""
+    for other_name, other in others.items():
+        if other is not None and other.device != main.device:
+            raise RuntimeError(
+                f"{other_name} is on {other.device} but {name} is on {main.device}; move them to "
+                "one device"
+            )
+
+
+@torch.library.register_fake("mxmm::_global_scale")
+def _(x: Tensor, format: int, per_row: bool) -> Tensor:
+    if per_row:
+        return x.new_empty((*x.shape[:-1], 1), dtype=torch.float32)
+    return x.new_empty((x.shape[0], 1, 1) if x.ndim > 2 else (), dtype=torch.float32)
+
+
+@torch.library.register_fake("mxmm::_quantize")
+def _(x: Tensor, global_scale: Tensor | None, format: int, recipe: int) -> tuple[Tensor, Tensor]:
+    _check_devices(x, "x", global_scale=global_scale)
+    traits = FORMATS[format]
+    codes = x.new_empty(traits.codes_shape(x.shape), dtype=torch.uint8)
+    shape = traits.scales_shape(x.shape) if traits.scale_bits else (0,)
+    return codes, x.new_empty(
+        shape, dtype=torch.float32 if traits.scale_bits == 32 else codes.dtype
+    )
+
+
+@torch.library.register_fake("mxmm::_dequantize")
+def _(
+    codes: Tensor, scales: Tensor | None, global_scale: Tensor | None, format: int, out_format: int
+) -> Tensor:
+    _check_devices(codes, "codes", scales=scales, global_scale=global_scale)
+    shape = (*codes.shape[:-1], FORMATS[format].columns(codes.shape[-1]))
+    return codes.new_empty(shape, dtype=FORMATS[out_format].code_dtype)
