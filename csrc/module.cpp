@@ -5,6 +5,7 @@
 
 #include <vector>
 
+#include "cpu/linear.h"
 #include "formats/formats.h"
 
 namespace py = pybind11;
@@ -22,4 +23,5 @@ PYBIND11_MODULE(_C, module) {
   module.attr("formats") =
       std::vector<FormatInfo>(std::begin(mxmm::kFormats), std::end(mxmm::kFormats));
   module.attr("cuda_targets") = MXMM_CUDA_TARGETS;
+  module.attr("cpu_instruction_set") = mxmm::cpu::instruction_set();
 }

@@ -1,0 +1,57 @@
+// One tile from start to end: fp32 sums by either method, then global scales, bias and rounding.
+#pragma once
+
+#include "cpu/simd/dot.h"
+#include "cpu/simd/panel.h"
+
+namespace mxmm::cpu {
+
+template <typename Simd, typename Out>
+void write_tile(const LinearParams& params, const Tile& tile, const float* sums, int stride) {
+  const int columns = tile.columns;
+  float w_scales[kDotColumns];
+  float bias[kDotColumns];
+  static_assert(kPanelColumns <= kDotColumns);
+  for (int n = 0; n < columns; ++n) w_scales[n] = params.w.global(tile.batch, tile.column + n);
+  if (params.bias.codes.data) {
+    visit(params.bias.format, [&](auto format) {
+      decode_row<Simd, decltype(format)>(params.bias, 0, 0, tile.column, columns, bias);
+    });
+  } else {
+    std::fill_n(bias, columns, 0.0F);
+  }
+  for (int m = 0; m < tile.rows; ++m, sums += stride) {
+    const float x_scale = params.x.global(tile.batch, tile.row + m);
+    auto* out =
+        reinterpret_cast<Storage<Out::kBits>*>(params.out.codes.row(tile.batch, tile.row + m)) +
+        tile.column;
+    for (int n = 0; n < columns; ++n) {
+      out[n] = Out::encode(sums[n] * w_scales[n] * x_scale + bias[n]);
+    }
+  }
+}
+
+template <typename Simd>
+void compute_tile(const LinearParams& params, const Tile& tile, Workspace& workspace) {
+  const int stride = ceil_div(tile.columns, kColumnMultiple) * kColumnMultiple;
+  const int sum_count = ceil_div(tile.rows, Simd::kMicroRows) * Simd::kMicroRows * stride;
+  bool summed = false;
+  if (tile.method == Method::kDot) {
+    std::fill_n(workspace.sums, tile.rows * stride, 0.0F);
+    summed = visit(params.w.format, [&](auto format) {
+      return dot_sums<Simd, decltype(format)>(params, tile, workspace, stride);
+    });
+  }
+  if (!summed) {
+    std::fill_n(workspace.sums, sum_count, 0.0F);
+    panel_sums<Simd>(params, tile, workspace, stride);
+  }
+  visit(params.out.format, [&](auto format) {
+    using F = decltype(format);
+    if constexpr (F::kDense) {
+      write_tile<Simd, typename F::Element>(params, tile, workspace.sums, stride);
+    }
+  });
+}
+
+}  // namespace mxmm::cpu

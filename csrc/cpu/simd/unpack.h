@@ -1,0 +1,136 @@
+// Decodes a vector of codes. A code never leaves its 32-bit lane:
+//
+//   words     | c0 c1 .. c7 | c8 c9 .. c15 | ...      (4-bit codes; 8-bit ones make four parts)
+//   parts[0]  |     c0      |      c8      | ...
+//   parts[1]  |     c1      |      c9      | ...
+//
+// So a lane lies within one block and takes one scale, and nothing is shuffled back into order.
+//
+// `Simd` is an instruction set. Arithmetic uses the compiler's vector operators; the rest is:
+//   kLanes, Floats, Words, Shorts   one register as floats, uint32s and int16s
+//   kMicroRows                      rows of the panel kernel's register tile
+//   fma(a, b, c)                    a * b + c
+//   sum(floats)                     of all lanes
+//   widen(bytes)                    kLanes bytes, one in each lane
+//   repeat<N>(floats)               floats[lane / N]; may read kLanes floats
+//   unpack_f16(words, low, high)    both halves of each word
+//   unpack_e2m1(words, parts)       the eight nibbles of each word
+#pragma once
+
+#include "cpu/simd/target.h"
+
+namespace mxmm::cpu {
+
+template <typename Type>
+constexpr int kParts = 32 / Type::kBits;
+
+template <typename Simd>
+MXMM_INLINE typename Simd::Floats load_floats(const float* source) {
+  typename Simd::Floats floats;
+  memcpy(&floats, source, sizeof(floats));
+  return floats;
+}
+
+template <typename Simd>
+MXMM_INLINE typename Simd::Words load_words(const void* source) {
+  typename Simd::Words words;
+  memcpy(&words, source, sizeof(words));
+  return words;
+}
+
+template <typename Simd>
+MXMM_INLINE void store_floats(float* target, typename Simd::Floats floats) {
+  memcpy(target, &floats, sizeof(floats));
+}
+
+// The 8-bit codes in the high byte of each half word. They go through fp16, whose conversion takes
+// subnormals at full speed.
+template <typename Simd, typename Type>
+MXMM_INLINE void unpack_high_bytes(typename Simd::Shorts codes, typename Simd::Floats& low,
+                                   typename Simd::Floats& high) {
+  using Words = typename Simd::Words;
+  if constexpr (std::is_same_v<Type, E5M2>) {
+    Simd::unpack_f16(Words(codes), low, high);
+  } else {
+    static_assert(std::is_same_v<Type, E4M3>);
+    // The shift copies the sign into fp16's top exponent bit. That bit should be set for NaN alone,
+    // the one magnitude whose increment carries into it.
+    const auto shifted = Words(codes >> 1);
+    Simd::unpack_f16(shifted ^ ((shifted + 0x00800080U) & 0x40004000U), low, high);
+    constexpr float kRebias = 1 << (F16::Layout::kBias - E4M3::kBias);
+    low *= kRebias;
+    high *= kRebias;
+  }
+}
+
+template <typename Simd, typename Type>
+MXMM_INLINE void unpack(typename Simd::Words words, typename Simd::Floats (&parts)[kParts<Type>]) {
+  using Floats = typename Simd::Floats;
+  using Shorts = typename Simd::Shorts;
+  if constexpr (std::is_same_v<Type, E2M1>) {
+    Simd::unpack_e2m1(words, parts);
+  } else if constexpr (Type::kBits == 8) {
+    unpack_high_bytes<Simd, Type>(Shorts(words) << 8, parts[0], parts[2]);
+    unpack_high_bytes<Simd, Type>(Shorts(words & 0xff00ff00U), parts[1], parts[3]);
+  } else if constexpr (std::is_same_v<Type, F16>) {
+    Simd::unpack_f16(words, parts[0], parts[1]);
+  } else if constexpr (std::is_same_v<Type, BF16>) {
+    parts[0] = Floats(words << 16);
+    parts[1] = Floats(words & 0xffff0000U);
+  } else {
+    static_assert(std::is_same_v<Type, F32>);
+    parts[0] = Floats(words);
+  }
+}
+
+// One scale in the low bits of each lane.
+template <typename Simd, typename Scale>
+MXMM_INLINE typename Simd::Floats unpack_scales(typename Simd::Words words) {
+  using Floats = typename Simd::Floats;
+  using Words = typename Simd::Words;
+  if constexpr (std::is_same_v<Scale, E8M0>) {
+    // The top mantissa bit turns zero into 2^-127, and Inf into NaN.
+    const auto special = Words(((words + 1) & 0xfeU) == 0);
+    return Floats(words << 23 | (special & 1U << 22));
+  } else {
+    Floats parts[kParts<Scale>];
+    unpack<Simd, Scale>(words, parts);
+    return parts[0];
+  }
+}
+
+// code x block scale for part of a row, in order.
+template <typename Simd, typename F>
+void decode_row(const Matrix& matrix, int64_t batch, int64_t row, int64_t first, int count,
+                float* values) {
+  constexpr int kBytes = F::Element::kBits / 8;
+  if (!F::kHasScales && matrix.codes.column_stride == kBytes) {  // a loop that compilers vectorise
+    const uint8_t* codes = matrix.codes.row(batch, row) + first * kBytes;
+    for (int i = 0; i < count; ++i) values[i] = load<typename F::Element>(codes, kBytes, i);
+  } else {
+    for (int i = 0; i < count; ++i) values[i] = scaled_code<F>(matrix, batch, row, first + i);
+  }
+}
+
+// Values [first, first + count) of a row, contiguous and followed by zeros up to a multiple of
+// `multiple` bytes. They stay where they are if they already are so, else they go to `buffer`.
+template <typename Simd, typename Type>
+MXMM_INLINE const uint8_t* contiguous(const uint8_t* row, int64_t column_stride, int64_t first,
+                                      int count, int multiple, uint8_t* buffer) {
+  constexpr int kColumnBytes = sizeof(Storage<Type::kBits>);
+  constexpr int kPerColumn = 8 * kColumnBytes / Type::kBits;
+  const uint8_t* source = row + first / kPerColumn * column_stride;
+  const int bytes = count / kPerColumn * kColumnBytes;
+  if (column_stride == kColumnBytes && bytes % multiple == 0) return source;
+  memset(buffer + (bytes - 1) / multiple * multiple, 0, multiple);
+  if (column_stride == kColumnBytes) {
+    memcpy(buffer, source, bytes);
+  } else {
+    for (int i = 0; i < count / kPerColumn; ++i) {
+      memcpy(buffer + i * kColumnBytes, source + i * column_stride, kColumnBytes);
+    }
+  }
+  return buffer;
+}
+
+}  // namespace mxmm::cpu
