@@ -141,19 +141,22 @@ def exact_operand(format, shape, device="cpu", global_scale=None):
     return _assemble(format, shape, device, range(-2, 3), [0.5, 1, 2], global_scale, [0.25, 0.5, 2])
 
 
-def assert_within(actual, expected, bound=0.0, note=""):
-    """Checks each element: within `bound` of float64 `expected`, or the same NaN or Inf."""
-    assert actual.shape == expected.shape, note
+def mismatches(actual, expected, bound=0.0):
+    """Marks what is neither within `bound` of float64 `expected`, nor its rounding, nor its NaN."""
     actual = actual.detach()
-    rounded = expected.to(actual.dtype)
     close = ((actual.double() - expected).abs() <= bound) & expected.isfinite()
-    wrong = ~(close | (actual == rounded) | (actual.isnan() & expected.isnan()))
-    if wrong.any():
-        where = wrong.nonzero()
+    return ~(close | (actual == expected.to(actual.dtype)) | (actual.isnan() & expected.isnan()))
+
+
+def assert_within(actual, expected, bound=0.0, note=""):
+    """Checks each element, and says where the wrong ones lie."""
+    assert actual.shape == expected.shape, note
+    where = mismatches(actual, expected, bound).nonzero()
+    if len(where):
         first = tuple(where[0].tolist())
         allowed = torch.as_tensor(bound).expand(expected.shape)[first].item()
         raise AssertionError(
-            f"{note}: {len(where)} of {list(wrong.shape)} wrong, within {where.amin(0).tolist()} to "
+            f"{note}: {len(where)} of {list(actual.shape)} wrong, from {where.amin(0).tolist()} to "
             f"{where.amax(0).tolist()}; at {list(first)} got {actual[first].item()!r}, expected "
             f"{expected[first].item()!r} within {allowed:.3g}"
         )
@@ -181,11 +184,13 @@ class Product:
             relative += 2.0**-11  # FP8 tensor cores keep about 14 bits over four chained steps
         self.sum_error = None if exact else relative * magnitude
 
+    def bound(self, dtype):
+        """The sum's error and one rounding to `dtype`."""
+        if self.sum_error is None:
+            return 0.0
+        limits = torch.finfo(dtype)
+        largest = (self.expected.abs() + self.sum_error).clamp(min=limits.smallest_normal)
+        return self.sum_error + largest * limits.eps / 2
+
     def check(self, actual, note=""):
-        """Allows the sum's error and one rounding to the dtype of `actual`."""
-        bound = 0.0
-        if self.sum_error is not None:
-            limits = torch.finfo(actual.dtype)
-            largest = (self.expected.abs() + self.sum_error).clamp(min=limits.smallest_normal)
-            bound = self.sum_error + largest * limits.eps / 2
-        assert_within(actual, self.expected, bound, note)
+        assert_within(actual, self.expected, self.bound(actual.dtype), note)

@@ -53,8 +53,9 @@ def block_index(index: tuple[Entry, ...], rows: int, block_rows: int) -> tuple[E
     """The index for scales that each cover `block_rows` rows, or None if it splits a block."""
     if not isinstance(index[-1], slice):
         return None
-    start, stop, step = index[-1].indices(rows)
-    if step != 1 or start % block_rows or (stop % block_rows and stop != rows):
+    picked = range(rows)[index[-1]]
+    start, stop = picked.start, picked.stop
+    if picked.step != 1 or start % block_rows or (stop % block_rows and stop != rows):
         return None
     return (*index[:-1], slice(start // block_rows, (stop + block_rows - 1) // block_rows))
 
