@@ -2,9 +2,10 @@
 
 import torch  # noqa: F401  (loads the library that _C links)
 
-from mxmm import _C  # noqa: F401
+from mxmm import _C, nn  # noqa: F401
 from mxmm._linear import linear
+from mxmm._model import quantize_model
 from mxmm._qtensor import QTensor
 from mxmm._quantize import quantize
 
-__all__ = ["QTensor", "linear", "quantize"]
+__all__ = ["QTensor", "linear", "nn", "quantize", "quantize_model"]

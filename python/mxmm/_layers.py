@@ -1,0 +1,78 @@
+"""Recognises dense linear layers, and what keeps one from being swapped for a packed one."""
+
+import dis
+import functools
+import inspect
+import itertools
+
+import torch
+from torch import Tensor
+from torch.nn import Module
+
+from mxmm._formats import DENSE_IDS, Format
+
+# What a subclass may redefine and still compute the same thing.
+_HARMLESS_METHODS = {"__init__", "__repr__", "extra_repr", "reset_parameters"}
+_HOOKS = ("_forward_hooks", "_forward_pre_hooks", "_backward_hooks", "_backward_pre_hooks")
+
+
+def linear_base(module: object) -> type | None:
+    """`torch.nn.Linear` or transformers' `Conv1D`, if `module` is an instance of either."""
+    for base in type(module).__mro__:
+        package = base.__module__.partition(".")[0]
+        if base is torch.nn.Linear or (package, base.__name__) == ("transformers", "Conv1D"):
+            return base
+    return None
+
+
+def dense_weight(linear: Module) -> Tensor:
+    """A layer's weight as `[N, K]`. Conv1D stores the transpose."""
+    base = linear_base(linear)
+    if base is None or not isinstance(linear.weight, Tensor):
+        raise TypeError(
+            f"linear is a {type(linear).__module__}.{type(linear).__name__}; it must be a "
+            "torch.nn.Linear or transformers' Conv1D, with a dense weight"
+        )
+    return linear.weight if base is torch.nn.Linear else linear.weight.T
+
+
+def obstacle(linear: Module, format: Format) -> str | None:
+    """Why a packed layer could not stand in for `linear`, or None if it could."""
+    classes = type(linear).__mro__
+    for subclass in classes[: classes.index(linear_base(linear) or object)]:
+        for name, member in vars(subclass).items():
+            if name not in _HARMLESS_METHODS and (
+                inspect.isroutine(member) or isinstance(member, property)
+            ):
+                return f"its class {subclass.__name__} defines {name}"
+    if "forward" in vars(linear) or any(getattr(linear, hooks) for hooks in _HOOKS):
+        return "it has hooks, which would be lost"
+    if linear._buffers or linear._modules or set(linear._parameters) != {"weight", "bias"}:
+        return "it holds more than a weight and a bias"
+    if type(linear.weight) is not torch.nn.Parameter:
+        return f"its weight is a {type(linear.weight).__name__}, not a plain parameter"
+    for tensor in linear.parameters():
+        if tensor.dtype not in DENSE_IDS:
+            return f"it is {tensor.dtype}, not bf16, fp16 or fp32"
+    k = dense_weight(linear).shape[-1]
+    if k % format.k_multiple:
+        return (
+            f"it has {k} input features, and {format.name} needs a multiple of {format.k_multiple}"
+        )
+    return None
+
+
+@functools.cache
+def children_read_directly(parent: type) -> set[str]:
+    """Each `child` for which a forward method of `parent` mentions `child.weight`.
+
+    Such code, as in `torch.nn.MultiheadAttention`, expects a dense tensor there. Finding out by
+    running the model would be too late, with the dense weight gone.
+    """
+    children = set()
+    for name, method in inspect.getmembers(parent, inspect.isfunction):
+        if "forward" in name:
+            for first, second in itertools.pairwise(dis.get_instructions(inspect.unwrap(method))):
+                if first.opname == second.opname == "LOAD_ATTR" and second.argval == "weight":
+                    children.add(first.argval)
+    return children
