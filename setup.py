@@ -11,6 +11,7 @@ import shlex
 import shutil
 import subprocess
 from concurrent.futures import ThreadPoolExecutor
+from functools import partial
 from pathlib import Path
 
 import pybind11
@@ -19,8 +20,25 @@ from setuptools.command.build_ext import build_ext
 
 SOURCE = Path("csrc")
 DEFAULT_ARCHS = "8.0 8.9 9.0+PTX 12.0"
-# Hopper's and Blackwell's own instructions need these targets.
-SUFFIXES = {"90": "a", "120": "f"}
+OLDEST_ARCH = 80
+# The names that torch takes in TORCH_CUDA_ARCH_LIST.
+ARCH_NAMES = {
+    "kepler": "3.5",
+    "kepler+tesla": "3.7",
+    "maxwell": "5.0",
+    "maxwell+tegra": "5.3",
+    "pascal": "6.0",
+    "volta": "7.0",
+    "volta+tegra": "7.2",
+    "turing": "7.5",
+    "ampere": "8.0 8.6+PTX",
+    "ampere+tegra": "8.7",
+    "ada": "8.9+PTX",
+    "hopper": "9.0+PTX",
+    "blackwell": "10.0 12.0+PTX",
+    "blackwell+tegra": "11.0",
+}
+CPU_REMEDY = "or set MXMM_CUDA=0 to build for the CPU only"
 # No contraction into fused multiply-adds: the CPU's quantised bytes must equal the GPU's.
 HOST_FLAGS = ["-fPIC", "-fvisibility=hidden", "-ffp-contract=off"]
 COMMON_FLAGS = ["-std=c++17", "-O3", f"-I{SOURCE}"]
@@ -30,29 +48,40 @@ def find_nvcc() -> Path | None:
     """The nvcc to use. MXMM_CUDA=0 asks for a CPU-only build."""
     if os.environ.get("MXMM_CUDA") == "0":
         return None
-    home = os.environ.get("CUDA_HOME")
-    found = shutil.which("nvcc", path=f"{home}/bin") if home else shutil.which("nvcc")
+    home = [f"{os.environ['CUDA_HOME']}/bin"] if os.environ.get("CUDA_HOME") else []
+    folders = [*home, *os.get_exec_path(), "/usr/local/cuda/bin"]
+    found = shutil.which("nvcc", path=os.pathsep.join(folders))
     return Path(found).resolve() if found else None
 
 
-def cuda_targets() -> list[str]:
-    """Images to build, as `sm_90a` or `compute_90`, from TORCH_CUDA_ARCH_LIST."""
+def nvcc_release(nvcc: Path) -> tuple[int, ...]:
+    text = subprocess.check_output([nvcc, "--version"], text=True)
+    return tuple(map(int, re.findall(r"release (\d+)\.(\d+)", text)[0]))
+
+
+def cuda_targets(arch_list: str, release: tuple[int, ...]) -> list[str]:
+    """The images, as `sm_90a` or `compute_90`, for a TORCH_CUDA_ARCH_LIST and an nvcc release."""
+    if release < (12, 0):
+        raise SystemExit(f"nvcc is from CUDA {release[0]}; mxmm needs 12 or later, {CPU_REMEDY}")
+    # Hopper's and Blackwell's own instructions need these targets.
+    suffixes = {"90": "a", "120": "f" if release >= (12, 9) else ""}
+    default = DEFAULT_ARCHS if release >= (12, 8) else DEFAULT_ARCHS.removesuffix(" 12.0")
+    names = ARCH_NAMES | dict.fromkeys(["all", "common", "auto", "native"], default)
+    words = re.findall(r"[^;,\s'\"]+", arch_list.lower()) or ["all"]
     targets = []
-    for entry in re.split(
-        r"[;,\s]+", os.environ.get("TORCH_CUDA_ARCH_LIST", "").strip() or DEFAULT_ARCHS
-    ):
-        match = re.fullmatch(r"(\d+)\.(\d)([af]?)(\+PTX)?", entry)
+    for entry in " ".join(names.get(word, word) for word in words).lower().split():
+        match = re.fullmatch(r"(\d+)\.(\d)([af]?)(\+ptx)?", entry)
         if not match:
             raise SystemExit(f"TORCH_CUDA_ARCH_LIST has {entry!r}; write entries as 8.9 or 9.0+PTX")
         arch = match[1] + match[2]
-        if int(arch) < 80:
+        if int(arch) >= OLDEST_ARCH:
+            targets.append(f"sm_{arch}{match[3] or suffixes.get(arch, '')}")
+        else:
             print(f"mxmm: skipping {entry}: the kernels need compute capability 8.0")
-            continue
-        targets.append(f"sm_{arch}{match[3] or SUFFIXES.get(arch, '')}")
         if match[4]:
-            targets.append(f"compute_{arch}")
+            targets.append(f"compute_{max(int(arch), OLDEST_ARCH)}")
     if not targets:
-        raise SystemExit("TORCH_CUDA_ARCH_LIST names no architecture from 8.0 on")
+        raise SystemExit(f"TORCH_CUDA_ARCH_LIST is {arch_list!r}; add 8.0 or later, {CPU_REMEDY}")
     return list(dict.fromkeys(targets))
 
 
@@ -66,7 +95,7 @@ def is_current(output: Path, command: list[str]) -> bool:
     return all(path.exists() and path.stat().st_mtime < built for path in map(Path, inputs))
 
 
-def compile_source(source: Path, command: list[str], folder: Path) -> Path:
+def compile_source(folder: Path, source: Path, command: list[str]) -> Path:
     output = folder / f"{source}.o"
     command = [*command, "-MD", "-MF", str(output.with_suffix(".d"))]
     command += ["-c", str(source), "-o", str(output)]
@@ -88,37 +117,38 @@ class Build(build_ext):
             raise SystemExit("mxmm needs torch's headers to build; run: pip install 'torch>=2.11'")
         torch = Path(spec.origin).parent
         nvcc = find_nvcc()
-        targets = cuda_targets() if nvcc else []
+        arch_list = os.environ.get("TORCH_CUDA_ARCH_LIST", "")
+        targets = cuda_targets(arch_list, nvcc_release(nvcc)) if nvcc else []
         cxx = shlex.split(os.environ.get("CXX", "c++"))
 
         # pybind11 comes first because torch bundles a copy that rejects TORCH_TARGET_VERSION.
         includes = [pybind11.get_include(), str(torch / "include"), *self.include_dirs]
         host = [*cxx, *COMMON_FLAGS, *HOST_FLAGS, "-Wall", "-Wextra"]
-        host += [f"-isystem{path}" for path in includes]
-        host += ["-DTORCH_TARGET_VERSION=0x020b000000000000"]
-        host += [f'-DMXMM_CUDA_TARGETS="{" ".join(targets)}"', *["-DMXMM_WITH_CUDA"] * bool(nvcc)]
         host += shlex.split(os.environ.get("CXXFLAGS", ""))
-        commands = {source: host for source in sorted(SOURCE.rglob("*.cpp"))}
+        # Only the bindings see torch and Python, so the other objects outlast a change of either.
+        binding = [*host, *(f"-isystem{path}" for path in includes)]
+        binding += ["-DTORCH_TARGET_VERSION=0x020b000000000000", *["-DMXMM_WITH_CUDA"] * bool(nvcc)]
+        binding += [f'-DMXMM_CUDA_TARGETS="{" ".join(targets)}"']
+        commands = dict.fromkeys(sorted(SOURCE.rglob("*.cpp")), host)
+        commands |= dict.fromkeys([SOURCE / "module.cpp", *SOURCE.glob("ops/*.cpp")], binding)
         libraries = [f"-L{torch / 'lib'}", "-ltorch_cpu", "-ldl"]
 
         if nvcc:
-            device = [
-                str(nvcc),
-                *COMMON_FLAGS,
-                "--expt-relaxed-constexpr",
-                "-Xfatbin=-compress-all",
-            ]
-            device += [f"-Xcompiler={','.join(HOST_FLAGS)}"]
+            print(f"mxmm: building for {' '.join(targets)} with {nvcc}")
+            device = [str(nvcc), *COMMON_FLAGS, "--expt-relaxed-constexpr"]
+            device += ["-Xfatbin=-compress-all", f"-Xcompiler={','.join(HOST_FLAGS)}"]
             device += [f"-gencode=arch=compute_{t.partition('_')[2]},code={t}" for t in targets]
-            commands = {source: device for source in sorted(SOURCE.rglob("*.cu"))} | commands
+            commands = dict.fromkeys(sorted(SOURCE.rglob("*.cu")), device) | commands
             libraries += [f"-L{nvcc.parents[1] / name}" for name in ("lib64", "lib")]
             libraries += ["-lcudart_static", "-lrt", "-pthread"]
         else:
             self.warn("nvcc was not found or is turned off: building mxmm for the CPU only")
 
-        folder = Path(self.build_temp)
-        with ThreadPoolExecutor(int(os.environ.get("MAX_JOBS") or os.cpu_count() or 1)) as pool:
-            objects = list(pool.map(lambda job: compile_source(*job, folder), commands.items()))
+        # pip's own folder is temporary, and a second `pip install -e` would compile all again.
+        folder = Path("build/editable" if self.editable_mode else self.build_temp)
+        jobs = int(os.environ.get("MAX_JOBS") or len(os.sched_getaffinity(0)))
+        with ThreadPoolExecutor(jobs) as pool:
+            objects = list(pool.map(partial(compile_source, folder), commands, commands.values()))
         module = Path(self.get_ext_fullpath(ext.name))
         module.parent.mkdir(parents=True, exist_ok=True)
         # Hiding the static CUDA runtime keeps it apart from the one that torch loads.
@@ -127,4 +157,5 @@ class Build(build_ext):
         subprocess.run([*link, "-o", str(module)], check=True)
 
 
-setup(ext_modules=[Extension("mxmm._C", sources=[])], cmdclass={"build_ext": Build})
+if __name__ == "__main__":
+    setup(ext_modules=[Extension("mxmm._C", sources=[])], cmdclass={"build_ext": Build})

@@ -1,0 +1,84 @@
+"""What the compiled module needs from its surroundings, and what it holds for each GPU."""
+
+import os
+import re
+import shutil
+import site
+import subprocess
+from collections import defaultdict
+from pathlib import Path
+
+import pytest
+import torch
+
+from mxmm import _C
+
+# NVIDIA's PyPI package puts cuobjdump here; not every CUDA Toolkit has it.
+PACKAGED_TOOLS = [f"{folder}/nvidia/cu13/bin" for folder in site.getsitepackages()]
+
+
+def run(tool, *arguments, stdin=None):
+    program = shutil.which(tool, path=os.pathsep.join([*PACKAGED_TOOLS, *os.get_exec_path()]))
+    if program is None:
+        pytest.skip(f"{tool} is not installed")
+    return subprocess.check_output([program, *arguments], input=stdin, text=True)
+
+
+@pytest.fixture(scope="module")
+def imports():
+    """The demangled symbols that other libraries must supply."""
+    return [line.split(maxsplit=1)[1] for line in run("nm", "-DCu", _C.__file__).splitlines()]
+
+
+@pytest.fixture(scope="module")
+def images():
+    """For each kernel, its targets, each with the bytes of local memory that a thread uses."""
+    if not _C.cuda_targets:
+        pytest.skip("CPU-only build")
+    found = defaultdict(dict)
+    for section in run("cuobjdump", "-res-usage", "-ptx", _C.__file__).split("Fatbin ")[1:]:
+        arch = re.search(r"arch = sm_(\w+)", section)[1]
+        for name, stack in re.findall(r"Function (\S+):\s+REG:\d+ STACK:(\d+)", section):
+            found[name][f"sm_{arch}"] = int(stack)
+        for name in re.findall(r"\.entry ([^\s(]+)", section):
+            found[name][f"compute_{arch}"] = None
+    assert found
+    return found
+
+
+def test_needs_none_of_torchs_cpp_symbols(imports):
+    assert [name for name in imports if re.search(r"\b(at|c10|torch|caffe2)::", name)] == []
+
+
+def test_needs_no_shim_newer_than_torch_2_11(imports):
+    """torch's headers hide the functions that came after the target version."""
+    headers = ["stable/c/shim.h", "inductor/aoti_torch/generated/c_shim_aten.h"]
+    source = "".join(f"#include <torch/csrc/{header}>\n" for header in headers)
+    flags = [
+        f"-I{Path(torch.__file__).parent}/include",
+        "-DTORCH_TARGET_VERSION=0x020b000000000000",
+    ]
+    declared = set(re.findall(r"\w+", run("c++", "-E", "-xc++", *flags, "-", stdin=source)))
+    needed = {name for name in imports if re.match(r"(aoti_)?torch_", name)}
+    assert "torch_library_impl" in needed
+    assert needed - declared == set()
+
+
+def test_links_only_torch_cpu_and_the_system(imports):
+    """The module must import without a driver, and under a torch without CUDA."""
+    dynamic = run("readelf", "--dynamic", _C.__file__)
+    libraries = set(re.findall(r"\(NEEDED\).*\[([\w+]+)", dynamic))
+    system = {"ld", "libc", "libdl", "libgcc_s", "libm", "libpthread", "librt", "libstdc++"}
+    assert libraries - system == {"libtorch_cpu"}
+    assert [name for name in imports if re.match(r"_*cu[A-Za-z]|.*torch.*cuda_", name)] == []
+
+
+def test_every_kernel_has_an_image_for_every_target(images):
+    targets = set(_C.cuda_targets.split())
+    missing = {name: targets - found.keys() for name, found in images.items()}
+    assert {name: absent for name, absent in missing.items() if absent} == {}
+
+
+def test_no_kernel_spills_registers(images):
+    spills = {(name, arch): size for name, found in images.items() for arch, size in found.items()}
+    assert {kernel: size for kernel, size in spills.items() if size} == {}
