@@ -80,5 +80,10 @@ def test_every_kernel_has_an_image_for_every_target(images):
 
 
 def test_no_kernel_spills_registers(images):
-    spills = {(name, arch): size for name, found in images.items() for arch, size in found.items()}
-    assert {kernel: size for kernel, size in spills.items() if size} == {}
+    spills = [
+        f"{name} uses {size} bytes of stack on {target}"
+        for name, found in images.items()
+        for target, size in found.items()
+        if size
+    ]
+    assert not spills, run("c++filt", "--no-params", stdin="\n".join(spills))
