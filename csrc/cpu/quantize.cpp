@@ -63,7 +63,7 @@ void quantize_as(const Matrix& x, const Matrix& out, Recipe recipe, const Thread
           demand = larger_magnitude(demand, scale_demand<F>(amax, globals[row]));
         }
         const uint32_t scale = scale_code<F>(demand, recipe);
-        store_scale<F>(out, span.batch, span.row, column, scale);
+        store_scale<F>(out, span.batch, span.row, column / F::kBlock, scale);
         for (int row = 0; row < rows; ++row) divisors[row] = divisor_for<F>(scale, globals[row]);
       }
       for (int row = 0; row < rows; ++row) {

@@ -107,14 +107,14 @@ MXMM_INLINE uint32_t mx_scale_code(float amax, Recipe recipe) {
     return bits <= 1U << 22 ? 0 : (bits + 0x7fffff) >> 23;
   }
   const int32_t half_step = recipe == Recipe::kEven ? 1 << (22 - Element::kMantissaBits) : 0;
-  const int32_t code = ((bit_cast<int32_t>(amax) + half_step) >> 23) - Element::kMaxExponent;
-  return code < 0 ? 0 : code;
+  const int32_t exponent = (bit_cast<int32_t>(amax) + half_step) >> 23;
+  if (exponent == 255) return E8M0::kNanCode;  // amax was rounded up to Inf
+  return exponent < Element::kMaxExponent ? 0 : exponent - Element::kMaxExponent;
 }
 
 // The stored bits of a block's scale, which is never zero.
-template <typename F>
+template <typename F, typename Scale = typename F::Scale>
 MXMM_INLINE uint32_t scale_code(float demand, Recipe recipe) {
-  using Scale = typename F::Scale;
   if constexpr (kIsMx<F>) {
     return is_finite(demand) ? mx_scale_code<typename F::Element>(demand, recipe) : Scale::kNanCode;
   } else if constexpr (kHasMinifloatScales<F>) {
@@ -125,9 +125,9 @@ MXMM_INLINE uint32_t scale_code(float demand, Recipe recipe) {
 }
 
 // What a block's values are divided by: positive and finite, or NaN.
-template <typename F>
+template <typename F, typename Scale = typename F::Scale>
 MXMM_INLINE float divisor_for(uint32_t scale, float global) {
-  return at_most(at_least(F::Scale::decode(scale) * global, FLT_TRUE_MIN), FLT_MAX);
+  return at_most(at_least(Scale::decode(scale) * global, FLT_TRUE_MIN), FLT_MAX);
 }
 
 // An element type without a NaN writes zeros under its block's NaN scale.
@@ -156,11 +156,11 @@ MXMM_INLINE void encode_run(const uint8_t* __restrict__ values, int64_t stride, 
 }
 
 template <typename F>
-MXMM_INLINE void store_scale(const Matrix& out, int64_t batch, int64_t row, int64_t column,
+MXMM_INLINE void store_scale(const Matrix& out, int64_t batch, int64_t row, int64_t block,
                              uint32_t scale) {
   auto* scales =
       reinterpret_cast<Storage<F::Scale::kBits>*>(out.scales.row(batch, row / F::kBlockRows));
-  scales[column / F::kBlock] = scale;
+  scales[block] = scale;
 }
 
 }  // namespace mxmm

@@ -97,6 +97,19 @@ __device__ __forceinline__ uint32_t pack(const float* values) {
   }
 }
 
+// A scale type that uses the device's conversions where there are any.
+template <typename Type>
+struct Native : Type {};
+
+template <>
+struct Native<E4M3> : E4M3 {
+  __device__ __forceinline__ static float decode(uint32_t code) { return unpack<E4M3>(code, 0); }
+  __device__ __forceinline__ static uint32_t encode(float value) {
+    const float values[kPerWord<E4M3>] = {value};
+    return pack<E4M3>(values);
+  }
+};
+
 // Consecutive values in registers. A copy moves them in accesses of up to 16 bytes.
 template <typename Type, int Count>
 struct alignas(Count* Type::kBits / 8 < 16 ? Count * Type::kBits / 8 : 16) Chunk {
@@ -107,16 +120,11 @@ struct alignas(Count* Type::kBits / 8 < 16 ? Count * Type::kBits / 8 : 16) Chunk
     return unpack<Type>(words[index / kPerWord<Type>], index % kPerWord<Type>);
   }
 
-  // Stores value(0), value(1) and so on at `address`.
-  template <typename Value>
-  __device__ __forceinline__ static void store(uint8_t* address, const Value& value) {
-    float values[Count];
-#pragma unroll
-    for (int i = 0; i < Count; ++i) values[i] = value(i);
+  __device__ __forceinline__ static Chunk of(const float (&values)[Count]) {
     Chunk chunk;
 #pragma unroll
     for (int i = 0; i < kBytes / 4; ++i) chunk.words[i] = pack<Type>(values + i * kPerWord<Type>);
-    *reinterpret_cast<Chunk*>(address) = chunk;
+    return chunk;
   }
 };
 

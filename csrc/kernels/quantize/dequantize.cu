@@ -13,51 +13,57 @@ using VectorTiling = Tiling<128 / Out::kBits, 4>;
 using ScalarTiling = Tiling<1, 8>;
 
 template <typename F, typename Out>
-__global__ void __launch_bounds__(kTileThreads)
+__global__ void __launch_bounds__(VectorTiling<Out>::kThreads)
     dequantize_vectors(const Matrix in, const View out, const VectorTiling<Out> tiling) {
   constexpr int kChunk = VectorTiling<Out>::kChunk;
   constexpr int kSteps = VectorTiling<Out>::kSteps;
   using Codes = Chunk<typename F::Element, kChunk>;
+  using Values = Chunk<Out, kChunk>;
   const Place place = tiling.place();
-  if (place.column >= in.columns) return;
-  const uint32_t index = place.column / kChunk;
-  const uint32_t last_row = in.rows - 1;
+  if (!place.has(0)) return;
+  const auto* codes_row = reinterpret_cast<const Codes*>(in.codes.row(place.batch, place.row));
+  const uint8_t* scales_row = in.scales.row(place.batch, place.row / F::kBlockRows);
+  auto* values_row = reinterpret_cast<Values*>(out.row(place.batch, place.row));
 
-  // Reading the last row again in place of those beyond it keeps the loads free of branches.
-  Codes codes[kSteps];
-  float scales[kSteps];
-  float globals[kSteps];
+  // Nothing is decoded until every load is on its way.
+  const float global = in.global(place.batch, place.row);
+  Codes codes[kSteps] = {};
+  uint32_t scales[kSteps] = {};
 #pragma unroll
   for (int step = 0; step < kSteps; ++step) {
-    const uint32_t row = min(place.row(step), last_row);
-    codes[step] = reinterpret_cast<const Codes*>(in.codes.row(place.batch, row))[index];
-    scales[step] = block_scale<F>(in, place.batch, row, place.column);
-    globals[step] = in.global(place.batch, row);
+    if (!place.has(step)) continue;
+    codes[step] = codes_row[place.chunk(step)];
+    if constexpr (F::kHasScales) {
+      scales[step] = reinterpret_cast<const Storage<F::Scale::kBits>*>(
+          scales_row)[place.chunk(step) / (F::kBlock / kChunk)];
+    }
   }
 #pragma unroll
   for (int step = 0; step < kSteps; ++step) {
-    if (place.row(step) > last_row) return;
-    Chunk<Out, kChunk>::store(out.row(place.batch, place.row(step)) + index * int64_t{16},
-                              [&](int i) { return codes[step][i] * scales[step] * globals[step]; });
+    float scale = 1;
+    if constexpr (F::kHasScales) scale = Native<typename F::Scale>::decode(scales[step]);
+    float values[kChunk];
+#pragma unroll
+    for (int i = 0; i < kChunk; ++i) values[i] = codes[step][i] * scale * global;
+    if (place.has(step)) values_row[place.chunk(step)] = Values::of(values);
   }
 }
 
 // Any formats, strides and alignment.
-__global__ void __launch_bounds__(kTileThreads)
+__global__ void __launch_bounds__(ScalarTiling::kThreads)
     dequantize_scalars(const Matrix in, const Matrix out, const ScalarTiling tiling) {
   const Place place = tiling.place();
-  if (place.column >= in.columns) return;
 #pragma unroll 1
-  for (int step = 0; step < ScalarTiling::kSteps && place.row(step) < in.rows; ++step) {
-    const uint32_t row = place.row(step);
+  for (int step = 0; step < ScalarTiling::kSteps && place.has(step); ++step) {
+    const uint32_t column = place.chunk(step);
     const float scaled = visit(in.format, [&](auto traits) {
-      return scaled_code<decltype(traits)>(in, place.batch, row, place.column);
+      return scaled_code<decltype(traits)>(in, place.batch, place.row, column);
     });
     visit(out.format, [&](auto traits) {
       using Out = typename decltype(traits)::Element;
       if constexpr (decltype(traits)::kDense) {
-        reinterpret_cast<Storage<Out::kBits>*>(out.codes.row(place.batch, row))[place.column] =
-            Out::encode(scaled * in.global(place.batch, row));
+        reinterpret_cast<Storage<Out::kBits>*>(out.codes.row(place.batch, place.row))[column] =
+            Out::encode(scaled * in.global(place.batch, place.row));
       }
     });
   }
@@ -70,9 +76,9 @@ bool launch_vectors(const Queue& queue, const Matrix& in, const Matrix& out) {
     using Out = typename OutFormat::Element;
     constexpr int kChunk = VectorTiling<Out>::kChunk;
     if (has_vector_rows(in, kChunk, kChunk * F::Element::kBits / 8) &&
-        has_vector_rows(out, kChunk, 16)) {
-      const VectorTiling<Out> tiling(in, 1, kTileThreads);
-      launch<dequantize_vectors<F, Out>>(queue, tiling.grid(in), in, out.codes, tiling);
+        has_vector_rows(out, kChunk, 16) && in.scales.column_stride == F::Scale::kBits / 8) {
+      const VectorTiling<Out> tiling(in);
+      launch<dequantize_vectors<F, Out>>(queue, tiling.grid(), in, out.codes, tiling);
       return true;
     }
   }
@@ -89,8 +95,8 @@ void dequantize(const Queue& queue, const Matrix& in, const Matrix& out) {
     });
   });
   if (launched) return;
-  const ScalarTiling tiling(in, 1, kTileThreads);
-  launch<dequantize_scalars>(queue, tiling.grid(in), in, out, tiling);
+  const ScalarTiling tiling(in);
+  launch<dequantize_scalars>(queue, tiling.grid(), in, out, tiling);
 }
 
 }  // namespace mxmm::cuda

@@ -14,43 +14,52 @@ namespace {
 
 constexpr int kChunk = 16;
 
-// Threads that share a block along its row. A block of several rows is a whole tile.
 template <typename F>
-constexpr int kBlockLanes = ceil_div(F::kBlock, kChunk);
+constexpr int kChunksPerBlock = ceil_div(F::kBlock, kChunk);
+// A block of several rows is a whole tile. The steps were timed on an H100: four in place of two
+// gain a few percent in the 4-bit formats, but double the code.
 template <typename F>
 using QuantizeTiling =
-    Tiling<kChunk, (F::kBlockRows > 1 ? F::kBlockRows * kBlockLanes<F> / kTileThreads : 2)>;
+    std::conditional_t<F::kBlockRows == 1, Tiling<kChunk, 2, 128>,
+                       Tiling<kChunk, 4, F::kBlockRows * kChunksPerBlock<F> / 4>>;
 using GlobalScaleTiling = Tiling<kChunk, 4>;
 
+struct Run {
+  const uint8_t* values;
+  int64_t stride;
+  int count;
+};
+
 template <typename In, bool FiniteOnly>
-__device__ __noinline__ float scalar_amax(const uint8_t* values, int64_t stride, int count) {
-  return amax_of<In, FiniteOnly>(values, stride, count);
+__device__ __noinline__ float scalar_amax(Run run) {
+  return amax_of<In, FiniteOnly>(run.values, run.stride, run.count);
 }
 
 template <typename In, typename Element>
-__device__ __noinline__ void scalar_encode(const uint8_t* values, int64_t stride, int count,
-                                           float divisor, uint8_t* codes) {
-  encode_run<In, Element>(values, stride, count, divisor, codes);
+__device__ __noinline__ void scalar_encode(Run run, float divisor, uint8_t* codes) {
+  encode_run<In, Element>(run.values, run.stride, run.count, divisor, codes);
 }
 
-// One thread's chunk of one row.
-template <typename In>
-struct Source {
-  const uint8_t* address;
-  int count;  // 0 beyond the matrix
-  Chunk<In, kChunk> values;
+// A thread's chunks. The registers hold zeros beyond the matrix, and everywhere without `vectors`.
+template <typename In, int Steps>
+class Source {
+ public:
+  using Values = Chunk<In, kChunk>;
 
-  __device__ __forceinline__ void read(const Matrix& x, const Place& place, int step,
-                                       bool vectors) {
-    const int remaining = static_cast<int>(x.columns) - static_cast<int>(place.column);
-    count = place.row(step) < static_cast<uint32_t>(x.rows) ? max(0, min(remaining, kChunk)) : 0;
-    address = x.codes.row(place.batch, place.row(step)) + place.column * x.codes.column_stride;
-    values = {};
-    if (vectors && count > 0) values = *reinterpret_cast<const Chunk<In, kChunk>*>(address);
+  __device__ __forceinline__ Source(const Matrix& x, const Place& place, bool vectors)
+      : x_(x), place_(place) {
+    const auto* row = reinterpret_cast<const Values*>(x.codes.row(place.batch, place.row));
+#pragma unroll
+    for (int step = 0; step < Steps; ++step) {
+      if (vectors && place.has(step)) values_[step] = row[place.chunk(step)];
+    }
   }
 
+  __device__ __forceinline__ const Values& values(int step) const { return values_[step]; }
+
   // Inf or NaN if a value is.
-  __device__ __forceinline__ float vector_amax() const {
+  __device__ __forceinline__ float vector_amax(int step) const {
+    const Values& values = values_[step];
     if constexpr (In::kBits == 16) {
       auto amax = __habs2(as_pair<In>(values.words[0]));
 #pragma unroll
@@ -65,6 +74,19 @@ struct Source {
       return amax;
     }
   }
+
+  // Where the scalar path finds the chunk.
+  __device__ __forceinline__ Run run(int step) const {
+    const int64_t column = int64_t{place_.chunk(step)} * kChunk;
+    const int count = place_.has(step) ? min(static_cast<int>(x_.columns - column), kChunk) : 0;
+    const int64_t stride = x_.codes.column_stride;
+    return {x_.codes.row(place_.batch, place_.row) + column * stride, stride, count};
+  }
+
+ private:
+  const Matrix& x_;
+  const Place& place_;
+  Values values_[Steps] = {};
 };
 
 // The greatest magnitude in each aligned group of `lanes` threads of a warp.
@@ -82,8 +104,9 @@ __device__ __forceinline__ float warp_max(float value) {
 }
 
 // At most once per kernel: nothing guards the shared array against a second use.
+template <int Threads>
 __device__ __forceinline__ float tile_max(float value) {
-  constexpr int kWarps = kTileThreads / kWarpLanes;
+  constexpr int kWarps = Threads / kWarpLanes;
   __shared__ float by_warp[kWarps];
   value = warp_max(value);
   if (threadIdx.x % kWarpLanes == 0) by_warp[threadIdx.x / kWarpLanes] = value;
@@ -93,39 +116,34 @@ __device__ __forceinline__ float tile_max(float value) {
 
 // `out` starts as zeros. Positive floats order as integers do, so an integer maximum joins tiles.
 template <typename In>
-__global__ void __launch_bounds__(kTileThreads)
+__global__ void __launch_bounds__(GlobalScaleTiling::kThreads)
     find_global_scales(const Matrix x, const GlobalScaleTiling tiling, bool vectors, float range,
                        bool per_row, float* out) {
   constexpr int kSteps = GlobalScaleTiling::kSteps;
   const Place place = tiling.place();
-  const auto raise = [&](int64_t index, float amax) {
-    atomicMax(reinterpret_cast<int*>(out + index), bit_cast<int>(global_scale_for(amax, range)));
-  };
-  Source<In> sources[kSteps];
+  const Source<In, kSteps> source(x, place, vectors);
+  float amax = 0;
 #pragma unroll
-  for (int step = 0; step < kSteps; ++step) sources[step].read(x, place, step, vectors);
+  for (int step = 0; step < kSteps; ++step) amax = larger_magnitude(amax, source.vector_amax(step));
+  if (!vectors || !is_finite(amax)) {
+    amax = 0;
+#pragma unroll 1
+    for (int step = 0; step < kSteps; ++step) {
+      amax = fmaxf(amax, scalar_amax<In, true>(source.run(step)));
+    }
+  }
 
-  const int lanes = min(tiling.lanes(), kWarpLanes);
-  float thread_amax = 0;
-#pragma unroll
-  for (int step = 0; step < kSteps; ++step) {
-    const Source<In>& source = sources[step];
-    float amax = source.vector_amax();
-    if (!vectors || !is_finite(amax)) {
-      amax = scalar_amax<In, true>(source.address, x.codes.column_stride, source.count);
-    }
-    thread_amax = fmaxf(thread_amax, amax);
-    if (per_row) {
-      amax = lanes == kWarpLanes ? warp_max(amax) : group_max(amax, lanes);
-      if ((threadIdx.x & lanes - 1) == 0 && place.row(step) < x.rows) {
-        raise(place.batch * x.rows + place.row(step), amax);
-      }
-    }
+  if (per_row) {
+    const int lanes = min(place.lanes, kWarpLanes);
+    amax = group_max(amax, lanes);
+    if ((threadIdx.x & (lanes - 1)) != 0 || place.row >= x.rows) return;
+    out += place.batch * x.rows + place.row;
+  } else {
+    amax = tile_max<GlobalScaleTiling::kThreads>(amax);
+    if (threadIdx.x != 0) return;
+    out += place.batch;
   }
-  if (!per_row) {
-    const float amax = tile_max(thread_amax);
-    if (threadIdx.x == 0) raise(place.batch, amax);
-  }
+  atomicMax(reinterpret_cast<int*>(out), bit_cast<int>(global_scale_for(amax, range)));
 }
 
 // With r the correctly rounded 1/d, one correction of x r by its exact residual gives the correctly
@@ -135,96 +153,94 @@ __device__ __forceinline__ bool divides_by_reciprocal(float amax, float divisor)
   return amax <= 0x1p60F && divisor >= 0x1p-60F && divisor <= 0x1p60F;
 }
 
-template <typename In, typename Element>
-__device__ __forceinline__ void vector_encode(const Chunk<In, kChunk>& values, float divisor,
-                                              uint8_t* codes) {
+template <typename Element, typename Values>
+__device__ __forceinline__ Chunk<Element, kChunk> vector_encode(const Values& values, float divisor,
+                                                                bool is_power_of_two) {
   const float reciprocal = __frcp_rn(divisor);
-  Chunk<Element, kChunk>::store(codes, [&](int i) {
-    const float estimate = __fmul_rn(values[i], reciprocal);
-    // Of the two ways to sign the residual, this one keeps the sign of a zero.
-    return fmaf(-fmaf(estimate, divisor, -values[i]), reciprocal, estimate);
-  });
+  float quotients[kChunk];
+#pragma unroll
+  for (int i = 0; i < kChunk; ++i) quotients[i] = __fmul_rn(values[i], reciprocal);
+  if (!is_power_of_two) {
+#pragma unroll
+    for (int i = 0; i < kChunk; ++i) {
+      // Of the two ways to sign the residual, this one keeps the sign of a zero.
+      quotients[i] = fmaf(-fmaf(quotients[i], divisor, -values[i]), reciprocal, quotients[i]);
+    }
+  }
+  return Chunk<Element, kChunk>::of(quotients);
 }
 
 template <typename In, typename F>
-__global__ void __launch_bounds__(kTileThreads)
+__global__ void __launch_bounds__(QuantizeTiling<F>::kThreads)
     quantize_tiles(const Matrix x, const Matrix out, const QuantizeTiling<F> tiling, bool vectors,
                    Recipe recipe) {
   using Element = typename F::Element;
+  using Scale = Native<typename F::Scale>;
+  using Codes = Chunk<Element, kChunk>;
   constexpr int kSteps = QuantizeTiling<F>::kSteps;
   const Place place = tiling.place();
-  const int64_t stride = x.codes.column_stride;
-  Source<In> sources[kSteps];
-  float globals[kSteps];
-#pragma unroll
-  for (int step = 0; step < kSteps; ++step) {
-    sources[step].read(x, place, step, vectors);
-    globals[step] = sources[step].count > 0 ? out.global(place.batch, place.row(step)) : 1;
-  }
+  const Source<In, kSteps> source(x, place, vectors);
+  const float global = usable_global(place.chunks > 0 ? out.global(place.batch, place.row) : 1);
 
   float amax[kSteps];
-  float demands[kSteps];
 #pragma unroll
-  for (int step = 0; step < kSteps; ++step) {
-    const Source<In>& source = sources[step];
-    globals[step] = usable_global(globals[step]);
-    amax[step] = source.vector_amax();
-    if constexpr (F::kHasScales) {
-      if (!vectors) amax[step] = scalar_amax<In, false>(source.address, stride, source.count);
-      demands[step] = scale_demand<F>(amax[step], globals[step]);
-    }
+  for (int step = 0; step < kSteps; ++step) amax[step] = source.vector_amax(step);
+  if (F::kHasScales && !vectors) {
+#pragma unroll
+    for (int step = 0; step < kSteps; ++step) amax[step] = scalar_amax<In, false>(source.run(step));
   }
+  float demand = 0;
   if constexpr (F::kBlockRows > 1) {
+    float row_amax = 0;
 #pragma unroll
-    for (int step = 1; step < kSteps; ++step) {
-      demands[0] = larger_magnitude(demands[0], demands[step]);
-    }
-    demands[0] = tile_max(demands[0]);
-  } else if constexpr (F::kHasScales) {
-#pragma unroll
-    for (float& demand : demands) demand = group_max(demand, kBlockLanes<F>);
+    for (const float chunk_amax : amax) row_amax = larger_magnitude(row_amax, chunk_amax);
+    demand = tile_max<QuantizeTiling<F>::kThreads>(scale_demand<F>(row_amax, global));
   }
 
+  uint8_t* codes_row = out.codes.row(place.batch, place.row);
 #pragma unroll
   for (int step = 0; step < kSteps; ++step) {
-    const Source<In>& source = sources[step];
-    if (source.count == 0) return;
-    const uint32_t row = place.row(step);
-    float divisor = globals[step];
+    const uint32_t chunk = place.chunk(step);
+    float divisor = global;
     if constexpr (F::kHasScales) {
-      const uint32_t scale = scale_code<F>(demands[F::kBlockRows > 1 ? 0 : step], recipe);
-      if (place.column % F::kBlock == 0 && row % F::kBlockRows == 0) {
-        store_scale<F>(out, place.batch, row, place.column, scale);
+      if constexpr (F::kBlockRows == 1) {
+        demand = scale_demand<F>(group_max(amax[step], kChunksPerBlock<F>), global);
       }
-      divisor = divisor_for<F>(scale, globals[step]);
+      const uint32_t scale = scale_code<F, Scale>(demand, recipe);
+      if (place.has(step) && chunk % kChunksPerBlock<F> == 0 && place.row % F::kBlockRows == 0) {
+        store_scale<F>(out, place.batch, place.row, chunk / kChunksPerBlock<F>, scale);
+      }
+      divisor = divisor_for<F, Scale>(scale, global);
     }
-    uint8_t* codes = out.codes.row(place.batch, row) + place.column / (8 / Element::kBits);
+    if (!place.has(step)) continue;
+    uint8_t* codes = codes_row + int64_t{chunk} * Codes::kBytes;
     // Zeros get the least scale there is, but any divisor gives them the same codes.
-    if (vectors && amax[step] == 0 && divisor > 0) divisor = 1;
-    if (vectors && divides_by_reciprocal(amax[step], divisor)) {
-      vector_encode<In, Element>(source.values, divisor, codes);
+    const float tame_divisor = amax[step] == 0 && divisor > 0 ? 1 : divisor;
+    if (vectors && divides_by_reciprocal(amax[step], tame_divisor)) {
+      *reinterpret_cast<Codes*>(codes) =
+          vector_encode<Element>(source.values(step), tame_divisor, kIsMx<F> && global == 1);
     } else {
-      scalar_encode<In, Element>(source.address, stride, source.count, divisor, codes);
+      scalar_encode<In, Element>(source.run(step), divisor, codes);
     }
   }
 }
 
-// In a transposed matrix, threads on neighbouring rows read neighbouring memory.
-int most_useful_lanes(const Matrix& x, int min_lanes) {
+// In a transposed matrix it is threads on neighbouring rows that read neighbouring memory.
+template <typename Tiles>
+Tiles input_tiling(const Matrix& x, int min_lanes) {
   const bool transposed = x.codes.row_stride > 0 && x.codes.row_stride < x.codes.column_stride;
-  return transposed ? min_lanes : kTileThreads;
+  return Tiles(x, min_lanes, transposed ? min_lanes : Tiles::kThreads);
 }
 
 template <typename InFormat, typename F>
 void launch_quantize(const Queue& queue, const Matrix& x, const Matrix& out, Recipe recipe) {
   if constexpr (InFormat::kDense && !F::kDense) {
-    constexpr int kLanes = kBlockLanes<F>;
-    const QuantizeTiling<F> tiling(x, kLanes,
-                                   F::kBlockRows > 1 ? kLanes : most_useful_lanes(x, kLanes));
-    const bool vectors = has_vector_rows(x, kChunk, 16) &&
-                         has_vector_rows(out, kChunk, kChunk * F::Element::kBits / 8);
-    launch<quantize_tiles<typename InFormat::Element, F>>(queue, tiling.grid(x), x, out, tiling,
-                                                          vectors, recipe);
+    using Tiles = QuantizeTiling<F>;
+    constexpr int kTileLanes = Tiles::kThreads / F::kBlockRows;
+    const Tiles tiling = F::kBlockRows > 1 ? Tiles(x, kTileLanes, kTileLanes)
+                                           : input_tiling<Tiles>(x, kChunksPerBlock<F>);
+    launch<quantize_tiles<typename InFormat::Element, F>>(queue, tiling.grid(), x, out, tiling,
+                                                          has_vector_rows(x, kChunk, 16), recipe);
   }
 }
 
@@ -234,11 +250,11 @@ void global_scale(const Queue& queue, const Matrix& x, float range, bool per_row
   const int64_t count = x.batches * (per_row ? x.rows : 1);
   if (count == 0) return;
   check(cudaMemsetAsync(out, 0, count * sizeof(float), static_cast<cudaStream_t>(queue.stream)));
-  const GlobalScaleTiling tiling(x, 1, most_useful_lanes(x, 1));
+  const auto tiling = input_tiling<GlobalScaleTiling>(x, 1);
   visit(x.format, [&](auto traits) {
     if constexpr (decltype(traits)::kDense) {
       launch<find_global_scales<typename decltype(traits)::Element>>(
-          queue, tiling.grid(x), x, tiling, has_vector_rows(x, kChunk, 16), range, per_row, out);
+          queue, tiling.grid(), x, tiling, has_vector_rows(x, kChunk, 16), range, per_row, out);
     }
   });
 }

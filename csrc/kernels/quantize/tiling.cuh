@@ -1,11 +1,9 @@
-// How the conversion kernels cover a batch of matrices. A thread takes a chunk of consecutive
-// elements from each of Steps rows, and a block's threads form a rectangle whose width is chosen at
-// launch, so that neither narrow nor wide matrices leave many idle:
+// How the conversion kernels cover a batch of matrices. A thread takes Steps chunks of consecutive
+// elements from one row, and a block's threads form a rectangle whose width is chosen at launch, so
+// that neither narrow nor wide matrices leave many idle. With 4 lanes across and 2 steps:
 //
-//   step 0:  t0 t1 t2 t3      `lanes` threads across, here 4
-//            t4 t5 t6 t7
-//   step 1:  t0 t1 t2 t3
-//            t4 t5 t6 t7
+//   row 0:  t0 t1 t2 t3 t0 t1 t2 t3
+//   row 1:  t4 t5 t6 t7 t4 t5 t6 t7
 #pragma once
 
 #include <algorithm>
@@ -16,56 +14,68 @@
 
 namespace mxmm::cuda {
 
-constexpr int kTileThreads = 256;
 constexpr int kWarpLanes = 32;
 constexpr uint32_t kWholeWarp = 0xffffffffU;
 
-// A thread's share. Its chunks may lie beyond the matrix.
+// A thread's share, counted in chunks along its row.
 struct Place {
   uint32_t batch;
-  uint32_t first_row;
-  uint32_t row_step;
-  uint32_t column;
+  uint32_t row;
+  uint32_t first_chunk;
+  uint32_t lanes;
+  uint32_t chunks;  // that the row has: 0 beyond the matrix
 
-  __device__ uint32_t row(int step) const { return first_row + step * row_step; }
+  __device__ uint32_t chunk(int step) const { return first_chunk + step * lanes; }
+  __device__ bool has(int step) const { return chunk(step) < chunks; }
 };
 
-template <int Chunk, int Steps>
+template <int Chunk, int Steps, int Threads = 256>
 class Tiling {
  public:
   static constexpr int kChunk = Chunk;
   static constexpr int kSteps = Steps;
+  static constexpr int kThreads = Threads;
 
-  // Takes the widest rectangle within the limits, which are powers of two, that pads rows little.
-  Tiling(const Matrix& matrix, int min_lanes, int max_lanes) {
-    const auto chunks = ceil_div<int64_t>(matrix.columns, Chunk);
-    int lanes = max_lanes;
-    while (lanes > min_lanes && ceil_div<int64_t>(chunks, lanes) * lanes > chunks + chunks / 16) {
-      lanes /= 2;
-    }
-    lanes_log2_ = __builtin_ctz(lanes);
-    across_ = std::max<int64_t>(1, ceil_div<int64_t>(chunks, lanes));
-    down_ = std::max<int64_t>(1, ceil_div<int64_t>(matrix.rows, kTileThreads / lanes * Steps));
+  // The limits on the rectangle's width are powers of two.
+  explicit Tiling(const Matrix& matrix, int min_lanes = 1, int max_lanes = Threads)
+      : rows_(matrix.rows), chunks_(ceil_div<int64_t>(matrix.columns, Chunk)) {
+    const uint32_t needed = std::max(1U, ceil_div<uint32_t>(chunks_, Steps));
+    lanes_ = max_lanes;
+    while (lanes_ > min_lanes && is_too_wide(needed)) lanes_ /= 2;
+    lanes_log2_ = __builtin_ctz(lanes_);
+    across_ = ceil_div(needed, lanes_);
+    down_ = std::max(1U, ceil_div(rows_, Threads / lanes_));
+    batches_ = matrix.batches;
   }
 
   // An empty matrix gets one block too.
-  Grid grid(const Matrix& matrix) const { return {matrix.batches * across_ * down_, kTileThreads}; }
-
-  __device__ int lanes() const { return 1 << lanes_log2_; }
+  Grid grid() const { return {int64_t{batches_} * across_ * down_, Threads}; }
 
   __device__ Place place() const {
     const uint32_t band = blockIdx.x / across_;
     const uint32_t batch = band < down_ ? 0 : band / down_;
-    const uint32_t row_step = kTileThreads >> lanes_log2_;
-    return {batch, (band - batch * down_) * row_step * Steps + (threadIdx.x >> lanes_log2_),
-            row_step,
-            ((blockIdx.x - band * across_ << lanes_log2_) + (threadIdx.x & lanes() - 1)) * Chunk};
+    const uint32_t row =
+        ((band - batch * down_) * (Threads >> lanes_log2_)) + (threadIdx.x >> lanes_log2_);
+    const uint32_t first =
+        (blockIdx.x - band * across_) * lanes_ * Steps + (threadIdx.x & (lanes_ - 1));
+    return {batch, row, first, lanes_, row < rows_ ? chunks_ : 0};
   }
 
  private:
-  int lanes_log2_;
+  // Idle threads cost less than accesses that cover only part of a cache line.
+  bool is_too_wide(uint32_t needed) const {
+    constexpr uint32_t kCoalescingLanes = 16;
+    const uint32_t idle = ceil_div(needed, lanes_) * lanes_ - needed;
+    return idle >= needed || (lanes_ > kCoalescingLanes && idle > needed / 16);
+  }
+
+  uint32_t rows_;
+  uint32_t chunks_;
+  uint32_t lanes_;
+  uint32_t lanes_log2_;
   uint32_t across_;
   uint32_t down_;
+  uint32_t batches_;
 };
 
 // Whether every row is a whole number of chunks that can each be read in pieces of `bytes`.

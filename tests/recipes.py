@@ -1,0 +1,121 @@
+"""The quantisation rules of docs/formats.md in numpy's fp32, rounded by ml_dtypes."""
+
+import ml_dtypes
+import numpy as np
+import torch
+from reference import E2M1, E4M3, E8M0, SPECS, encode, pack
+
+F32 = np.finfo(np.float32)
+MX_RECIPES = ("floor", "rceil", "even")
+COMPUTE_GLOBAL = ("nvfp4", "fp8", "fp8_e5m2")
+CASES = [
+    (format, recipe)
+    for format, spec in SPECS.items()
+    for recipe in (MX_RECIPES if spec.scale is E8M0 else ["amax"])
+]
+
+
+def largest(kind):
+    return np.float32(ml_dtypes.finfo(kind).max)
+
+
+def _global_scale(x, spec, mode):
+    magnitudes = np.where(np.isfinite(x), np.abs(x), 0)
+    amax = magnitudes.max(-1 if mode == "row" else (-2, -1), keepdims=True, initial=0)
+    top = largest(spec.element) * (largest(spec.scale) if spec.scale else 1)
+    return np.maximum(amax / top, F32.tiny)
+
+
+def _block_max(values, axis, size):
+    if values.shape[axis] == 0:
+        return values
+    return np.maximum.reduceat(values, np.arange(0, values.shape[axis], size), axis)
+
+
+def _mx_scales(amax, element, recipe):
+    info = ml_dtypes.finfo(element)
+    if recipe == "rceil":
+        fraction, exponent = np.frexp(amax * (1 / largest(element)))
+        exponent = exponent - (fraction == 0.5)
+    else:
+        fraction, exponent = np.frexp(amax)
+        exponent = exponent - info.maxexp
+        if recipe == "even":
+            exponent += 2 * fraction >= 2 - 2.0 ** -(info.nmant + 1)
+    scales = np.ldexp(np.float32(1), np.where(fraction == 0, -127, exponent.clip(min=-127)))
+    return np.where((recipe == "even") & (exponent + info.maxexp > 128), np.nan, scales)
+
+
+def _block_scales(x, g, spec, recipe):
+    """The value of each block's scale."""
+    amax = _block_max(np.abs(x), -1, spec.block)
+    per_code = g if spec.scale is E8M0 else np.minimum(largest(spec.element) * g, F32.max)
+    demand = np.where(np.isfinite(amax), np.minimum(amax / per_code, F32.max), np.nan)
+    demand = _block_max(demand, -2, spec.block_rows)
+    if spec.scale is E8M0:
+        scales = _mx_scales(demand, spec.element, recipe)
+    elif spec.scale is E4M3:
+        scales = demand.clip(2.0**-9, 448).astype(E4M3).astype(np.float32)
+    else:
+        scales = np.maximum(demand, F32.tiny)
+    return np.where(np.isnan(demand), np.float32(np.nan), scales)
+
+
+@np.errstate(all="ignore")
+def quantize(x, format, recipe=None, global_scale="tensor"):
+    """Codes, scales and global scale, on the CPU, of a tensor with at least two dimensions."""
+    spec = SPECS[format]
+    x = x.detach().cpu().float().numpy()
+    if isinstance(global_scale, torch.Tensor):
+        global_scale = global_scale.cpu()
+    elif format in COMPUTE_GLOBAL:
+        computed = torch.from_numpy(_global_scale(x, spec, global_scale))
+        global_scale = computed.reshape(()) if x.ndim == 2 and global_scale != "row" else computed
+    else:
+        global_scale = None
+    g = np.float32(1) if global_scale is None else global_scale.numpy()
+    divisor = g = np.where((g > 0) & np.isfinite(g), g, np.float32(np.nan))
+
+    scales = None
+    if spec.scale:
+        values = _block_scales(x, g, spec, recipe or "even")
+        scales = encode(values, spec.scale)
+        values = values.repeat(spec.block_rows, -2).repeat(spec.block, -1)
+        divisor = (values[..., : x.shape[-2], : x.shape[-1]] * g).clip(
+            F32.smallest_subnormal, F32.max
+        )
+    top = largest(spec.element)
+    codes = encode((x / divisor).clip(-top, top), spec.element)
+    codes[torch.from_numpy(~np.isfinite(x) | np.isnan(divisor))] = (
+        0 if spec.element is E2M1 else 127
+    )
+    return pack(codes, format), scales, global_scale
+
+
+def parts(tensor):
+    return tensor.codes, tensor.scales, tensor.global_scale
+
+
+def assert_same_bytes(tensor, expected, note=""):
+    """Compares a QTensor with another's parts, bit for bit."""
+    for name, ours, theirs in zip(
+        ("codes", "scales", "global"), parts(tensor), expected, strict=True
+    ):
+        if ours is not None and ours.is_floating_point():
+            ours, theirs = ours.view(torch.int32), theirs.view(torch.int32)
+        if ours is not None:
+            theirs = theirs.to(ours.device)
+        torch.testing.assert_close(
+            ours, theirs, rtol=0, atol=0, msg=lambda text, name=name: f"{note} {name}: {text}"
+        )
+
+
+def misaligned(tensor):
+    """A copy that starts one element into its buffer, which the GPU reads on its scalar path."""
+    return torch.cat([tensor.new_zeros(1), tensor.flatten()])[1:].view(tensor.shape)
+
+
+def with_neighbours(values, distance=1):
+    """Positive fp32 `values`, each with the numbers up to `distance` places from it."""
+    steps = torch.arange(-distance, distance + 1, dtype=torch.int32)
+    return (values.view(torch.int32)[..., None] + steps).view(torch.float32).flatten(-2)
