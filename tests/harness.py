@@ -5,10 +5,10 @@ import subprocess
 import sys
 
 import torch
+from mxmm._explain import every_plan
 from reference import Product, mismatches
 
 from mxmm import QTensor
-from mxmm._explain import every_plan
 from mxmm._linear import linear_with_plan
 
 
@@ -38,7 +38,7 @@ def check_results(results, product, note=""):
         for name, result in results.items():
             try:
                 product.check(result, name)
-            except AssertionError as error:
+            except AssertionError as error:  # noqa: PERF203
                 faults.append(str(error))
         summary = f"{note} -> {stacked.dtype}: {len(faults)} of {len(results)} results are wrong"
         raise AssertionError("\n".join([summary, *faults]))

@@ -79,8 +79,8 @@ def test_row_slices_of_a_weight(format, device):
 
 @pytest.mark.parametrize("pair", PAIRS, ids="-".join)
 def test_memory_after_a_ragged_end_is_not_read(pair, device):
-    for m, (n, k) in itertools.product([1, 19], [(160, 2880), (1, 464), (33, 96), (130, 32)]):
-        k = fit_k(k, *pair)
+    for m, (n, least_k) in itertools.product([1, 19], [(160, 2880), (1, 464), (33, 96), (130, 32)]):
+        k = fit_k(least_k, *pair)
         tensors = [
             exact_operand(format, shape, device, "row")
             for format, shape in [(pair[0], (m, k)), (pair[1], (n, k)), ("fp32", (n,))]

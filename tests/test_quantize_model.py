@@ -1,7 +1,6 @@
 """quantize_model: which layers it swaps, which it leaves, and that the model still works."""
 
 import copy
-import warnings
 import weakref
 
 import pytest
@@ -139,8 +138,7 @@ def test_one_warning_names_each_layer_left_dense_and_why():
         }
     )
     model.hooked.register_forward_hook(lambda *_: None)
-    with warnings.catch_warnings(), pytest.raises(UserWarning):
-        warnings.simplefilter("error")
+    with pytest.raises(UserWarning):  # this file turns the warning into an error
         mxmm.quantize_model(model, "nvfp4")
     assert not names(model, mxmm.nn.Linear)
 

@@ -8,6 +8,7 @@ from torch import Tensor
 from mxmm._autograd import forward_only, needs_gradient
 from mxmm._formats import DENSE_IDS, FORMATS, PACKED_IDS, dense_id
 from mxmm._qtensor import QTensor
+from mxmm._quantize import check_devices
 
 # What the op takes for each side: codes or dense values, scales, global scale and format id.
 Operand = tuple[Tensor, Tensor | None, Tensor | None, int]
@@ -157,14 +158,7 @@ def _(
     out_format: int,
     plan: Sequence[int] | None,
 ) -> Tensor:
-    # Dispatch also lands here when only some tensors are on the meta device. The result would then
-    # be uninitialised memory on a real one.
-    others = {"w": w, "w.scales": w_scales, "w.global_scale": w_global_scale, "bias": bias}
-    for name, tensor in others.items():
-        if tensor is not None and tensor.device != x.device:
-            raise RuntimeError(
-                f"{name} is on {tensor.device} but x is on {x.device}; move them to one device"
-            )
+    check_devices(x, "x", w=w, w_scales=w_scales, w_global_scale=w_global_scale, bias=bias)
     x_columns = FORMATS[x_format].columns(x.shape[-1])
     w_columns = FORMATS[w_format].columns(w.shape[-1])
     torch._check(x_columns == w_columns, lambda: f"x has K = {x_columns} but w has K = {w_columns}")

@@ -82,7 +82,7 @@ def _unflatten(part: Tensor, x: Tensor) -> Tensor:
     return part.unflatten(0, x.shape[:-2]) if x.ndim > 3 else part
 
 
-def _check_devices(main: Tensor, name: str, **others: Tensor | None) -> None:
+def check_devices(main: Tensor, name: str, **others: Tensor | None) -> None:
     """Dispatch picks a fake kernel even when only some of the tensors are on the meta device."""
     for other_name, other in others.items():
         if other is not None and other.device != main.device:
@@ -101,7 +101,7 @@ def _(x: Tensor, format: int, per_row: bool) -> Tensor:
 
 @torch.library.register_fake("mxmm::_quantize")
 def _(x: Tensor, global_scale: Tensor | None, format: int, recipe: int) -> tuple[Tensor, Tensor]:
-    _check_devices(x, "x", global_scale=global_scale)
+    check_devices(x, "x", global_scale=global_scale)
     traits = FORMATS[format]
     codes = x.new_empty(traits.codes_shape(x.shape), dtype=torch.uint8)
     shape = traits.scales_shape(x.shape) if traits.scale_bits else (0,)
@@ -114,6 +114,6 @@ def _(x: Tensor, global_scale: Tensor | None, format: int, recipe: int) -> tuple
 def _(
     codes: Tensor, scales: Tensor | None, global_scale: Tensor | None, format: int, out_format: int
 ) -> Tensor:
-    _check_devices(codes, "codes", scales=scales, global_scale=global_scale)
+    check_devices(codes, "codes", scales=scales, global_scale=global_scale)
     shape = (*codes.shape[:-1], FORMATS[format].columns(codes.shape[-1]))
     return codes.new_empty(shape, dtype=FORMATS[out_format].code_dtype)

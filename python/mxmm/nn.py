@@ -85,7 +85,8 @@ class Linear(torch.nn.Module):
             buffers["weight_global_scale"],
             PACKED_IDS[self.format],
         )
-        bias = self._parameters["bias"] if "bias" in self._parameters else self.bias
+        parameters = self._parameters  # lacks the bias once a wrapper such as DataParallel takes it
+        bias = parameters["bias"] if parameters else self.bias
         return multiply(x, weight, bias, None, None)
 
     def extra_repr(self) -> str:
