@@ -41,6 +41,8 @@ ARCH_NAMES = {
 CPU_REMEDY = "or set MXMM_CUDA=0 to build for the CPU only"
 # No contraction into fused multiply-adds: the CPU's quantised bytes must equal the GPU's.
 HOST_FLAGS = ["-fPIC", "-fvisibility=hidden", "-ffp-contract=off"]
+# Changes no value, and lets GCC vectorise loops that clamp.
+HOST_FLAGS += ["-fno-trapping-math"]
 COMMON_FLAGS = ["-std=c++17", "-O3", f"-I{SOURCE}"]
 
 

@@ -96,18 +96,19 @@ def parts(tensor):
     return tensor.codes, tensor.scales, tensor.global_scale
 
 
+def _bits(part):
+    if part is None:
+        return None
+    return (part.view(torch.int32) if part.is_floating_point() else part).cpu()
+
+
 def assert_same_bytes(tensor, expected, note=""):
     """Compares a QTensor with another's parts, bit for bit."""
-    for name, ours, theirs in zip(
-        ("codes", "scales", "global"), parts(tensor), expected, strict=True
-    ):
-        if ours is not None and ours.is_floating_point():
-            ours, theirs = ours.view(torch.int32), theirs.view(torch.int32)
-        if ours is not None:
-            theirs = theirs.to(ours.device)
-        torch.testing.assert_close(
-            ours, theirs, rtol=0, atol=0, msg=lambda text, name=name: f"{note} {name}: {text}"
-        )
+    names = ("codes", "scales", "global_scale")
+    ours, theirs = (
+        dict(zip(names, map(_bits, side), strict=True)) for side in (parts(tensor), expected)
+    )
+    torch.testing.assert_close(ours, theirs, rtol=0, atol=0, msg=lambda text: f"{note}: {text}")
 
 
 def misaligned(tensor):

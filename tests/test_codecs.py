@@ -1,11 +1,8 @@
 """Every code and every rounding boundary, against ml_dtypes, and dequantising in any layout."""
 
-import mxmm
 import numpy as np
 import pytest
 import torch
-from mxmm import QTensor
-from mxmm._formats import DENSE_IDS, PACKED_IDS
 from recipes import assert_same_bytes, largest, misaligned, with_neighbours
 from recipes import quantize as expected_bytes
 from reference import (
@@ -22,6 +19,10 @@ from reference import (
     table,
     unpack,
 )
+
+import mxmm
+from mxmm import QTensor
+from mxmm._formats import DENSE_IDS, PACKED_IDS
 
 
 def assert_identical(actual, expected):

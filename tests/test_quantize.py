@@ -2,10 +2,8 @@
 
 import math
 
-import mxmm
 import pytest
 import torch
-from mxmm._formats import DENSE_IDS, PACKED_IDS
 from recipes import (
     CASES,
     COMPUTE_GLOBAL,
@@ -17,6 +15,9 @@ from recipes import (
 )
 from recipes import quantize as expected_bytes
 from reference import DTYPES, FORMATS, SPECS, decode, fit_k
+
+import mxmm
+from mxmm._formats import DENSE_IDS, PACKED_IDS
 
 
 def check(x, format, recipe=None, global_scale="tensor"):

@@ -2,12 +2,13 @@
 
 import json
 
-import mxmm
 import pytest
 import torch
-from mxmm import QTensor
 from recipes import MX_RECIPES
 from reference import decode
+
+import mxmm
+from mxmm import QTensor
 
 
 def entries(data, prefix, device):

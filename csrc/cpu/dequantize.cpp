@@ -15,7 +15,7 @@ using Values = std::array<float, kSpanColumns>;
 template <typename Element>
 struct Table {
   static constexpr int kBits = Element::kBits;
-  static inline const auto kValues = [] {
+  static inline const auto kValues = []() noexcept {
     std::array<float, 1 << kBits> values{};
     for (uint32_t code = 0; code < values.size(); ++code) values[code] = Element::decode(code);
     return values;

@@ -12,13 +12,6 @@
 
 #include "formats/matrix.h"
 
-// Loops over single values are the host's main path but only a fallback on the device.
-#ifdef __CUDA_ARCH__
-#define MXMM_ROLLED _Pragma("unroll 1")
-#else
-#define MXMM_ROLLED
-#endif
-
 namespace mxmm {
 
 // The order gives the ids that ops take. MX formats take all but kAmax, the others only kAmax.
@@ -51,18 +44,8 @@ MXMM_INLINE float larger_magnitude(float a, float b) {
                                                                : magnitude_bits(b));
 }
 
-// The greatest magnitude among `count` dense values.
-template <typename Type, bool FiniteOnly = false>
-MXMM_INLINE float amax_of(const uint8_t* values, int64_t stride, int count) {
-  int32_t amax = 0;
-  MXMM_ROLLED
-  for (int i = 0; i < count; ++i) {
-    const float value = load<Type>(values, stride, i);
-    const int32_t bits = FiniteOnly && !is_finite(value) ? 0 : magnitude_bits(value);
-    amax = bits > amax ? bits : amax;
-  }
-  return bit_cast<float>(amax);
-}
+// What a value adds to the maximum behind a computed global scale.
+MXMM_INLINE float finite_or_zero(float value) { return is_finite(value) ? value : 0; }
 
 // The greatest code x block scale of a format that computes a global scale, else 0.
 constexpr float global_range(Format format) {
@@ -135,24 +118,16 @@ template <typename Element>
 MXMM_INLINE uint32_t element_code(float value, float divisor) {
   constexpr uint32_t kNan = Element::kNanCode > Element::kMaxCode ? Element::kNanCode : 0;
   const uint32_t code = Element::encode(value / divisor);
-  const uint32_t keep = -static_cast<uint32_t>(is_finite(larger_magnitude(value, divisor)));
-  return (code & keep) | (kNan & ~keep);  // a branch would keep host loops from vectorising
+  return is_finite(larger_magnitude(value, divisor)) ? code : kNan;
 }
 
-// Quantises `count` dense values that share a divisor into packed codes.
-template <typename Type, typename Element>
-MXMM_INLINE void encode_run(const uint8_t* __restrict__ values, int64_t stride, int count,
-                            float divisor, uint8_t* __restrict__ codes) {
+// Byte `index` of a packed row whose element i has the code `code_of(i)`.
+template <typename Element, typename CodeOf>
+MXMM_INLINE uint8_t packed_byte(int index, const CodeOf& code_of) {
   constexpr int kPerByte = 8 / Element::kBits;
-  MXMM_ROLLED
-  for (int i = 0; i < count / kPerByte; ++i) {
-    uint32_t byte = 0;
-    for (int j = 0; j < kPerByte; ++j) {
-      const float value = load<Type>(values, stride, i * kPerByte + j);
-      byte |= element_code<Element>(value, divisor) << j * Element::kBits;
-    }
-    codes[i] = byte;
-  }
+  uint32_t byte = 0;
+  for (int i = 0; i < kPerByte; ++i) byte |= code_of(index * kPerByte + i) << i * Element::kBits;
+  return byte;
 }
 
 template <typename F>

@@ -1,9 +1,8 @@
 // The two passes that quantise a dense matrix: one finds its global scales, one writes its codes
-// and block scales. In both a thread holds chunks of 16 elements, all loaded before the first is
-// used.
+// and block scales. In both a thread loads all its chunks of 16 elements before it uses the first.
 //
-// Each chunk has a vector path and a scalar one, which is the CPU's code. The scalar path serves
-// strided, misaligned and ragged rows, and values too extreme for the vector path's arithmetic.
+// A chunk takes the vector path, or else the scalar one: that serves strided, misaligned and ragged
+// rows, and values too extreme for the vector path's arithmetic.
 #include "kernels/quantize/quantize.h"
 
 #include "kernels/quantize/codecs.cuh"
@@ -24,6 +23,7 @@ using QuantizeTiling =
                        Tiling<kChunk, 4, F::kBlockRows * kChunksPerBlock<F> / 4>>;
 using GlobalScaleTiling = Tiling<kChunk, 4>;
 
+// A chunk in memory, for the scalar path.
 struct Run {
   const uint8_t* values;
   int64_t stride;
@@ -32,12 +32,23 @@ struct Run {
 
 template <typename In, bool FiniteOnly>
 __device__ __noinline__ float scalar_amax(Run run) {
-  return amax_of<In, FiniteOnly>(run.values, run.stride, run.count);
+  float amax = 0;
+#pragma unroll 1
+  for (int i = 0; i < run.count; ++i) {
+    const float value = load<In>(run.values, run.stride, i);
+    amax = larger_magnitude(amax, FiniteOnly ? finite_or_zero(value) : value);
+  }
+  return amax;
 }
 
 template <typename In, typename Element>
 __device__ __noinline__ void scalar_encode(Run run, float divisor, uint8_t* codes) {
-  encode_run<In, Element>(run.values, run.stride, run.count, divisor, codes);
+#pragma unroll 1
+  for (int i = 0; i < run.count * Element::kBits / 8; ++i) {
+    codes[i] = packed_byte<Element>(i, [&](int index) {
+      return element_code<Element>(load<In>(run.values, run.stride, index), divisor);
+    });
+  }
 }
 
 // A thread's chunks. The registers hold zeros beyond the matrix, and everywhere without `vectors`.
@@ -75,7 +86,6 @@ class Source {
     }
   }
 
-  // Where the scalar path finds the chunk.
   __device__ __forceinline__ Run run(int step) const {
     const int64_t column = int64_t{place_.chunk(step)} * kChunk;
     const int count = place_.has(step) ? min(static_cast<int>(x_.columns - column), kChunk) : 0;

@@ -37,7 +37,7 @@ class Tiling {
   static constexpr int kThreads = Threads;
 
   // The limits on the rectangle's width are powers of two.
-  explicit Tiling(const Matrix& matrix, int min_lanes = 1, int max_lanes = Threads)
+  explicit Tiling(const Matrix& matrix, uint32_t min_lanes = 1, uint32_t max_lanes = Threads)
       : rows_(matrix.rows), chunks_(ceil_div<int64_t>(matrix.columns, Chunk)) {
     const uint32_t needed = std::max(1U, ceil_div<uint32_t>(chunks_, Steps));
     lanes_ = max_lanes;
