@@ -79,7 +79,7 @@ def multiply(
     else:
         out = _op(*args, bias, out_format, plan)
     if isinstance(x, QTensor) and x.codes.ndim > 2:
-        return out.unflatten(0, x.codes.shape[:-1])
+        out = out.unflatten(0, x.codes.shape[:-1])
     return out
 
 

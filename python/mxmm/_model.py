@@ -53,7 +53,8 @@ def quantize_model(
         )
     groups, refused = _survey(model, traits, _skipped(model, skip))
     # A trial run finds a bad option, or a device that this build cannot serve.
-    for device in {"cpu", *(dense_weight(model.get_submodule(g[0])).device for g in groups)}:
+    devices = {dense_weight(model.get_submodule(names[0])).device for names in groups}
+    for device in devices | {torch.device("cpu")}:
         trial = torch.ones(1, traits.k_multiple, dtype=torch.float32, device=device)
         quantize(trial, format, recipe=recipe, global_scale=global_scale)
     if refused:
@@ -106,7 +107,7 @@ def _survey(
     refused = {}
     for name in wanted:
         parent_name, _, child = name.rpartition(".")
-        parent = type(modules[parent_name])
+        parent: type = type(modules[parent_name])
         if parent is not TransformerEncoderLayer and child in children_read_directly(parent):
             refused[name] = f"its parent, a {parent.__name__}, reads .weight directly"
         elif reason := obstacle(modules[name], format):

@@ -124,7 +124,7 @@ class Linear(torch.nn.Module):
     def _save_to_state_dict(
         self, destination: dict[str, Any], prefix: str, keep_vars: bool
     ) -> None:
-        super()._save_to_state_dict(destination, prefix, keep_vars)  # type: ignore[no-untyped-call]
+        super()._save_to_state_dict(destination, prefix, keep_vars)
         if self.format in _SAVED_CODE_DTYPES:
             key = f"{prefix}weight_codes"
             destination[key] = destination[key].view(_SAVED_CODE_DTYPES[self.format])
@@ -158,7 +158,7 @@ class Linear(torch.nn.Module):
                 error_msgs.append(f"cannot load {prefix}weight_* as {self.format}: {error}")
                 return
         missing: list[str] = []
-        super()._load_from_state_dict(  # type: ignore[no-untyped-call]
+        super()._load_from_state_dict(
             rest, prefix, local_metadata, strict, missing, unexpected_keys, error_msgs
         )
         missing_keys.extend(key for key in missing if key.removeprefix(prefix) not in saved)
