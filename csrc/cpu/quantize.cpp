@@ -51,7 +51,7 @@ void quantize_span(const Matrix& x, const Matrix& out, Recipe recipe, const Span
   std::array<std::array<float, kColumns>, F::kBlockRows> values;
   for (int row = 0; row < span.rows; ++row) read(x, span, row, values[row].data());
 
-  std::array<uint32_t, kColumns / kBlock> scales;
+  std::array<uint32_t, kColumns / kBlock> scales{};
   if constexpr (F::kHasScales) {
     for (int block = 0; block < blocks; ++block) {
       const int start = block * kBlock;
