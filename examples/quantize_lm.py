@@ -13,6 +13,7 @@ from typing import Any
 
 import torch
 from transformers import AutoModelForCausalLM, AutoTokenizer
+from transformers.pytorch_utils import Conv1D
 
 import mxmm
 
@@ -83,6 +84,9 @@ def main() -> None:
     if len(tokens) < 2:
         parser().error(f"--text holds {len(tokens)} tokens; perplexity needs at least 2")
     dense = AutoModelForCausalLM.from_pretrained(args.model, dtype=torch.bfloat16).to(args.device)
+    for module in dense.modules():
+        if isinstance(module, Conv1D):  # on a CPU, torch is many times faster with K contiguous
+            module.weight.data = module.weight.T.contiguous().T
 
     rows = []
     for format in ["bf16", *args.format]:
