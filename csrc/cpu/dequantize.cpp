@@ -15,11 +15,14 @@ using Values = std::array<float, kSpanColumns>;
 template <typename Element>
 struct Table {
   static constexpr int kBits = Element::kBits;
-  static inline const auto kValues = []() noexcept {
-    std::array<float, 1 << kBits> values{};
+  using Entries = std::array<float, 1 << kBits>;
+
+  static Entries tabulate() noexcept {
+    Entries values{};
     for (uint32_t code = 0; code < values.size(); ++code) values[code] = Element::decode(code);
     return values;
-  }();
+  }
+  static inline const Entries kValues = tabulate();
 
   static float decode(uint32_t code) { return kValues[code]; }
 };
