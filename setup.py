@@ -61,6 +61,12 @@ def nvcc_release(nvcc: Path) -> tuple[int, ...]:
     return tuple(map(int, re.findall(r"release (\d+)\.(\d+)", text)[0]))
 
 
+def cuda_library_flags(nvcc: Path) -> list[str]:
+    """Asks nvcc, which may be a script far from its toolkit. PyPI's toolkit uses `lib`."""
+    plan = subprocess.check_output([nvcc, "--dryrun", "a.o"], stderr=subprocess.STDOUT, text=True)
+    return [*dict.fromkeys(re.findall(r'"(-L[^"]+)"', plan)), f"-L{nvcc.parents[1] / 'lib'}"]
+
+
 def cuda_targets(arch_list: str, release: tuple[int, ...]) -> list[str]:
     """The images, as `sm_90a` or `compute_90`, for a TORCH_CUDA_ARCH_LIST and an nvcc release."""
     if release < (12, 0):
@@ -141,8 +147,7 @@ class Build(build_ext):
             device += ["-Xfatbin=-compress-all", f"-Xcompiler={','.join(HOST_FLAGS)}"]
             device += [f"-gencode=arch=compute_{t.partition('_')[2]},code={t}" for t in targets]
             commands = dict.fromkeys(sorted(SOURCE.rglob("*.cu")), device) | commands
-            libraries += [f"-L{nvcc.parents[1] / name}" for name in ("lib64", "lib")]
-            libraries += ["-lcudart_static", "-lrt", "-pthread"]
+            libraries += [*cuda_library_flags(nvcc), "-lcudart_static", "-lrt", "-pthread"]
         else:
             self.warn("nvcc was not found or is turned off: building mxmm for the CPU only")
 
