@@ -47,7 +47,7 @@ def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--formats", nargs="+", default=["nvfp4", "mxfp4", "fp8"])
     parser.add_argument("--shape", nargs=3, type=int, action="append", metavar=("M", "N", "K"))
-    parser.add_argument("--seconds", type=float, default=0.8, help="spent timing each shape")
+    parser.add_argument("--seconds", type=float, default=0.5, help="spent timing each shape")
     args = parser.parse_args()
 
     torch.manual_seed(0)
