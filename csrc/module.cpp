@@ -3,15 +3,19 @@
 #include <pybind11/pybind11.h>
 #include <pybind11/stl.h>
 
+#include <stdexcept>
 #include <vector>
 
 #include "cpu/linear.h"
 #include "formats/formats.h"
+#include "plan/choose.h"
+
+namespace mxmm {
+namespace {
 
 namespace py = pybind11;
 
-PYBIND11_MODULE(_C, module) {
-  using mxmm::FormatInfo;
+void bind_formats(py::module_& module) {
   py::class_<FormatInfo>(module, "FormatInfo")
       .def_readonly("name", &FormatInfo::name)
       .def_readonly("code_bits", &FormatInfo::code_bits)
@@ -20,8 +24,65 @@ PYBIND11_MODULE(_C, module) {
       .def_readonly("block_rows", &FormatInfo::block_rows)
       .def_property_readonly("dense", &FormatInfo::dense)
       .def_property_readonly("k_multiple", &FormatInfo::k_multiple);
-  module.attr("formats") =
-      std::vector<FormatInfo>(std::begin(mxmm::kFormats), std::end(mxmm::kFormats));
+  module.attr("formats") = std::vector<FormatInfo>(std::begin(kFormats), std::end(kFormats));
+}
+
+Problem make_problem(int x_format, int w_format, int64_t batches, int64_t m, int64_t n, int64_t k,
+                     bool w_aligned, bool scales_aligned) {
+  if (std::min(x_format, w_format) < 0 || std::max(x_format, w_format) >= kFormatCount ||
+      std::min({batches, m, n}) < 1 || k < 0) {
+    throw std::invalid_argument("a problem needs known formats and at least one output");
+  }
+  return {static_cast<Format>(x_format),
+          static_cast<Format>(w_format),
+          batches,
+          m,
+          n,
+          k,
+          w_aligned,
+          scales_aligned};
+}
+
+void bind_planner(py::module_& module) {
+  using namespace py::literals;
+  py::class_<Problem>(module, "Problem")
+      .def(py::init(&make_problem), "x_format"_a, "w_format"_a, "batches"_a, "m"_a, "n"_a, "k"_a,
+           "w_aligned"_a = true, "scales_aligned"_a = true);
+  py::class_<Device>(module, "Device")
+      .def(py::init<int, int, int, int>(), "arch"_a, "sms"_a, "shared_bytes"_a,
+           "shared_bytes_per_sm"_a)
+      .def_readonly("arch", &Device::arch)
+      .def_readonly("sms", &Device::sms)
+      .def_readonly("shared_bytes", &Device::shared_bytes)
+      .def_readonly("shared_bytes_per_sm", &Device::shared_bytes_per_sm);
+  py::enum_<Kernel>(module, "Kernel")
+      .value("general", Kernel::kGeneral)
+      .value("decode", Kernel::kDecode)
+      .value("tile", Kernel::kTile);
+  py::class_<Plan>(module, "Plan")
+      .def(py::init(&plan_from_integers))
+      .def("integers", &to_integers)
+      .def_readwrite("kernel", &Plan::kernel)
+      .def_readwrite("tokens", &Plan::tokens)
+      .def_readwrite("stages", &Plan::stages)
+      .def_readwrite("overlap", &Plan::overlap)
+      .def_readwrite("split", &Plan::split)
+      .def_readwrite("stripes", &Plan::stripes)
+      .def_readwrite("prefetch_kib", &Plan::prefetch_kib)
+      .def_readwrite("lead", &Plan::lead);
+  module.def("choose", &choose);
+  module.def("every_plan", &every_plan);
+  module.def("obstacle", &obstacle);
+  module.def("describe", &describe);
+  module.def("shared_bytes", &shared_bytes_of);
+}
+
+}  // namespace
+}  // namespace mxmm
+
+PYBIND11_MODULE(_C, module) {
+  mxmm::bind_formats(module);
+  mxmm::bind_planner(module);
   module.attr("cuda_targets") = MXMM_CUDA_TARGETS;
   module.attr("cpu_instruction_set") = mxmm::cpu::instruction_set();
 }

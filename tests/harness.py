@@ -5,10 +5,10 @@ import subprocess
 import sys
 
 import torch
-from mxmm._explain import every_plan
 from reference import Product, mismatches
 
 from mxmm import QTensor
+from mxmm._explain import every_plan
 from mxmm._linear import linear_with_plan
 
 

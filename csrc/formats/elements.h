@@ -1,5 +1,5 @@
 // Codecs for single numbers, shared by host and device. These are the plain definitions; the matmul
-// kernels decode several codes at a time in kernels/unpack.cuh.
+// kernels decode several codes at a time in kernels/warp/unpack.cuh.
 #pragma once
 
 #include <cstdint>

@@ -3,6 +3,7 @@
 #pragma once
 
 #include <cstdint>
+#include <type_traits>
 
 #include "formats/elements.h"
 
@@ -45,6 +46,12 @@ enum class Format : uint8_t {
   };
 MXMM_FORMATS(MXMM_TRAITS)
 #undef MXMM_TRAITS
+
+// Whether the 16-bit type Element holds every code x block scale of the packed format F, but for
+// products outside bf16's range.
+template <typename Element, typename F>
+constexpr bool kHolds = !std::is_same_v<typename F::Scale, F32> &&
+                        (std::is_same_v<Element, BF16> || !std::is_same_v<typename F::Scale, E8M0>);
 
 // Calls `visitor` with the traits of a format known only at run time.
 #ifdef __CUDACC__

@@ -2,44 +2,188 @@
 #include <torch/csrc/stable/library.h>
 #include <torch/csrc/stable/ops.h>
 
+#include <utility>
+#include <vector>
+
 #include "cpu/linear.h"
+#include "kernels/linear.h"
+#include "kernels/quantize/dequantize.h"
 #include "ops/context.h"
 #include "ops/operand.h"
+#include "plan/choose.h"
 
 namespace mxmm::ops {
 namespace {
 
-Tensor linear(Tensor x, OptionalTensor x_scales, OptionalTensor x_global_scale, int64_t x_format,
-              Tensor w, OptionalTensor w_scales, OptionalTensor w_global_scale, int64_t w_format,
-              OptionalTensor bias, int64_t out_format, std::optional<std::vector<int64_t>>) {
-  const Shape sizes = x.sizes();
-  std::vector<int64_t> shape(sizes.begin(), sizes.end());
-  int64_t rows = 1;
-  for (size_t i = 0; i + 1 < shape.size(); ++i) rows *= shape[i];
-  if (w.dim() == 2 && x.dim() > 2) x = torch::stable::reshape(x, {rows, shape.back()});
+using Integers = std::vector<int64_t>;
+
+// Checks that x [..., K] meets w [N, K], or x [B, M, K] meets w [B, N, K]. In the first case the
+// leading dimensions of x become its rows, in `x.codes` too.
+LinearParams checked_operands(Operand& x, const Operand& w) {
+  const int64_t x_rank = x.codes.dim();
+  const int64_t w_rank = w.codes.dim();
+  STD_TORCH_CHECK(w_rank == 2 || (w_rank == 3 && x_rank == 3 && x.codes.size(0) == w.codes.size(0)),
+                  "w has shape ", to_text(w.codes.sizes()), " and x has shape ",
+                  to_text(x.codes.sizes()), "; w must be [N, K], or [B, N, K] with x [B, M, K]");
+  check_same_device(x.codes, "x", w.codes, "w");
+  if (w_rank == 2 && x_rank > 2) {
+    STD_TORCH_CHECK(info(x.format).dense(), "x.codes has shape ", to_text(x.codes.sizes()),
+                    "; a packed x must be a matrix or a row");
+    int64_t rows = 1;
+    for (int64_t i = 0; i + 1 < x_rank; ++i) rows *= x.codes.size(i);
+    x.codes = torch::stable::reshape(x.codes, {rows, x.codes.size(x_rank - 1)});
+  }
   LinearParams params;
-  params.x = checked_matrix({"x", checked_format(x_format), x, x_scales, x_global_scale});
-  params.w = checked_matrix({"w", checked_format(w_format), w, w_scales, w_global_scale});
+  params.x = checked_matrix(x);
+  params.w = checked_matrix(w);
   STD_TORCH_CHECK(params.x.columns == params.w.columns, "x has K = ", params.x.columns,
-                  " but w has K = ", params.w.columns);
-  if (bias) params.bias = dense_matrix(*bias, "bias");
+                  " but w has K = ", params.w.columns, "; their last dimensions must match");
+  STD_TORCH_CHECK(x.format == w.format || !info(x.format).dense() || !info(w.format).dense(),
+                  "x is ", info(x.format).name, " but w is ", info(w.format).name,
+                  "; two dense operands must share a dtype");
+  return params;
+}
+
+Matrix checked_bias(const Tensor& bias, const Tensor& w, int64_t n) {
+  STD_TORCH_CHECK(bias.dim() == 1 && bias.size(0) == n, "bias has shape ", to_text(bias.sizes()),
+                  "; it must be [", n, "], one value for each row of w");
+  check_same_device(bias, "bias", w, "w");
+  return dense_matrix(bias, "bias");
+}
+
+// A view of a tensor that we just allocated.
+Matrix fresh_matrix(const Tensor& tensor, Format format, int64_t batches, int64_t rows,
+                    int64_t columns) {
+  const int64_t bytes = info(format).code_bits / 8;
+  const View view{static_cast<uint8_t*>(tensor.mutable_data_ptr()), rows * columns * bytes,
+                  columns * bytes, bytes};
+  return {format, batches, rows, columns, view, {}, {}};
+}
+
+bool rows_start_aligned(const View& view, int bytes = kChunkBytes) {
+  return (reinterpret_cast<intptr_t>(view.data) | view.batch_stride | view.row_stride) % bytes == 0;
+}
+
+// Whether cp.async can read the codes as they lie.
+bool in_whole_chunks(const Matrix& matrix) {
+  const int bits = info(matrix.format).code_bits;
+  return rows_start_aligned(matrix.codes) && matrix.codes.column_stride == ceil_div(bits, 8) &&
+         matrix.columns * bits % (8 * int64_t{kChunkBytes}) == 0;
+}
+
+Problem problem_of(const LinearParams& params) {
+  const Matrix& w = params.w;
+  const FormatInfo& format = info(w.format);
+  // A lane reads the scales of its 16 bytes of codes in one load.
+  const int scales_per_lane = ceil_div(kChunkBytes * 8 / format.code_bits, format.block);
+  const bool scales_readable = w.scales.column_stride == format.scale_bits / 8 &&
+                               rows_start_aligned(w.scales, scales_per_lane);
+  return {params.x.format,
+          w.format,
+          w.batches,
+          params.x.rows,
+          w.rows,
+          w.columns,
+          in_whole_chunks(w) && scales_readable,
+          rows_start_aligned(w.scales)};
+}
+
+// Gives the mma kernels an x that they can read: in `format`, in aligned rows. Returns the
+// workspace, if one was needed.
+OptionalTensor stage_x(const cuda::Queue& queue, const Tensor& codes, Format format, Matrix& x) {
+  if (format == x.format && in_whole_chunks(x)) return {};
+  Integers shape = codes.sizes().vec();
+  shape.back() = x.columns;
+  Tensor workspace = torch::stable::new_empty(
+      codes, shape, format == x.format ? codes.scalar_type() : dense_dtype(format));
+  Matrix staged = fresh_matrix(workspace, format, x.batches, x.rows, x.columns);
+  const View global_scale = std::exchange(x.global_scale, {});
+  if (format == x.format) {
+    torch::stable::copy_(workspace, codes);
+  } else if constexpr (kWithCuda) {
+    cuda::dequantize(queue, x, staged);
+  }
+  x = staged;
+  x.global_scale = global_scale;
+  return workspace;
+}
+
+void run_on_gpu(LinearParams& params, const Tensor& x_codes,
+                const std::optional<Integers>& forced) {
+  const CudaScope scope(x_codes);
+  const Device& device = *scope.queue().device;
+  const Problem problem = problem_of(params);
+  const Plan plan = forced ? plan_from_integers(*forced) : choose(problem, device);
+  if (const char* reason = forced ? obstacle(problem, device, plan) : nullptr) {
+    STD_TORCH_CHECK(false, "plan cannot run this problem: ", reason);
+  }
+  OptionalTensor workspace;
+  if (plan.kernel != Kernel::kGeneral) {
+    workspace = stage_x(scope.queue(), x_codes, x_format_of(problem, plan), params.x);
+  }
+  if constexpr (kWithCuda) cuda::linear(scope.queue(), params, problem, plan);
+}
+
+Tensor linear(Tensor x_codes, OptionalTensor x_scales, OptionalTensor x_global_scale,
+              int64_t x_format, Tensor w_codes, OptionalTensor w_scales,
+              OptionalTensor w_global_scale, int64_t w_format, OptionalTensor bias,
+              int64_t out_format_id, const std::optional<Integers>& plan) {
+  Integers shape = x_codes.sizes().vec();
+  Operand x{"x", checked_format(x_format), std::move(x_codes), std::move(x_scales),
+            std::move(x_global_scale)};
+  const Operand w{"w", checked_format(w_format), std::move(w_codes), std::move(w_scales),
+                  std::move(w_global_scale)};
+  LinearParams params = checked_operands(x, w);
+  if (bias) params.bias = checked_bias(*bias, w.codes, params.w.rows);
+  const Format out_format = checked_format(out_format_id);
+  STD_TORCH_CHECK(info(out_format).dense(), "the output format is ", info(out_format).name,
+                  "; it must be bf16, fp16 or fp32");
+
   shape.back() = params.w.rows;
-  Tensor out = torch::stable::new_empty(x, shape, dense_dtype(checked_format(out_format)));
-  params.out =
-      dense_matrix(w.dim() == 2 ? torch::stable::view(out, {rows, shape.back()}) : out, "out");
-  cpu::linear(params, cpu_threads());
+  Tensor out = torch::stable::new_empty(x.codes, shape, dense_dtype(out_format));
+  if (out.numel() == 0) return out;
+  params.out = fresh_matrix(out, out_format, params.w.batches, params.x.rows, params.w.rows);
+  if (out.is_cuda()) {
+    run_on_gpu(params, x.codes, plan);
+  } else {
+    STD_TORCH_CHECK(!plan, "plan names a GPU kernel, but the operands are on the CPU");
+    cpu::linear(params, cpu_threads());
+  }
   return out;
+}
+
+// What the planner would be told about these operands: the fields of Problem, then of Device.
+Integers planner_input(Tensor x_codes, OptionalTensor x_scales, OptionalTensor x_global_scale,
+                       int64_t x_format, Tensor w_codes, OptionalTensor w_scales,
+                       OptionalTensor w_global_scale, int64_t w_format) {
+  Operand x{"x", checked_format(x_format), std::move(x_codes), std::move(x_scales),
+            std::move(x_global_scale)};
+  const Operand w{"w", checked_format(w_format), std::move(w_codes), std::move(w_scales),
+                  std::move(w_global_scale)};
+  const Problem p = problem_of(checked_operands(x, w));
+  const Device d = w.codes.is_cuda() ? *CudaScope(w.codes).queue().device : Device{};
+  return {x_format, w_format, p.batches,           p.m,
+          p.n,      p.k,      p.w_aligned ? 1 : 0, p.scales_aligned ? 1 : 0,
+          d.arch,   d.sms,    d.shared_bytes,      d.shared_bytes_per_sm};
+}
+
+void register_kernels(torch::stable::detail::StableLibrary& library) {
+  library.impl("_linear", TORCH_BOX(&linear));
+  library.impl("_planner_input", TORCH_BOX(&planner_input));
 }
 
 }  // namespace
 
+#define MXMM_OPERANDS                                                            \
+  "Tensor x, Tensor? x_scales, Tensor? x_global_scale, int x_format, Tensor w, " \
+  "Tensor? w_scales, Tensor? w_global_scale, int w_format"
+
 STABLE_TORCH_LIBRARY_FRAGMENT(mxmm, library) {
-  library.def(
-      "_linear(Tensor x, Tensor? x_scales, Tensor? x_global_scale, int x_format, Tensor w, "
-      "Tensor? w_scales, Tensor? w_global_scale, int w_format, Tensor? bias, int out_format, "
-      "int[]? plan) -> Tensor");
+  library.def("_linear(" MXMM_OPERANDS ", Tensor? bias, int out_format, int[]? plan) -> Tensor");
+  library.def("_planner_input(" MXMM_OPERANDS ") -> int[]");
 }
 
-STABLE_TORCH_LIBRARY_IMPL(mxmm, CPU, library) { library.impl("_linear", TORCH_BOX(&linear)); }
+STABLE_TORCH_LIBRARY_IMPL(mxmm, CPU, library) { register_kernels(library); }
+STABLE_TORCH_LIBRARY_IMPL(mxmm, CUDA, library) { register_kernels(library); }
 
 }  // namespace mxmm::ops

@@ -1,0 +1,176 @@
+// The kernel for few tokens, whose time is that of reading the weights.
+//
+// A block owns a stripe of weight rows and walks it in passes. Its 8 warps each take a slab of 32
+// rows from every stage, side by side along K and stacked along the rows:
+//
+//   8 tokens: [0 1 2 3 4 5 6 7]     16 tokens: [0 1 2 3]     32 tokens: [0 1], four high
+//                                              [4 5 6 7]
+//
+// The cp.async ring runs on across passes. At the end of a pass the warps' sums meet in shared
+// memory and are added in a fixed order. Where a matrix has too few rows to occupy every SM, a
+// cluster of blocks shares a stripe, each taking a part of K.
+#pragma once
+
+#include "kernels/decode/reducer.cuh"
+#include "kernels/launch.cuh"
+#include "kernels/scheduler.cuh"
+#include "kernels/warp/mma.cuh"
+#include "plan/plan.h"
+#include "ptx/grid.cuh"
+
+namespace mxmm::cuda {
+
+constexpr int kDecodeThreads = decode::kWarps * 32;
+
+struct DecodeConfig {
+  Stage stage;
+  int stages;
+  int split_log2;
+  int steps;  // stages per pass in each block
+  int prefetch_k;
+  int lead;
+};
+
+// Brings `k` columns of a pass into L2. The kernel before ours may still be writing the weights,
+// but L2 is coherent and what is read here is thrown away: it lands in a stage that the ring fills
+// only after these copies are done. A copy with a 256-byte hint measured faster than prefetch
+// instructions.
+template <typename W, int Rows>
+__device__ void prefetch_weights(const Matrix& w, const Work& pass, int first_k, int k,
+                                 uint32_t unused_stage) {
+  constexpr int kThreadsPerRow = kDecodeThreads / Rows;
+  constexpr int kBits = W::Element::kBits;
+  const int row = threadIdx.x / kThreadsPerRow;
+  if (row >= pass.rows || k <= 0) return;
+  const auto touch = [&](const uint8_t* from, int bytes) {
+    const int skip = static_cast<int>(-reinterpret_cast<uintptr_t>(from) % kChunkBytes);
+#pragma unroll 1
+    for (int at = skip + threadIdx.x % kThreadsPerRow * 256; at + kChunkBytes <= bytes;
+         at += kThreadsPerRow * 256) {
+      ptx::copy_async(unused_stage + threadIdx.x * kChunkBytes, from + at, true, false);
+    }
+  };
+  touch(w.codes.row(pass.batch, pass.first_row + row) + first_k / 8 * kBits, k / 8 * kBits);
+  if constexpr (W::kHasScales) {
+    using Scales = ScaleRows<W>;
+    touch(Scales::start(w, pass.batch, pass.first_row + row) + Scales::byte_of(first_k),
+          Scales::byte_of(k));
+  }
+}
+
+template <typename X, typename W, int Tokens>
+__global__ void __launch_bounds__(kDecodeThreads, 2)
+    decode_kernel(const __grid_constant__ LinearParams params, const StripeScheduler scheduler,
+                  const DecodeConfig config) {
+  constexpr int kKWarps = decode::k_warps(Tokens);
+  constexpr int kRows = decode::pass_rows(Tokens);
+  constexpr int kSlabK = slab_k(W::Element::kBits);
+  constexpr int kStageK = kKWarps * kSlabK;
+  constexpr bool kPreparesOutput = Tokens <= 16;  // more sums leave no registers for it
+  using Mma = WarpMma<X, W, Tokens, decode::kWarpRows, kStageK>;
+  extern __shared__ __align__(128) uint8_t shared[];
+
+  const Stage& layout = config.stage;
+  const Ring ring(ptx::shared_address(shared), layout.bytes, config.stages);
+  const Work work = scheduler.work(blockIdx.x >> config.split_log2);
+  const auto pass_at = [&](int row) {
+    return Work{work.batch, work.first_token, work.tokens, work.first_row + row,
+                min(kRows, work.rows - row)};
+  };
+  Reducer<Tokens> reducer(ring.end, config.split_log2, work.tokens);
+  const int first_k = reducer.rank() * config.steps * kStageK;
+  const int end_k = first_k + config.steps * kStageK;
+  prefetch_weights<W, kRows>(params.w, pass_at(0), first_k,
+                             min(static_cast<int>(params.w.columns) - first_k, config.prefetch_k),
+                             ring.end - layout.bytes);
+
+  const int k_warp = threadIdx.x / 32 % kKWarps;
+  const int warp_row = threadIdx.x / 32 / kKWarps * decode::kWarpRows;
+  Mma mma(layout, 0, warp_row, k_warp * kSlabK);
+  StageLoader<X, W, Mma, Tokens, kRows, kStageK, kDecodeThreads> loader(layout);
+  int fetch_row = 0;
+  loader.aim(params, layout, pass_at(0), first_k);
+  const auto turn_loader = [&] {
+    if (loader.k() != end_k) return;
+    fetch_row = min(fetch_row + kRows, work.rows);
+    loader.aim(params, layout, pass_at(fetch_row), first_k);
+  };
+
+  const auto aim_at = [&](const Work& pass) {
+    mma.aim(params.w, layout, pass);
+    if constexpr (kPreparesOutput) reducer.aim(params, pass);
+  };
+  aim_at(pass_at(0));
+  reducer.meet();
+
+  ptx::wait_for_predecessor();
+  // The next kernel prefetches as soon as it starts. Released much before our end, its weights
+  // would be evicted again by ours.
+  int steps_to_release = ceil_div(work.rows, kRows) * config.steps - config.lead;
+  if (steps_to_release <= 0) ptx::release_successor();
+  uint32_t free_stage = ring.first;
+#pragma unroll 1
+  for (int i = 1; i < config.stages; ++i, free_stage += layout.bytes) {
+    loader.fetch(free_stage);
+    turn_loader();
+  }
+
+  for (int row = 0;;) {
+    const Work pass = pass_at(row);
+    if constexpr (kPreparesOutput) reducer.load_scales_and_bias(params, pass);
+    Sums<Tokens, decode::kWarpRows> sums;
+#pragma unroll 1
+    for (int stage_k = first_k; stage_k < end_k; stage_k += kStageK) {
+      const uint32_t stage = ring.after(free_stage);
+      ptx::wait_for_copies<decode::kMaxStages - 2>(config.stages - 2);
+      __syncthreads();  // this stage has arrived, and every warp has left the free one
+      const typename Mma::Slab slab = mma.load(stage, stage_k);
+      loader.fetch(free_stage);
+      free_stage = stage;
+      if (kKWarps == decode::kWarps || warp_row < pass.rows) {
+        if constexpr (Mma::kHasShortcut) {
+          Mma::has_small_scales(slab) ? multiply_slab<kSlabK, true>(mma, slab, sums, [] {})
+                                      : multiply_slab<kSlabK>(mma, slab, sums, [] {});
+        } else {
+          multiply_slab<kSlabK>(mma, slab, sums, [] {});
+        }
+      }
+      if (--steps_to_release == 0) ptx::release_successor();
+      turn_loader();
+    }
+
+    if constexpr (!kPreparesOutput) {
+      reducer.aim(params, pass);
+      reducer.load_scales_and_bias(params, pass);
+    }
+    constexpr int kPitch = Reducer<Tokens>::kPitch;
+    __syncthreads();
+    sums.store(free_stage + k_warp * pass.tokens * kPitch + warp_row * 4, kPitch, pass.tokens);
+    __syncthreads();
+    reducer.finish(params, pass, free_stage, Mma::kFactor);
+    row += kRows;
+    if (row >= work.rows) break;
+    aim_at(pass_at(row));
+  }
+}
+
+template <typename X, typename W, int Tokens>
+void launch_decode(const Queue& queue, const LinearParams& params, const Problem& problem,
+                   const Plan& plan) {
+  DecodeConfig config{};
+  config.stage = stage_of(problem, plan);
+  config.stages = plan.stages;
+  config.split_log2 = __builtin_ctz(plan.split);
+  config.steps =
+      static_cast<int>(ceil_div<int64_t>(problem.k, int64_t{config.stage.k} * plan.split));
+  config.prefetch_k =
+      std::min(config.steps * config.stage.k,
+               plan.prefetch_kib * 1024 / decode::pass_rows(plan.tokens) * 8 / W::Element::kBits);
+  config.lead = plan.lead;
+  const StripeScheduler scheduler(params, plan.tokens, plan.stripes);
+  const Grid grid{scheduler.blocks() * plan.split, kDecodeThreads, shared_bytes_of(problem, plan),
+                  plan.overlap, plan.split};
+  launch<decode_kernel<X, W, Tokens>>(queue, grid, params, scheduler, config);
+}
+
+}  // namespace mxmm::cuda

@@ -1,0 +1,134 @@
+// Adds up a pass of the decode kernel and writes it out.
+//
+// A block's sums lie in shared memory as [k warp][token][row]. In a cluster each block finishes an
+// equal share of the rows, and first receives every block's sums of them in its inbox, as
+// [block][token][row]. Nothing overlaps the end of a small problem, so whatever can be is loaded or
+// worked out before the pass.
+#pragma once
+
+#include "kernels/epilogue.cuh"
+#include "kernels/scheduler.cuh"
+#include "plan/geometry.h"
+#include "ptx/cluster.cuh"
+#include "ptx/shared.cuh"
+
+namespace mxmm::cuda {
+
+template <int Tokens>
+class Reducer {
+  static constexpr int kWarps = decode::k_warps(Tokens);
+  static constexpr int kRows = decode::pass_rows(Tokens);
+
+ public:
+  static constexpr int kPitch = sums_pitch_bytes(kRows);
+
+  __device__ Reducer(uint32_t inbox, int split_log2, int tokens)
+      : barrier_(inbox), split_log2_(ptx::kHasClusters ? split_log2 : 0) {
+    if constexpr (ptx::kHasClusters) {
+      if (split_log2 == 0) return;
+      if (threadIdx.x == 0) ptx::expect_bytes(barrier_, tokens * kRows * 4);
+      ptx::arrive_at_cluster();
+    }
+  }
+
+  // Waits until every block of the cluster can receive.
+  __device__ void meet() const {
+    if constexpr (ptx::kHasClusters) {
+      if (split_log2_ > 0) ptx::wait_for_cluster();
+    }
+  }
+
+  __device__ int rank() const { return blockIdx.x & ((1 << split_log2_) - 1); }
+
+  __device__ void aim(const LinearParams& params, const Work& pass) {
+    out_ =
+        output_address(params.out, pass.batch, pass.first_token + token(), pass.first_row + row());
+  }
+
+  __device__ void load_scales_and_bias(const LinearParams& params, const Work& pass) {
+    if (row() < pass.rows && token() < pass.tokens) {
+      column_ = OutputColumn(params, pass.batch, pass.first_row + row());
+      first_token_scale_ = params.x.global(pass.batch, pass.first_token + token());
+    }
+  }
+
+  __device__ void finish(const LinearParams& params, const Work& pass, uint32_t sums,
+                         float factor) const {
+    if constexpr (ptx::kHasClusters) {
+      if (split_log2_ > 0) {
+        exchange(sums, pass.tokens);
+        const int slice_bytes = pass.tokens * share() * 4;
+        return write(params, pass, factor, [&](int m) {
+          const uint32_t at = inbox() + (m * share() + (threadIdx.x & (share() - 1))) * 4;
+          float sum = ptx::load_shared<float>(at) + ptx::load_shared<float>(at + slice_bytes);
+#pragma unroll 1
+          for (int i = 2; i < 1 << split_log2_; ++i)
+            sum += ptx::load_shared<float>(at + i * slice_bytes);
+          return sum;
+        });
+      }
+    }
+    write(params, pass, factor, [&](int m) {
+      float sum = 0;
+#pragma unroll
+      for (int i = 0; i < kWarps; ++i) {
+        sum += ptx::load_shared<float>(sums + (i * pass.tokens + m) * kPitch +
+                                       threadIdx.x % kRows * 4);
+      }
+      return sum;
+    });
+  }
+
+ private:
+  // A thread keeps one row, and the tokens are dealt to the threads that share it.
+  __device__ int share() const { return kRows >> split_log2_; }
+  __device__ int row() const { return rank() * share() + (threadIdx.x & (share() - 1)); }
+  __device__ int token() const { return (threadIdx.x << split_log2_) / kRows; }
+  __device__ uint32_t inbox() const { return barrier_ + decode::kInboxHeaderBytes; }
+
+  template <typename SumOfToken>
+  __device__ void write(const LinearParams& params, const Work& pass, float factor,
+                        const SumOfToken& sum_of) const {
+    const int step = kWarps << split_log2_;
+    const int end = row() < pass.rows ? pass.tokens : 0;
+    uint8_t* to = out_;
+    float token_scale = first_token_scale_;
+#pragma unroll 1
+    for (int m = token(); m < end; to += step * params.out.codes.row_stride) {
+      store_output(params.out.format, to, column_.finish(params, sum_of(m) * factor, token_scale));
+      m += step;
+      if (Tokens == kWarps) break;
+      if (params.x.global_scale.row_stride != 0 && m < end) {
+        token_scale = params.x.global(pass.batch, pass.first_token + m);
+      }
+    }
+  }
+
+  __device__ void exchange(uint32_t sums, int tokens) const {
+    constexpr int kThreadsPerToken = kRows / 4;
+    const int row = threadIdx.x % kThreadsPerToken * 4;
+#pragma unroll
+    for (int first = 0; first < Tokens; first += decode::kWarps * 32 / kThreadsPerToken) {
+      const int m = first + threadIdx.x / kThreadsPerToken;
+      if (m >= tokens) break;
+      float4 sum{};
+#pragma unroll
+      for (int i = 0; i < kWarps; ++i) {
+        const auto part = ptx::load_shared<float4>(sums + (i * tokens + m) * kPitch + row * 4);
+        sum = {sum.x + part.x, sum.y + part.y, sum.z + part.z, sum.w + part.w};
+      }
+      ptx::send((row << split_log2_) / kRows,
+                inbox() + ((rank() * tokens + m) * share() + (row & (share() - 1))) * 4, barrier_,
+                sum);
+    }
+    ptx::wait_for_bytes(barrier_);
+  }
+
+  uint32_t barrier_;
+  int split_log2_;
+  uint8_t* out_ = nullptr;
+  OutputColumn column_;
+  float first_token_scale_ = 1.0F;
+};
+
+}  // namespace mxmm::cuda

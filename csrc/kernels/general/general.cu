@@ -1,0 +1,97 @@
+// The kernel that takes everything the others can't: fp32 operands, fp32 block scales on the left,
+// and weights with any alignment or strides. Both operands are decoded to fp32 in shared memory,
+// one element at a time, and multiplied without tensor cores.
+#include "kernels/epilogue.cuh"
+#include "kernels/launch.cuh"
+#include "kernels/linear.h"
+#include "kernels/scheduler.cuh"
+#include "ptx/grid.cuh"
+
+namespace mxmm::cuda {
+namespace {
+
+constexpr int kSide = 16;  // threads along each side of the tile
+constexpr int kThreads = kSide * kSide;
+
+// Rows are 4 floats longer than Depth so that 16-byte reads of 8 rows cover all banks.
+template <int Tile, int Depth>
+using Panel = float[Tile][Depth + 4];
+
+template <int Tile, int Depth>
+__device__ void fill(Panel<Tile, Depth>& panel, const Matrix& matrix, int batch, int first_row,
+                     int rows, int first_k) {
+  const int column = threadIdx.x % Depth;
+  const uint32_t k = first_k + column;
+  visit(matrix.format, [&](auto format) {
+#pragma unroll 4
+    for (int row = threadIdx.x / Depth; row < Tile; row += kThreads / Depth) {
+      panel[row][column] = row < rows && k < matrix.columns
+                               ? scaled_code<decltype(format)>(matrix, batch, first_row + row, k)
+                               : 0.0F;
+    }
+  });
+}
+
+template <int Tile>
+__global__ void __launch_bounds__(kThreads)
+    general_kernel(const __grid_constant__ LinearParams params, const TileScheduler scheduler) {
+  constexpr int kEach = Tile / kSide;
+  constexpr int kDepth = 2048 / Tile;
+  __shared__ __align__(16) Panel<Tile, kDepth> x;
+  __shared__ __align__(16) Panel<Tile, kDepth> w;
+  const Work work = scheduler.work(blockIdx.x);
+  const int token = threadIdx.x / kSide;
+  const int row = threadIdx.x % kSide;
+
+  ptx::wait_for_predecessor();
+  float sums[kEach][kEach] = {};
+  for (int first_k = 0; first_k < params.w.columns; first_k += kDepth) {
+    fill<Tile, kDepth>(x, params.x, work.batch, work.first_token, work.tokens, first_k);
+    fill<Tile, kDepth>(w, params.w, work.batch, work.first_row, work.rows, first_k);
+    __syncthreads();
+    // Summing each panel apart keeps the rounding error of a long K small.
+    float parts[kEach][kEach] = {};
+#pragma unroll 2
+    for (int k = 0; k < kDepth && token < work.tokens; k += 4) {
+#pragma unroll
+      for (int i = 0; i < kEach * kEach; ++i) {
+        const auto a = *reinterpret_cast<const float4*>(&x[token + i / kEach * kSide][k]);
+        const auto b = *reinterpret_cast<const float4*>(&w[row + i % kEach * kSide][k]);
+        float& part = parts[i / kEach][i % kEach];
+        part = fmaf(a.w, b.w, fmaf(a.z, b.z, fmaf(a.y, b.y, fmaf(a.x, b.x, part))));
+      }
+    }
+#pragma unroll
+    for (int i = 0; i < kEach * kEach; ++i)
+      sums[i / kEach][i % kEach] += parts[i / kEach][i % kEach];
+    __syncthreads();
+  }
+
+#pragma unroll
+  for (int j = 0; j < kEach; ++j) {
+    if (row + j * kSide >= work.rows) break;
+    const int n = work.first_row + row + j * kSide;
+    const OutputColumn column(params, work.batch, n);
+#pragma unroll
+    for (int i = 0; i < kEach; ++i) {
+      if (token + i * kSide >= work.tokens) break;
+      const int m = work.first_token + token + i * kSide;
+      store_output(params.out.format, output_address(params.out, work.batch, m, n),
+                   column.finish(params, sums[i][j], params.x.global(work.batch, m)));
+    }
+  }
+}
+
+}  // namespace
+
+void launch_general(const Queue& queue, const LinearParams& params, const Plan& plan) {
+  const TileScheduler scheduler(params, plan.tokens, plan.tokens);
+  const Grid grid{scheduler.blocks(), kThreads, 0, plan.overlap};
+  if (plan.tokens == 16) {
+    launch<general_kernel<16>>(queue, grid, params, scheduler);
+  } else {
+    launch<general_kernel<64>>(queue, grid, params, scheduler);
+  }
+}
+
+}  // namespace mxmm::cuda

@@ -1,0 +1,21 @@
+// The launchers of the matmul kernels. Each takes a plan that can run its problem, and `params`
+// with x in the format that the plan reads.
+#pragma once
+
+#include "kernels/runtime.h"
+#include "plan/params.h"
+#include "plan/plan.h"
+
+namespace mxmm::cuda {
+
+void linear(const Queue& queue, const LinearParams& params, const Problem& problem,
+            const Plan& plan);
+
+void launch_general(const Queue& queue, const LinearParams& params, const Plan& plan);
+
+// The decode and tile kernels of one weight format; see kernels/instances.
+template <typename W>
+void launch_mma(const Queue& queue, const LinearParams& params, const Problem& problem,
+                const Plan& plan);
+
+}  // namespace mxmm::cuda

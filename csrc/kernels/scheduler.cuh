@@ -1,0 +1,81 @@
+// Schedulers say which outputs a block computes; the main loops know nothing else about the grid.
+#pragma once
+
+#include <algorithm>
+#include <cstdint>
+
+#include "plan/params.h"
+
+namespace mxmm::cuda {
+
+struct Work {
+  int batch;
+  int first_token, tokens;
+  int first_row, rows;
+};
+
+// Tiles of one size. Consecutive blocks go down a band of tokens before they move to the next
+// weight rows, so that the blocks in flight share both operands in L2.
+class TileScheduler {
+ public:
+  TileScheduler(const LinearParams& params, int tile_tokens, int tile_rows)
+      : tokens_(static_cast<int>(params.x.rows)),
+        rows_(static_cast<int>(params.w.rows)),
+        tile_tokens_(tile_tokens),
+        tile_rows_(tile_rows),
+        token_tiles_(ceil_div(tokens_, tile_tokens)),
+        row_tiles_(ceil_div(rows_, tile_rows)),
+        blocks_(params.w.batches * token_tiles_ * row_tiles_) {}
+
+  int64_t blocks() const { return blocks_; }
+
+  __device__ Work work(uint32_t block) const {
+    const uint32_t batch = block / (token_tiles_ * row_tiles_);
+    const uint32_t tile = block % (token_tiles_ * row_tiles_);
+    const uint32_t band_start = tile / (kBand * row_tiles_) * kBand;
+    const uint32_t in_band = tile % (kBand * row_tiles_);
+    const uint32_t height = min(kBand, token_tiles_ - band_start);
+    const int token = (band_start + in_band % height) * tile_tokens_;
+    const int row = in_band / height * tile_rows_;
+    return {static_cast<int>(batch), token, min(tile_tokens_, tokens_ - token), row,
+            min(tile_rows_, rows_ - row)};
+  }
+
+ private:
+  static constexpr uint32_t kBand = 16;
+  int tokens_, rows_, tile_tokens_, tile_rows_;
+  uint32_t token_tiles_, row_tiles_;
+  int64_t blocks_;
+};
+
+// Weight rows in `stripes` runs that differ by at most one row, so that every SM streams the same
+// number of bytes. The token tiles of a stripe are neighbours and share its weights in L2.
+class StripeScheduler {
+ public:
+  StripeScheduler(const LinearParams& params, int tile_tokens, int stripes)
+      : tokens_(static_cast<int>(params.x.rows)),
+        tile_tokens_(tile_tokens),
+        stripe_rows_(static_cast<int>(params.w.rows / stripes)),
+        longer_stripes_(static_cast<int>(params.w.rows % stripes)),
+        token_tiles_(ceil_div(tokens_, tile_tokens)),
+        stripes_(stripes),
+        blocks_(params.w.batches * token_tiles_ * stripes) {}
+
+  int64_t blocks() const { return blocks_; }
+
+  __device__ Work work(uint32_t block) const {
+    const int token = block % token_tiles_ * tile_tokens_;
+    const int stripe = block / token_tiles_ % stripes_;
+    return {static_cast<int>(block / token_tiles_ / stripes_), token,
+            min(tile_tokens_, tokens_ - token),
+            stripe * stripe_rows_ + min(stripe, longer_stripes_),
+            stripe_rows_ + (stripe < longer_stripes_ ? 1 : 0)};
+  }
+
+ private:
+  int tokens_, tile_tokens_, stripe_rows_, longer_stripes_;
+  uint32_t token_tiles_, stripes_;
+  int64_t blocks_;
+};
+
+}  // namespace mxmm::cuda

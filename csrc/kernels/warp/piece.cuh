@@ -1,0 +1,69 @@
+// A piece is 16 contiguous bytes of one weight row with their block scales: what one thread
+// decodes.
+#pragma once
+
+#include <cstdint>
+#include <type_traits>
+
+#include "formats/matrix.h"
+#include "kernels/warp/unpack.cuh"
+#include "plan/geometry.h"
+
+namespace mxmm::cuda {
+
+// Element is the 16-bit type to decode to.
+template <typename W, typename Element>
+struct Piece {
+  using Code = typename W::Element;
+  using Scale = typename W::Scale;
+  static constexpr int kColumns = kChunkBytes * 8 / Code::kBits;
+  using ScaleBits = Storage<Scale::kBits * ceil_div(kColumns, W::kBlock)>;
+
+  // Otherwise the scale is left for the caller, who multiplies fp32 sums by it.
+  static constexpr bool kScalesCodes = W::kHasScales && kHolds<Element, W>;
+  // An e4m3 scale makes up the e2m1 deficit too, all but the 2^7 that would make 448 overflow.
+  static constexpr bool kScaleCarriesDeficit = std::is_same_v<Scale, E4M3>;
+  static constexpr int kHeadroom = kScaleCarriesDeficit ? 7 : 0;
+  // What sums of the decoded values must still be multiplied by.
+  static constexpr float kFactor = 1 << kHeadroom;
+  // An e8m0 scale of at most 2 can make up the deficit too, which saves a multiply for each pair of
+  // codes. That covers weights below 14, so nearly every model.
+  static constexpr bool kHasShortcut = Code::kBits == 4 && kScalesCodes && !kScaleCarriesDeficit;
+  static constexpr uint32_t kLargestSmallScale = E8M0::kNanCode - 1 - kE2m1Deficit<BF16>;
+
+  uint4 codes;
+  uint32_t scales;
+
+  // Columns 8 x index to 8 x index + 7; 4-bit ones come in unpack_e2m1's order unless InOrder. The
+  // compiler decodes a scale once for all the calls that share it.
+  template <bool InOrder, bool SmallScale = false>
+  __device__ void unpack(int index, uint32_t (&pairs)[4]) const {
+    constexpr int kDeficit = kE2m1Deficit<Element>;
+    const uint32_t words[4] = {codes.x, codes.y, codes.z, codes.w};
+    if constexpr (Code::kBits == 4) {
+      unpack_e2m1<Element>(words[index], pairs);
+      if constexpr (InOrder) from_e2m1_order(pairs);
+      if constexpr (!kScaleCarriesDeficit && !SmallScale)
+        scale(pairs, power_of_two_pair<Element>(kDeficit));
+    } else {
+      unpack_fp8<Code, Element>({words[2 * index], words[2 * index + 1]}, pairs);
+    }
+    if constexpr (kScaleCarriesDeficit) {
+      const uint32_t both = multiply_pairs<Element>(
+          unpack_fp8<E4M3, Element>(scales, 0), power_of_two_pair<Element>(kDeficit - kHeadroom));
+      scale(pairs, broadcast_half<Element>(both, index / 2));
+    } else if constexpr (SmallScale) {
+      scale(pairs, broadcast_half<Element>((scales + kDeficit) << 7, 0));
+    } else if constexpr (kScalesCodes) {
+      scale(pairs, broadcast_half<Element>(__float_as_uint(unpack_e8m0(scales)), 1));
+    }
+  }
+
+ private:
+  __device__ static void scale(uint32_t (&pairs)[4], uint32_t factor) {
+#pragma unroll
+    for (uint32_t& pair : pairs) pair = multiply_pairs<Element>(pair, factor);
+  }
+};
+
+}  // namespace mxmm::cuda

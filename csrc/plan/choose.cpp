@@ -1,0 +1,164 @@
+// Ranks the plans that can run by the modelled cycles of their busiest SM. The time that the
+// weights take to arrive is the same for every plan, so the model leaves it out.
+#include "plan/choose.h"
+
+#include <algorithm>
+#include <limits>
+
+namespace mxmm {
+namespace {
+
+// Cycles of one SM, fitted to timings of 19 shapes with 1 to 512 tokens on an H100.
+constexpr double kUnpack4BitSlab = 105;
+constexpr double kUnpack8BitSlab = 45;
+constexpr double kMmaPerTokenColumn = 0.034;  // for the 32 rows of a slab
+constexpr double kDecodeStep = 155;
+constexpr double kDecodePassPerToken = 80;
+constexpr double kDecodeBlock = 1200;
+constexpr double kSplitDoubling = 100;
+constexpr double kTileSlab = 27;
+constexpr double kTileEndPerToken = 38;
+constexpr double kLoneBlock = 1.33;  // a block alone on its SM has nothing to hide its stalls
+
+// Also from the H100. Prefetching more delays the kernel that is still running.
+constexpr int kPrefetchKib = 32;
+constexpr int kLeadSteps = 4;
+
+int64_t blocks_of(const Problem& problem, const Plan& plan) {
+  const int64_t row_blocks = plan.kernel == Kernel::kDecode
+                                 ? int64_t{plan.stripes} * plan.split
+                                 : ceil_div<int64_t>(problem.n, tile::kRows);
+  // Far more than a grid holds either way; the cap only keeps the product in range.
+  return std::min<int64_t>(problem.batches * ceil_div<int64_t>(problem.m, plan.tokens), INT32_MAX) *
+         row_blocks;
+}
+
+// Stages that a decode block works through in each pass.
+int64_t steps_of(const Problem& problem, const Plan& plan) {
+  const int columns =
+      decode::k_warps(plan.tokens) * slab_k(info(problem.w_format).code_bits) * plan.split;
+  return ceil_div<int64_t>(problem.k, columns);
+}
+
+double cycles(const Problem& problem, const Device& device, const Plan& plan) {
+  const auto whole = [](int64_t a, int64_t b) { return static_cast<double>(ceil_div(a, b)); };
+  const int bits = info(problem.w_format).code_bits;
+  const double unpack = bits == 4 ? kUnpack4BitSlab : bits == 8 ? kUnpack8BitSlab : 0;
+  const double slab = unpack + kMmaPerTokenColumn * plan.tokens * slab_k(bits);
+  // Clusters of four or more leave about one SM in eleven unused.
+  const double per_sm =
+      whole(blocks_of(problem, plan), plan.split < 4 ? device.sms : device.sms - device.sms / 11);
+  const double turns = per_sm == 1 && plan.tokens != tile::kLargeTokens ? kLoneBlock : per_sm;
+
+  if (plan.kernel == Kernel::kTile) {
+    const double slabs = whole(tile::kRows, decode::kWarpRows) * whole(problem.k, slab_k(bits));
+    return turns * (slabs * (slab + kTileSlab) + kTileEndPerToken * plan.tokens);
+  }
+  const auto rows = ceil_div<int64_t>(problem.n, plan.stripes);
+  const auto steps = static_cast<double>(steps_of(problem, plan));
+  const double slabs = whole(rows, decode::kWarpRows) * decode::k_warps(plan.tokens) * steps;
+  const double pass = steps * kDecodeStep + kDecodePassPerToken * plan.tokens;
+  return turns * (slabs * slab + whole(rows, decode::pass_rows(plan.tokens)) * pass) +
+         per_sm * kDecodeBlock + kSplitDoubling * __builtin_ctz(plan.split);
+}
+
+// Takes the deepest ring that leaves half of the SM to another block, of this kernel or the next.
+Plan with_stages(const Problem& problem, const Device& device, Plan plan) {
+  const bool is_tile = plan.kernel == Kernel::kTile;
+  const bool alone = blocks_of(problem, plan) <= device.sms;
+  const auto shrink = [&](int fewest, int budget) {
+    while (plan.stages > fewest && shared_bytes_of(problem, plan) > budget) --plan.stages;
+  };
+  const int fewest = is_tile ? tile::min_stages(plan.tokens) : decode::kMinStages;
+  plan.stages = is_tile ? tile::kMaxStages : decode::kMaxStages;
+  if (!is_tile && !alone) {
+    // Two blocks keep enough in flight with less, and short ones start sooner with still less.
+    const bool is_short = info(problem.w_format).code_bits == 4 && plan.tokens > 8 &&
+                          problem.n <= int64_t{plan.stripes} * decode::pass_rows(plan.tokens) &&
+                          steps_of(problem, plan) <= 5;
+    plan.stages = is_short ? 2 : 3;
+  }
+  shrink(std::max(fewest, alone ? 3 : 2), device.shared_bytes_per_sm / 2 - 1024);
+  shrink(fewest, device.shared_bytes);
+  return plan;
+}
+
+Plan plain_plan(Kernel kernel, int tokens) {
+  Plan plan;
+  plan.kernel = kernel;
+  plan.tokens = tokens;
+  return plan;
+}
+
+// The fewest stripes, up to `most`, that keep the longest one as short in passes as it can be.
+Plan decode_plan(const Problem& problem, int tokens, int split, int64_t most = INT32_MAX) {
+  const auto passes = ceil_div<int64_t>(problem.n, decode::pass_rows(tokens));
+  Plan plan = plain_plan(Kernel::kDecode, tokens);
+  plan.split = split;
+  plan.stripes = static_cast<int>(ceil_div(passes, ceil_div(passes, std::max<int64_t>(most, 1))));
+  plan.prefetch_kib = kPrefetchKib;
+  plan.lead = kLeadSteps;
+  return plan;
+}
+
+}  // namespace
+
+Plan choose(const Problem& problem, const Device& device) {
+  Plan best = plain_plan(Kernel::kGeneral, problem.m <= 32 ? 16 : 64);
+  double best_cycles = std::numeric_limits<double>::infinity();
+  const auto consider = [&](const Plan& outline) {
+    const double modelled = cycles(problem, device, outline);
+    if (modelled >= best_cycles) return;
+    const Plan plan = with_stages(problem, device, outline);
+    if (obstacle(problem, device, plan) != nullptr) return;
+    best = plan;
+    best_cycles = modelled;
+  };
+  const auto consider_decode = [&](int tokens) {
+    const int64_t token_blocks = problem.batches * ceil_div<int64_t>(problem.m, tokens);
+    for (const int per_sm : {1, 2})
+      consider(decode_plan(problem, tokens, 1, per_sm * int64_t{device.sms} / token_blocks));
+    // A split pays only while all its blocks run at once.
+    for (Plan plan = decode_plan(problem, tokens, 1); plan.split <= decode::kMaxSplit;
+         plan.split *= 2) {
+      if (plan.split > 1 && blocks_of(problem, plan) > 2 * int64_t{device.sms}) break;
+      consider(plan);
+    }
+  };
+
+  if (problem.m <= 128) consider_decode(problem.m <= 8 ? 8 : 16);
+  if (problem.m > 16) {
+    consider_decode(32);
+    for (const int tokens : {64, 128, tile::kLargeTokens})
+      consider(plain_plan(Kernel::kTile, tokens));
+  }
+  return best;
+}
+
+std::vector<Plan> every_plan(const Problem& problem, const Device& device) {
+  std::vector<Plan> plans{plain_plan(Kernel::kGeneral, 16), plain_plan(Kernel::kGeneral, 64)};
+  const auto add = [&](const Plan& plan) {
+    if (obstacle(problem, device, plan) == nullptr) plans.push_back(plan);
+  };
+  for (const int tokens : {64, 128, tile::kLargeTokens}) {
+    Plan plan = with_stages(problem, device, plain_plan(Kernel::kTile, tokens));
+    add(plan);
+    if (plan.stages == tile::min_stages(tokens)) continue;
+    plan.stages = tile::min_stages(tokens);
+    add(plan);
+  }
+  for (const int tokens : {8, 16, 32}) {
+    for (int split = 1; split <= decode::kMaxSplit; split *= 2) {
+      add(with_stages(problem, device, decode_plan(problem, tokens, split)));
+    }
+    // Few stripes make blocks take several passes: once through the shortest ring.
+    Plan plan = with_stages(problem, device, decode_plan(problem, tokens, 1, 3));
+    add(plan);
+    plan.stages = decode::kMinStages;
+    plan.overlap = false;
+    add(plan);
+  }
+  return plans;
+}
+
+}  // namespace mxmm

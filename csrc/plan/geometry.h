@@ -1,0 +1,118 @@
+// Tile shapes and shared memory layouts. Kernels and the planner both read them from here.
+#pragma once
+
+#include <algorithm>
+
+#include "formats/formats.h"
+
+namespace mxmm {
+
+constexpr int kChunkBytes = 16;  // what one cp.async moves
+constexpr int kSlabBytes = 64;   // of each weight row: what a warp reads at a time
+
+// Columns in a slab.
+MXMM_INLINE constexpr int slab_k(int code_bits) { return kSlabBytes * 8 / code_bits; }
+
+// One stage of a pipeline: [activations][codes][scales], for `k` columns.
+//
+// A scale row may start anywhere (MXFP4 has 90 bytes a row at K = 2880), so the stage holds the
+// aligned chunks that cover it, and readers add the row's misalignment.
+struct Stage {
+  int k = 0;
+  int codes_offset = 0;
+  int scales_offset = 0;
+  int scale_chunks = 0;  // per row
+  int scale_pitch = 0;   // an odd number of chunks, so that 8 rows fall into different banks
+  int bytes = 0;
+};
+
+constexpr Stage make_stage(const FormatInfo& x, const FormatInfo& w, int tokens, int rows, int k,
+                           bool scales_aligned) {
+  Stage stage;
+  stage.k = k;
+  stage.codes_offset = tokens * k * x.code_bits / 8;
+  stage.scales_offset = stage.codes_offset + rows * k * w.code_bits / 8;
+  if (w.scale_bits > 0) {
+    const int scale_bytes = ceil_div(k, w.block) * w.scale_bits / 8;
+    stage.scale_chunks = ceil_div(scale_bytes, kChunkBytes) + (scales_aligned ? 0 : 1);
+    stage.scale_pitch = (stage.scale_chunks | 1) * kChunkBytes;
+  }
+  stage.bytes = stage.scales_offset + rows * stage.scale_pitch;
+  return stage;
+}
+
+// Sums leave the registers through shared memory as [token][row]. The 4 spare floats keep the
+// stores of an mma fragment in different banks.
+MXMM_INLINE constexpr int sums_pitch_bytes(int rows) { return (rows + 4) * 4; }
+
+namespace decode {
+
+constexpr int kWarps = 8;
+constexpr int kWarpRows = 32;
+constexpr int kMinStages = 2;
+constexpr int kMaxStages = 4;
+constexpr int kMaxSplit = 8;  // the largest cluster that every card with clusters takes
+
+// With more tokens a block takes more rows and less of K at a time, which keeps the activations of
+// a stage no larger than its weights.
+MXMM_INLINE constexpr int k_warps(int tokens) { return kWarps * 8 / tokens; }
+MXMM_INLINE constexpr int pass_rows(int tokens) { return tokens / 8 * kWarpRows; }
+
+// For a kernel of `tokens`, of which at most `live_tokens` exist.
+constexpr Stage stage(const FormatInfo& x, const FormatInfo& w, int tokens, int live_tokens,
+                      bool scales_aligned) {
+  Stage stage = make_stage(x, w, live_tokens, pass_rows(tokens),
+                           k_warps(tokens) * slab_k(w.code_bits), scales_aligned);
+  // At the end of a pass the stage just used up holds every warp's sums.
+  const int sums_bytes = k_warps(tokens) * live_tokens * sums_pitch_bytes(pass_rows(tokens));
+  stage.bytes = ceil_div(std::max(stage.bytes, sums_bytes), 128) * 128;
+  return stage;
+}
+
+// Blocks that split K send each other their sums, into this space after the stages.
+constexpr int kInboxHeaderBytes = 16;
+constexpr int inbox_bytes(int tokens, int live_tokens) {
+  return kInboxHeaderBytes + live_tokens * pass_rows(tokens) * 4;
+}
+
+}  // namespace decode
+
+namespace tile {
+
+constexpr int kRows = 128;
+constexpr int kLargeTokens = 256;  // tiles of 64 and 128 tokens have a simpler kernel
+constexpr int kLargeStageK = 64;
+constexpr int kMaxStages = 4;
+
+constexpr int min_stages(int tokens) { return tokens == kLargeTokens ? kMaxStages : 2; }
+MXMM_INLINE constexpr int stage_k(int code_bits) { return std::max(slab_k(code_bits), 64); }
+
+// Square warps read the least shared memory. But a warp that decodes its own weights spans all the
+// tile's tokens, so that no weight is decoded twice.
+constexpr int warp_rows(const FormatInfo& w, int tokens) {
+  return tokens == kLargeTokens || (tokens == 128 && w.dense()) ? 64 : 32;
+}
+constexpr int warp_tokens(const FormatInfo& w, int tokens) {
+  return warp_rows(w, tokens) == 64 ? 64 : tokens;
+}
+
+// The large tile keeps packed weights out of its stages, and decodes them into two buffers.
+constexpr bool has_buffers(const FormatInfo& w, int tokens) {
+  return tokens == kLargeTokens && !w.dense();
+}
+
+constexpr Stage stage(const FormatInfo& w, int tokens, bool scales_aligned) {
+  if (has_buffers(w, tokens))
+    return make_stage(kInfo<Bf16>, kInfo<Bf16>, tokens, 0, kLargeStageK, true);
+  return make_stage(kInfo<Bf16>, w, tokens, kRows, stage_k(w.code_bits), scales_aligned);
+}
+
+constexpr int shared_bytes(const FormatInfo& w, int tokens, const Stage& stage, int stages) {
+  const int buffer_bytes = has_buffers(w, tokens) ? 2 * kRows * kLargeStageK * 2 : 0;
+  const int sums_bytes =
+      tokens * kRows / warp_rows(w, tokens) * sums_pitch_bytes(warp_rows(w, tokens));
+  return std::max(stages * stage.bytes + buffer_bytes, sums_bytes);
+}
+
+}  // namespace tile
+}  // namespace mxmm

@@ -1,0 +1,132 @@
+#include "plan/plan.h"
+
+#include <algorithm>
+#include <sstream>
+#include <stdexcept>
+
+namespace mxmm {
+namespace {
+
+// The mma kernels count bytes within a row in 32 bits.
+constexpr int64_t kMaxMmaK = int64_t{1} << 28;
+
+bool is_one_of(int value, std::initializer_list<int> allowed) {
+  return std::find(allowed.begin(), allowed.end(), value) != allowed.end();
+}
+
+int live_tokens(const Problem& problem, const Plan& plan) {
+  return static_cast<int>(std::min<int64_t>(problem.m, plan.tokens));
+}
+
+const char* decode_obstacle(const Problem& problem, const Device& device, const Plan& plan) {
+  if (!is_one_of(plan.split, {1, 2, 4, decode::kMaxSplit})) return "split must be 1, 2, 4 or 8";
+  if (plan.split > 1 && !device.has_clusters()) return "a split needs clusters";
+  if (plan.stages < decode::kMinStages || plan.stages > decode::kMaxStages)
+    return "stages must be from 2 to 4";
+  if (plan.stripes < 1 || plan.stripes > problem.n) return "stripes must be from 1 to N";
+  if (plan.split > 1 && int64_t{plan.stripes} * decode::pass_rows(plan.tokens) < problem.n) {
+    return "a split needs stripes of one pass";
+  }
+  if (plan.prefetch_kib < 0 || plan.prefetch_kib > 1024) return "prefetch must be at most 1 MiB";
+  if (plan.lead < 0) return "lead must not be negative";
+  return nullptr;
+}
+
+const char* tile_obstacle(const Plan& plan) {
+  if (plan.stages < tile::min_stages(plan.tokens) || plan.stages > tile::kMaxStages) {
+    return "the tile kernel doesn't take that many stages";
+  }
+  return nullptr;
+}
+
+}  // namespace
+
+Format x_format_of(const Problem& problem, const Plan& plan) {
+  const Format x = problem.x_format;
+  const Format w = problem.w_format;
+  if (info(x).dense() || has_kernel(plan.kernel, plan.tokens, x, w)) return x;
+  if (info(w).dense()) return holds(w, x) ? w : x;
+  // FP8 weights widen to fp16 in fewer instructions than to bf16.
+  if (holds(Format::kFp16, x) && holds(Format::kFp16, w)) return Format::kFp16;
+  return holds(Format::kBf16, x) ? Format::kBf16 : x;
+}
+
+Stage stage_of(const Problem& problem, const Plan& plan) {
+  const FormatInfo& w = info(problem.w_format);
+  if (plan.kernel == Kernel::kTile) {
+    return tile::stage(w, plan.tokens, problem.scales_aligned);
+  }
+  return decode::stage(info(x_format_of(problem, plan)), w, plan.tokens, live_tokens(problem, plan),
+                       problem.scales_aligned);
+}
+
+int shared_bytes_of(const Problem& problem, const Plan& plan) {
+  if (plan.kernel == Kernel::kGeneral) return 0;
+  const Stage stage = stage_of(problem, plan);
+  if (plan.kernel == Kernel::kDecode) {
+    return plan.stages * stage.bytes +
+           (plan.split > 1 ? decode::inbox_bytes(plan.tokens, live_tokens(problem, plan)) : 0);
+  }
+  return tile::shared_bytes(info(problem.w_format), plan.tokens, stage, plan.stages);
+}
+
+const char* obstacle(const Problem& problem, const Device& device, const Plan& plan) {
+  if (!has_kernel(plan.kernel, plan.tokens, x_format_of(problem, plan), problem.w_format)) {
+    return "no such kernel multiplies these formats exactly";
+  }
+  if (plan.kernel == Kernel::kGeneral) return nullptr;
+  if (problem.k == 0 || problem.k > kMaxMmaK) return "K is 0 or above 2^28";
+  if (!problem.w_aligned)
+    return "the weight's rows are not contiguous, aligned multiples of 16 bytes";
+  const char* reason =
+      plan.kernel == Kernel::kDecode ? decode_obstacle(problem, device, plan) : tile_obstacle(plan);
+  if (reason != nullptr) return reason;
+  return shared_bytes_of(problem, plan) > device.shared_bytes ? "it needs too much shared memory"
+                                                              : nullptr;
+}
+
+std::string describe(const Problem& problem, const Plan& plan) {
+  std::ostringstream text;
+  if (plan.kernel == Kernel::kGeneral) {
+    text << "general: fp32 without tensor cores, tiles of " << plan.tokens << " tokens x "
+         << plan.tokens << " rows";
+    return text.str();
+  }
+  if (plan.kernel == Kernel::kDecode) {
+    text << "decode: mma.sync, up to " << plan.tokens << " tokens a block, " << plan.stripes
+         << " stripes in passes of " << decode::pass_rows(plan.tokens) << " rows, K over "
+         << decode::k_warps(plan.tokens) << " warps";
+    if (plan.split > 1) text << " of " << plan.split << " blocks";
+  } else {
+    text << "tile: mma.sync, tiles of " << plan.tokens << " tokens x " << tile::kRows << " rows";
+  }
+  text << ", " << plan.stages << " stages of K = " << stage_of(problem, plan).k << " in "
+       << ceil_div(shared_bytes_of(problem, plan), 1024) << " KiB";
+  const Format x = x_format_of(problem, plan);
+  if (x != problem.x_format) text << "; x is first expanded to " << info(x).name;
+  return text.str();
+}
+
+std::vector<int64_t> to_integers(const Plan& plan) {
+  return {static_cast<int64_t>(plan.kernel),
+          plan.tokens,
+          plan.stages,
+          plan.overlap ? 1 : 0,
+          plan.split,
+          plan.stripes,
+          plan.prefetch_kib,
+          plan.lead};
+}
+
+Plan plan_from_integers(const std::vector<int64_t>& integers) {
+  const bool in_range = std::all_of(integers.begin(), integers.end(),
+                                    [](int64_t value) { return value >= 0 && value <= INT32_MAX; });
+  if (integers.size() != to_integers({}).size() || !in_range ||
+      integers[0] > static_cast<int64_t>(Kernel::kTile)) {
+    throw std::invalid_argument("plan is malformed; pass one that the planner made, or none");
+  }
+  const auto at = [&](size_t i) { return static_cast<int>(integers[i]); };
+  return {static_cast<Kernel>(at(0)), at(1), at(2), at(3) != 0, at(4), at(5), at(6), at(7)};
+}
+
+}  // namespace mxmm

@@ -1,0 +1,75 @@
+// A problem, a plan for it, and whether the plan can run. Which plan is fastest is in choose.h.
+#pragma once
+
+#include <cstdint>
+#include <string>
+#include <vector>
+
+#include "formats/formats.h"
+#include "plan/device.h"
+#include "plan/geometry.h"
+
+namespace mxmm {
+
+// [batches, m, k] times [batches, n, k] transposed.
+struct Problem {
+  Format x_format = Format::kBf16;
+  Format w_format = Format::kBf16;
+  int64_t batches = 1;
+  int64_t m = 0;
+  int64_t n = 0;
+  int64_t k = 0;
+  bool w_aligned = true;       // code rows are whole aligned chunks, and scale rows are contiguous
+  bool scales_aligned = true;  // scale rows start at aligned chunks too
+};
+
+enum class Kernel : uint8_t { kGeneral, kDecode, kTile };
+
+struct Plan {
+  Kernel kernel = Kernel::kGeneral;
+  int tokens = 0;  // per block
+  int stages = 0;
+  bool overlap = true;  // may start before the stream's previous kernel ends
+  // The decode kernel only; see decode.cuh.
+  int split = 1;  // blocks that share a stripe
+  int stripes = 0;
+  int prefetch_kib = 0;  // of codes, per block, while waiting for the previous kernel
+  int lead = 0;          // steps before its end at which a block lets the next kernel start
+};
+
+// kHolds for formats known at run time.
+constexpr bool holds(Format wide, Format packed) {
+  return visit(packed, [wide](auto format) {
+    return wide == Format::kBf16 ? kHolds<BF16, decltype(format)> : kHolds<F16, decltype(format)>;
+  });
+}
+
+// Which kernels are built: for blocks of how many tokens, with x and w in which formats.
+constexpr bool has_kernel(Kernel kernel, int tokens, Format x, Format w) {
+  if (kernel == Kernel::kGeneral) return tokens == 16 || tokens == 64;
+  const bool few = kernel == Kernel::kDecode && (tokens == 8 || tokens == 16);
+  const auto plain_fp8 = [](Format f) { return info(f).code_bits == 8 && info(f).scale_bits == 0; };
+  if (plain_fp8(x)) return few && plain_fp8(w);
+  if (info(x).code_bits != 16 || (info(w).dense() && w != x)) return false;
+  if (kernel == Kernel::kDecode) return few || tokens == 32;
+  // Scales that multiply sums take registers that the larger tiles don't have.
+  return tokens == 64 || ((tokens == 128 || tokens == tile::kLargeTokens) && holds(x, w));
+}
+
+// The format in which the plan's kernel reads x. Where it isn't x's own, x is first expanded into a
+// workspace, exactly and without its global scale.
+Format x_format_of(const Problem& problem, const Plan& plan);
+
+Stage stage_of(const Problem& problem, const Plan& plan);
+int shared_bytes_of(const Problem& problem, const Plan& plan);
+
+// Why the plan cannot run, or null if it can.
+const char* obstacle(const Problem& problem, const Device& device, const Plan& plan);
+
+std::string describe(const Problem& problem, const Plan& plan);
+
+// Plans cross the op boundary as integers, in the order of the struct.
+std::vector<int64_t> to_integers(const Plan& plan);
+Plan plan_from_integers(const std::vector<int64_t>& integers);
+
+}  // namespace mxmm

@@ -1,0 +1,22 @@
+// Byte and bit shuffles, spelled out so that the compiler keeps each as one instruction.
+#pragma once
+
+#include <cstdint>
+
+namespace mxmm::ptx {
+
+// Each nibble of the selector picks a byte of {b, a}; with its top bit set, that byte's sign.
+__device__ __forceinline__ uint32_t prmt(uint32_t a, uint32_t b, uint32_t selector) {
+  uint32_t d;
+  asm("prmt.b32 %0, %1, %2, %3;" : "=r"(d) : "r"(a), "r"(b), "r"(selector));
+  return d;
+}
+
+// The bits of `a` where the mask is set, and of `b` elsewhere.
+__device__ __forceinline__ uint32_t select_bits(uint32_t mask, uint32_t a, uint32_t b) {
+  uint32_t d;
+  asm("lop3.b32 %0, %1, %2, %3, 0xe4;" : "=r"(d) : "r"(a), "r"(b), "r"(mask));
+  return d;
+}
+
+}  // namespace mxmm::ptx

@@ -1,0 +1,48 @@
+// Copies from global memory.
+#pragma once
+
+#include <cstdint>
+
+namespace mxmm::ptx {
+
+// Copies 16 aligned bytes to shared memory if `wanted`. With `zeros` it reads nothing and writes 0.
+__device__ __forceinline__ void copy_async(uint32_t to, const void* from, bool wanted, bool zeros) {
+  asm volatile(
+      "{.reg .pred w, z; setp.ne.b32 w, %2, 0; setp.ne.b32 z, %3, 0;"
+      "@w cp.async.cg.shared.global.L2::256B [%0], [%1], 16, z;}" ::"r"(to),
+      "l"(from), "r"(static_cast<int>(wanted)), "r"(static_cast<int>(zeros))
+      : "memory");
+}
+
+// Reads `bytes` of an aligned 16 and fills the rest with zeros.
+__device__ __forceinline__ void copy_async_part(uint32_t to, const void* from, int bytes) {
+  asm volatile("cp.async.cg.shared.global.L2::128B [%0], [%1], 16, %2;" ::"r"(to), "l"(from),
+               "r"(bytes)
+               : "memory");
+}
+
+// Reads 16 aligned bytes into registers, and has L2 fetch the 256 around them.
+__device__ __forceinline__ uint4 load_ahead(const void* from) {
+  uint4 v;
+  asm volatile("ld.global.cg.L2::256B.v4.u32 {%0,%1,%2,%3}, [%4];"
+               : "=r"(v.x), "=r"(v.y), "=r"(v.z), "=r"(v.w)
+               : "l"(from)
+               : "memory");
+  return v;
+}
+
+__device__ __forceinline__ void commit_copies() {
+  asm volatile("cp.async.commit_group;" ::: "memory");
+}
+
+// Waits until at most `pending` of this thread's groups are unfinished, and never more than Most.
+// The instruction takes only a constant.
+template <int Most>
+__device__ __forceinline__ void wait_for_copies(int pending = Most) {
+  asm volatile("cp.async.wait_group %0;" ::"n"(Most) : "memory");
+  if constexpr (Most > 0) {
+    if (pending < Most) wait_for_copies<Most - 1>(pending);
+  }
+}
+
+}  // namespace mxmm::ptx

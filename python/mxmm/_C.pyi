@@ -1,0 +1,60 @@
+from collections.abc import Sequence
+from enum import Enum
+
+class FormatInfo:
+    name: str
+    code_bits: int
+    scale_bits: int
+    block: int
+    block_rows: int
+    dense: bool
+    k_multiple: int
+
+class Problem:
+    def __init__(
+        self,
+        x_format: int,
+        w_format: int,
+        batches: int,
+        m: int,
+        n: int,
+        k: int,
+        w_aligned: bool = True,
+        scales_aligned: bool = True,
+    ) -> None: ...
+
+class Device:
+    arch: int
+    sms: int
+    shared_bytes: int
+    shared_bytes_per_sm: int
+    def __init__(
+        self, arch: int, sms: int, shared_bytes: int, shared_bytes_per_sm: int
+    ) -> None: ...
+
+class Kernel(Enum):
+    general = 0
+    decode = 1
+    tile = 2
+
+class Plan:
+    kernel: Kernel
+    tokens: int
+    stages: int
+    overlap: bool
+    split: int
+    stripes: int
+    prefetch_kib: int
+    lead: int
+    def __init__(self, integers: Sequence[int]) -> None: ...
+    def integers(self) -> list[int]: ...
+
+formats: list[FormatInfo]
+cuda_targets: str
+cpu_instruction_set: str
+
+def choose(problem: Problem, device: Device) -> Plan: ...
+def every_plan(problem: Problem, device: Device) -> list[Plan]: ...
+def obstacle(problem: Problem, device: Device, plan: Plan) -> str | None: ...
+def describe(problem: Problem, plan: Plan) -> str: ...
+def shared_bytes(problem: Problem, plan: Plan) -> int: ...

@@ -1,0 +1,166 @@
+"""The planner is a pure function, so every card's plans can be checked without a GPU."""
+
+import itertools
+import random
+
+import pytest
+import torch
+from reference import fit_k, random_operand
+
+import mxmm
+from mxmm import _C
+from mxmm._explain import every_plan
+from mxmm._linear import linear_with_plan
+
+IDS = {format.name: index for index, format in enumerate(_C.formats)}
+PACKED = [format.name for format in _C.formats if not format.dense]
+CARDS = {
+    "A100": _C.Device(80, 108, 166_912, 167_936),
+    "RTX 3060": _C.Device(80, 28, 101_376, 102_400),
+    "RTX 4090": _C.Device(89, 128, 101_376, 102_400),
+    "H100": _C.Device(90, 132, 232_448, 233_472),
+    "H100 slice": _C.Device(90, 14, 232_448, 233_472),
+    "RTX 5090": _C.Device(120, 170, 101_376, 102_400),
+}
+H100 = CARDS["H100"]
+every_card = pytest.mark.parametrize("card", CARDS.values(), ids=CARDS)
+
+
+def problem(x, w, m, n=4096, k=4096, **flags):
+    return _C.Problem(IDS[x], IDS[w], 1, m, n, k, **flags)
+
+
+def kernel(*args, card=H100, **kwargs):
+    return _C.choose(problem(*args, **kwargs), card).kernel.name
+
+
+def random_problems(count):
+    rng = random.Random(0)
+    for _ in range(count):
+        w = rng.choice(list(IDS))
+        x = rng.choice([*PACKED, *([w] * 7 if w not in PACKED else ["bf16", "fp16", "fp32"] * 3)])
+        m, n, k, batches = (int(2 ** rng.uniform(0, bits)) for bits in (14, 20, 17, 3))
+        aligned = rng.random() < 0.9, rng.random() < 0.5
+        yield _C.Problem(IDS[x], IDS[w], batches, m, n, fit_k(k, x, w), *aligned)
+
+
+@every_card
+def test_plans_fit_the_card(card):
+    for case in random_problems(1500):
+        for plan in [_C.choose(case, card), *_C.every_plan(case, card)]:
+            text = _C.describe(case, plan)
+            assert _C.obstacle(case, card, plan) is None, text
+            assert _C.shared_bytes(case, plan) <= card.shared_bytes, text
+            assert plan.split == 1 or card.arch >= 90, text
+
+
+@every_card
+@pytest.mark.parametrize("w", PACKED)
+def test_16_bit_activations_always_get_tensor_cores(card, w):
+    for x, k, aligned in itertools.product(["bf16", "fp16"], [576, 2880, 8192], [True, False]):
+        options = {"card": card, "k": k, "scales_aligned": aligned}
+        assert {kernel(x, w, m, **options) for m in range(1, 17)} == {"decode"}
+        assert {kernel(x, w, m, **options) for m in range(17, 600, 13)} <= {"decode", "tile"}
+        assert kernel(x, w, 4096, **options) == "tile"
+
+
+@pytest.mark.parametrize(
+    ("x", "w", "flags"),
+    [
+        ("fp32", "nvfp4", {}),
+        ("fp32", "fp32", {}),
+        ("fp8_block", "fp8", {}),
+        ("mxfp4", "fp16", {}),  # fp16 can't hold MX values, and the weight must not be converted
+        ("bf16", "nvfp4", {"w_aligned": False}),
+        ("bf16", "nvfp4", {"k": 0}),
+    ],
+)
+def test_what_tensor_cores_cannot_do_exactly_goes_to_the_general_kernel(x, w, flags):
+    assert {kernel(x, w, m, **flags) for m in (1, 64, 4096)} == {"general"}
+
+
+def test_fp8_activations_are_expanded_only_for_many_rows():
+    def expands(m):
+        case = problem("fp8", "fp8_e5m2", m)
+        return "expanded" in _C.describe(case, _C.choose(case, H100))
+
+    assert [expands(m) for m in (1, 16, 4096)] == [False, False, True]
+
+
+@pytest.mark.parametrize(("n", "k"), [(512, 7168), (1024, 4096), (4096, 4096), (28672, 4096)])
+@pytest.mark.parametrize("m", [1, 16])
+def test_decode_occupies_much_of_the_card_however_narrow_the_matrix(m, n, k):
+    plan = _C.choose(problem("bf16", "nvfp4", m, n, k), H100)
+    assert plan.stripes * plan.split >= 0.45 * H100.sms
+
+
+def test_tests_reach_every_variant():
+    plans = _C.every_plan(problem("bf16", "nvfp4", 33), H100)
+    assert {(plan.kernel.name, plan.tokens) for plan in plans} == {
+        *(("general", tokens) for tokens in (16, 64)),
+        *(("decode", tokens) for tokens in (8, 16, 32)),
+        *(("tile", tokens) for tokens in (64, 128, 256)),
+    }
+    assert {plan.split for plan in plans} == {1, 2, 4, 8}
+
+
+@pytest.mark.parametrize(
+    ("field", "value", "reason"),
+    [
+        ("tokens", 0, "no such kernel"),
+        ("tokens", 64, "no such kernel"),
+        ("stages", 1, "stages"),
+        ("stages", 5, "stages"),
+        ("split", 3, "split"),
+        ("stripes", 0, "stripes"),
+        ("stripes", 4097, "stripes"),
+        ("stripes", 63, "one pass"),
+    ],
+)
+def test_a_plan_that_cannot_run_says_why(field, value, reason):
+    case = problem("bf16", "nvfp4", 16)
+    plan = _C.choose(case, H100)
+    plan.split, plan.stripes = 2, 64
+    assert _C.obstacle(case, H100, plan) is None
+    setattr(plan, field, value)
+    assert reason in _C.obstacle(case, H100, plan)
+
+
+def test_a_tile_too_large_for_the_card_is_refused():
+    case = problem("bf16", "nvfp4", 4096)
+    assert "shared memory" in _C.obstacle(case, CARDS["RTX 4090"], _C.choose(case, H100))
+
+
+def test_the_op_refuses_a_forced_plan_that_cannot_run(cuda):
+    x, w = random_operand("bf16", (1, 64), cuda), random_operand("nvfp4", (8, 64), cuda)
+    plan = every_plan(x, w)[-1]
+    with pytest.raises(RuntimeError, match="no such kernel"):
+        linear_with_plan(x.float(), w, plan=plan)
+    with pytest.raises((RuntimeError, ValueError), match="malformed"):
+        linear_with_plan(x, w, plan=plan[:-1])
+
+
+def test_explain_names_the_kernel(device):
+    def first_word(m, dtype=torch.bfloat16):
+        x = torch.zeros(m, 256, dtype=dtype, device=device)
+        return mxmm.explain(x, random_operand("nvfp4", (4096, 256), device)).partition(":")[0]
+
+    expected = ["decode", "tile", "general", "none"] if device == "cuda" else ["cpu"] * 4
+    assert [
+        first_word(1),
+        first_word(2048),
+        first_word(1, torch.float32),
+        first_word(0),
+    ] == expected
+
+
+def test_explain_says_why_a_call_is_slow(cuda):
+    x, w = random_operand("bf16", (1, 464), cuda), random_operand("nvfp4", (8, 464), cuda)
+    assert "multiples of 16 bytes" in mxmm.explain(x, w)
+
+
+def test_explain_checks_its_operands(device):
+    with pytest.raises(RuntimeError, match="K = 32"):
+        mxmm.explain(
+            random_operand("bf16", (1, 32), device), random_operand("fp8", (8, 64), device)
+        )
