@@ -44,7 +44,7 @@ Problem make_problem(int x_format, int w_format, int64_t batches, int64_t m, int
 }
 
 void bind_planner(py::module_& module) {
-  using namespace py::literals;
+  using py::literals::operator""_a;
   py::class_<Problem>(module, "Problem")
       .def(py::init(&make_problem), "x_format"_a, "w_format"_a, "batches"_a, "m"_a, "n"_a, "k"_a,
            "w_aligned"_a = true, "scales_aligned"_a = true);

@@ -6,7 +6,10 @@ namespace mxmm::cuda {
 
 void linear(const Queue& queue, const LinearParams& params, const Problem& problem,
             const Plan& plan) {
-  if (plan.kernel == Kernel::kGeneral) return launch_general(queue, params, plan);
+  if (plan.kernel == Kernel::kGeneral) {
+    launch_general(queue, params, plan);
+    return;
+  }
   visit(problem.w_format, [&](auto format) {
     using W = decltype(format);
     if constexpr (std::is_same_v<W, Fp8Block>) {
