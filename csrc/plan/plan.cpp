@@ -21,8 +21,9 @@ int live_tokens(const Problem& problem, const Plan& plan) {
 const char* decode_obstacle(const Problem& problem, const Device& device, const Plan& plan) {
   if (!is_one_of(plan.split, {1, 2, 4, decode::kMaxSplit})) return "split must be 1, 2, 4 or 8";
   if (plan.split > 1 && !device.has_clusters()) return "a split needs clusters";
-  if (plan.stages < decode::kMinStages || plan.stages > decode::kMaxStages)
-    return "stages must be from 2 to 4";
+  if (plan.stages < decode::kMinStages || plan.stages > decode::kMaxStages) {
+    return "the decode kernel doesn't take that many stages";
+  }
   if (plan.stripes < 1 || plan.stripes > problem.n) return "stripes must be from 1 to N";
   if (plan.split > 1 && int64_t{plan.stripes} * decode::pass_rows(plan.tokens) < problem.n) {
     return "a split needs stripes of one pass";
@@ -76,8 +77,9 @@ const char* obstacle(const Problem& problem, const Device& device, const Plan& p
   }
   if (plan.kernel == Kernel::kGeneral) return nullptr;
   if (problem.k == 0 || problem.k > kMaxMmaK) return "K is 0 or above 2^28";
-  if (!problem.w_aligned)
+  if (!problem.w_aligned) {
     return "the weight's rows are not contiguous, aligned multiples of 16 bytes";
+  }
   const char* reason =
       plan.kernel == Kernel::kDecode ? decode_obstacle(problem, device, plan) : tile_obstacle(plan);
   if (reason != nullptr) return reason;

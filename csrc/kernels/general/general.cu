@@ -51,7 +51,7 @@ __global__ void __launch_bounds__(kThreads)
     __syncthreads();
     // Summing each panel apart keeps the rounding error of a long K small.
     float parts[kEach][kEach] = {};
-#pragma unroll 2
+#pragma unroll 1
     for (int k = 0; k < kDepth && token < work.tokens; k += 4) {
 #pragma unroll
       for (int i = 0; i < kEach * kEach; ++i) {
