@@ -3,7 +3,7 @@
 Left to itself, autograd would only warn and leave the gradient as None.
 """
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable
 from typing import Any
 
 import torch
@@ -13,7 +13,7 @@ from torch.autograd import forward_ad
 
 # torch.compile traces backward along with forward, so the error has to wait inside an op.
 @torch.library.custom_op("mxmm::_refuse_gradient", mutates_args=())
-def _refuse_gradient(grad: Tensor, shape: Sequence[int], dtype: torch.dtype, name: str) -> Tensor:
+def _refuse_gradient(grad: Tensor, dtype: torch.dtype, name: str) -> Tensor:
     raise RuntimeError(
         f"{name} has no backward, but one of its inputs requires a gradient; detach that input, "
         "or differentiate through torch's own ops on QTensor.dequantize()"
@@ -21,8 +21,8 @@ def _refuse_gradient(grad: Tensor, shape: Sequence[int], dtype: torch.dtype, nam
 
 
 @_refuse_gradient.register_fake
-def _(grad: Tensor, shape: Sequence[int], dtype: torch.dtype, name: str) -> Tensor:
-    return grad.new_empty(shape, dtype=dtype)
+def _(grad: Tensor, dtype: torch.dtype, name: str) -> Tensor:
+    return grad.new_empty((), dtype=dtype)
 
 
 class _ForwardOnly(torch.autograd.Function):
@@ -37,7 +37,11 @@ class _ForwardOnly(torch.autograd.Function):
 
     @staticmethod
     def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
-        grads = [like and _refuse_gradient(grad, *like, ctx.op_name) for like in ctx.inputs]
+        # The op takes no sizes, since Inductor cannot always pass it symbolic ones.
+        grads = [
+            like and _refuse_gradient(grad, like[1], ctx.op_name).expand(like[0])
+            for like in ctx.inputs
+        ]
         return (None, None, *grads)
 
 
@@ -52,5 +56,5 @@ def needs_gradient(*tensors: Tensor | None) -> bool:
 
 def forward_only(name: str, op: Callable[..., Tensor], *args: Any) -> Tensor:
     """`op(*args)`, with a backward that raises an error naming the public function `name`."""
-    result: Tensor = _ForwardOnly.apply(name, op, *args)  # type: ignore[no-untyped-call]
-    return result
+    apply: Callable[..., Tensor] = _ForwardOnly.apply  # only newer releases of torch annotate it
+    return apply(name, op, *args)
