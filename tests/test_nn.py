@@ -9,6 +9,7 @@ import torch
 from harness import capture
 from reference import FORMATS, Product, decode, random_operand
 from torch._dynamo.testing import CompileCounterWithBackend
+from torch.nn.utils import prune
 
 import mxmm
 from mxmm.nn import Linear
@@ -33,7 +34,7 @@ def test_from_linear(format, bias, device):
     assert f"bias={bias}, format={format}" in repr(layer)
     assert torch.equal(decode(layer.weight), decode(mxmm.quantize(dense.weight, format)))
     x = random_operand("bf16", (2, 3, 256), device)
-    Product(x, layer.weight, dense.bias).check(layer(x))
+    Product(x, layer.weight, dense.bias).check(layer(input=x))
     layer.float()
     assert {parameter.dtype for parameter in dense.parameters()} == {torch.bfloat16}
 
@@ -44,6 +45,19 @@ def test_from_linear_passes_options_on():
     scales = Linear.from_linear(dense, "mxfp8", recipe="floor").weight.scales
     assert torch.equal(scales, mxmm.quantize(dense.weight, "mxfp8", recipe="floor").scales)
     assert not torch.equal(scales, mxmm.quantize(dense.weight, "mxfp8").scales)
+
+
+def test_layers_given_one_global_scale_load_apart():
+    dense, scale = torch.nn.Linear(256, 130), torch.tensor(2.0)
+    first, second = (Linear.from_linear(dense, "fp8", global_scale=scale) for _ in range(2))
+    first.load_state_dict(random_layer("fp8").state_dict())
+    assert second.weight.global_scale == scale == 2
+
+
+def test_bias_that_a_wrapper_computes():
+    layer, x = random_layer("fp8"), random_operand("bf16", (3, 256))
+    prune.l1_unstructured(layer, "bias", 0.5)
+    Product(x, layer.weight, layer.bias).check(layer(x))
 
 
 def test_bad_arguments():

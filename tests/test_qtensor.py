@@ -9,7 +9,7 @@ import torch
 from reference import FORMATS, assert_within, decode, random_operand
 from torch.utils import _pytree as pytree
 
-from mxmm import QTensor
+from mxmm import QTensor, quantize
 
 E4M3, E8M0, FP4 = torch.float8_e4m3fn, torch.float8_e8m0fnu, torch.float4_e2m1fn_x2
 
@@ -85,6 +85,8 @@ def test_transpose_flips_a_flag(format, device):
     assert torch.equal(w.mT.dequantize(), w.dequantize().mT)
     with pytest.raises(ValueError, match="transposed"):
         _ = w[0, 0].mT
+    with pytest.raises(TypeError, match="transposed is 2"):
+        QTensor(format, w.codes, w.scales, transposed=2)
 
 
 @pytest.mark.parametrize("format", FORMATS)
@@ -182,6 +184,41 @@ def test_copy_between_overlapping_views():
     expected = decode(w)[:-1]
     w[1:].copy_(w[:-1])
     assert torch.equal(decode(w)[1:], expected)
+
+
+@pytest.mark.parametrize("format", ["nvfp4", "fp8_block"])
+@pytest.mark.parametrize("scale", [None, (), (300, 1), "matrix", "row"])
+def test_copy_into_a_part_changes_just_that_part_or_is_refused(format, scale):
+    written = 0
+    for index in [*INDICES, at[torch.tensor(1)], at[0, torch.tensor(7)]]:
+        w = random_operand(format, (3, 300, 160), "cpu", scale)
+        part, expected = w[index], decode(w)
+        other_scale = None if scale is None else part.global_scale.shape
+        other = random_operand(part.format, part.shape, "cpu", other_scale)
+        try:
+            part.copy_(other)
+        except ValueError:
+            assert scale not in (None, "row") or part.format != format, index
+        else:
+            written += 1
+            expected[index].copy_(decode(other))  # writes through exactly if it is a view
+            assert torch.equal(decode(part), decode(other)), index
+        assert torch.equal(decode(w), expected), index
+    assert written >= 8
+
+
+@pytest.mark.parametrize("scale", ["tensor", "matrix"])
+def test_copy_into_rows_that_share_a_global_scale(scale, device):
+    w = random_operand("nvfp4", (2, 8, 32), device, scale)
+    rows, expected = w[1, 2:4], decode(w)
+    for view in (rows, rows[:], rows.mT.mT, rows.to(device)):
+        with pytest.raises(ValueError, match="shares its global scale"):
+            view.copy_(random_operand("nvfp4", (2, 32), device, "tensor"))
+    fresh = quantize(torch.randn(2, 32, device=device), "nvfp4", global_scale=rows.global_scale)
+    rows.copy_(fresh)
+    w[1, 6:].copy_(rows)
+    expected[1, 2:4] = expected[1, 6:] = decode(fresh)
+    assert torch.equal(decode(w), expected)
 
 
 def test_copy_into_tensors_made_in_inference_mode_or_needing_gradients():

@@ -49,6 +49,11 @@ def row_index(index: Any, shape: torch.Size, transposed: bool) -> tuple[Entry, .
     return tuple(entries)
 
 
+def gives_copy(index: tuple[Entry, ...]) -> bool:
+    """Whether indexing a tensor copies it. torch takes a scalar tensor as an integer."""
+    return any(isinstance(entry, Tensor) and entry.ndim > 0 for entry in index)
+
+
 def block_index(index: tuple[Entry, ...], rows: int, block_rows: int) -> tuple[Entry, ...] | None:
     """The index for scales that each cover `block_rows` rows, or None if it splits a block."""
     if not isinstance(index[-1], slice):
@@ -63,7 +68,8 @@ def block_index(index: tuple[Entry, ...], rows: int, block_rows: int) -> tuple[E
 def index_global_scale(scale: Tensor, index: tuple[Entry, ...], shape: torch.Size) -> Tensor:
     """Indexes a scale that broadcasts to `shape[:-1] + (1,)`, keeping it as small as it was."""
     if scale.numel() == 1:
-        return scale if scale.ndim <= 1 else scale.reshape(())
+        scale = scale if scale.ndim <= 1 else scale.reshape(())
+        return scale.clone() if gives_copy(index) else scale
     if any(isinstance(entry, Tensor) for entry in index):
         return scale.expand(*shape[:-1], 1)[index]
     scale = scale[(None,) * (len(shape) - scale.ndim)]

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, field
-from typing import Any
+from typing import Any, ClassVar
 
 import torch
 from torch import Tensor
@@ -18,6 +18,14 @@ PARTS = ("codes", "scales", "global_scale")
 
 # A format whose blocks span rows, and the one that has the same scales for each row.
 _ROW_WISE = {"fp8_block": "fp8_group"}
+
+# Why copy_ may not change a part of a view: it would corrupt the QTensor that was indexed.
+_LOCKS = {
+    "scales": "this is a view of fp8_block cut off a multiple of 128 rows, so its scales cannot be "
+    "written back; cut at multiples of 128 rows, or copy into the whole",
+    "global_scale": "this view shares its global scale with rows outside it; quantise other with "
+    "global_scale=view.global_scale, or give the whole QTensor a global scale for each row",
+}
 
 
 def broadcasts_to(shape: Sequence[int], target: Sequence[int]) -> bool:
@@ -44,6 +52,13 @@ def flatten_global_scale(scale: Tensor, rows: Tensor) -> Tensor:
         return scale
     return scale.expand(*rows.shape[:-2], scale.shape[-2] if scale.ndim > 1 else 1, 1).flatten(
         0, -3
+    )
+
+
+def _same_memory(a: Tensor, b: Tensor) -> bool:
+    """Whether two tensors of one shape are the same elements. It reads none of them."""
+    return (a.device, a.data_ptr()) == (b.device, b.data_ptr()) and all(
+        size == 1 or a.stride(dim) == b.stride(dim) for dim, size in enumerate(a.shape)
     )
 
 
@@ -92,10 +107,13 @@ class QTensor:
     scales: Tensor | None = None
     global_scale: Tensor | None = None
     transposed: bool = field(default=False, kw_only=True)
+    _locked: ClassVar[tuple[str, ...]] = ()  # keys of _LOCKS; views have their own
 
     def __post_init__(self) -> None:
         format = packed_format(self.format)
         codes = _stored(self.codes, "codes", format.code_dtype, format, self.codes)
+        if not isinstance(self.transposed, bool):
+            raise TypeError(f"transposed is {self.transposed!r}; it must be True or False")
         if codes.ndim < 1 + self.transposed:
             raise ValueError(
                 f"codes has shape {list(codes.shape)}; a QTensor needs at least one dimension, "
@@ -145,7 +163,8 @@ class QTensor:
     @property
     def mT(self) -> QTensor:
         """The same tensors, read with the last two dimensions swapped."""
-        return QTensor(self.format, **self._parts(), transposed=not self.transposed)
+        flipped = QTensor(self.format, **self._parts(), transposed=not self.transposed)
+        return flipped._lock(self._locked)
 
     def to(self, device: torch.device | str | int, *, non_blocking: bool = False) -> QTensor:
         """The same values on `device`. Nothing is copied if they are there already."""
@@ -158,13 +177,16 @@ class QTensor:
             name: part.to(device=device, non_blocking=non_blocking)
             for name, part in self._parts().items()
         }
+        if parts["codes"] is self.codes:
+            return self
         return QTensor(self.format, **parts, transposed=self.transposed)
 
     def copy_(self, other: QTensor) -> QTensor:
         """Overwrites the codes and scales in place, so that captured CUDA graphs see `other`.
 
         `other` has the same format and shape, on any device, and a global scale that broadcasts
-        to this one's. If this raises, nothing has been written.
+        to this one's. A view refuses to change a scale that also covers rows outside it. If this
+        raises, nothing has been written.
         """
         pairs = self._copy_pairs(other)
         # This mode may write to every kind of tensor: parameters, and those made under it.
@@ -180,7 +202,7 @@ class QTensor:
         """
         rows = _indexing.row_index(index, self.shape, self.transposed)
         format, scales, global_scale = self.format, self.scales, self.global_scale
-        codes = self.codes[rows]
+        codes, locked = self.codes[rows], self._locked
         if scales is not None and format in _ROW_WISE and self.codes.ndim > 1:
             count, block_rows = self.codes.shape[-2], PACKED[format].block_rows
             blocks = _indexing.block_index(rows, count, block_rows)
@@ -189,11 +211,17 @@ class QTensor:
             else:
                 format = _ROW_WISE[format]
                 scales = scales.repeat_interleave(block_rows, -2)[..., :count, :][rows].clone()
+                locked += ("scales",)
         elif scales is not None:
             scales = scales[rows]
         if global_scale is not None:
+            count = global_scale.numel()
             global_scale = _indexing.index_global_scale(global_scale, rows, self.codes.shape)
-        return QTensor(format, codes, scales, global_scale, transposed=self.transposed)
+            # Each scale covers fewer codes than it did.
+            if codes.numel() * count < self.codes.numel() * global_scale.numel():
+                locked += ("global_scale",)
+        picked = QTensor(format, codes, scales, global_scale, transposed=self.transposed)
+        return picked._lock(() if _indexing.gives_copy(rows) else locked)
 
     def dequantize(self, dtype: torch.dtype = torch.float32) -> Tensor:
         """The values as a dense tensor of fp32, bf16 or fp16."""
@@ -224,6 +252,10 @@ class QTensor:
     def _parts(self) -> dict[str, Tensor]:
         return {name: getattr(self, name) for name in PARTS if getattr(self, name) is not None}
 
+    def _lock(self, parts: tuple[str, ...]) -> QTensor:
+        object.__setattr__(self, "_locked", parts)
+        return self
+
     def _copy_pairs(self, other: QTensor) -> list[tuple[Tensor, Tensor]]:
         """What `copy_` writes to what, checked so that no write can fail."""
         if not isinstance(other, QTensor):
@@ -253,6 +285,10 @@ class QTensor:
                     f"{list(self.global_scale.shape)}, the shape of the one that it overwrites"
                 )
             sources["global_scale"] = scale
+        for name in set(self._locked):
+            if not _same_memory(targets[name], sources[name].expand_as(targets[name])):
+                raise ValueError(_LOCKS[name])
+            del targets[name], sources[name]
         for name, target in targets.items():
             if target.numel() and any(
                 size > 1 and step == 0

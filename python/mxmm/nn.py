@@ -64,6 +64,8 @@ class Linear(torch.nn.Module):
 
         `format`, `recipe` and `global_scale` mean what they do in `mxmm.quantize`.
         """
+        if isinstance(global_scale, Tensor):  # loading writes to it, so layers must not share one
+            global_scale = global_scale.detach().clone()
         weight = quantize(dense_weight(linear), format, recipe=recipe, global_scale=global_scale)
         bias = None
         if isinstance(linear.bias, Tensor):
@@ -75,8 +77,8 @@ class Linear(torch.nn.Module):
         """The weight, sharing this module's buffers: `weight.copy_(...)` refreshes it in place."""
         return QTensor(self.format, self.weight_codes, self.weight_scales, self.weight_global_scale)
 
-    def forward(self, x: Tensor | QTensor) -> Tensor:
-        """`mxmm.linear(x, self.weight, self.bias)`."""
+    def forward(self, input: Tensor | QTensor) -> Tensor:
+        """`mxmm.linear(input, self.weight, self.bias)`."""
         # Building a QTensor, or going through Module.__getattr__, would cost as much as the launch.
         buffers: dict[str, Any] = self._buffers
         weight = (
@@ -85,9 +87,9 @@ class Linear(torch.nn.Module):
             buffers["weight_global_scale"],
             PACKED_IDS[self.format],
         )
-        parameters = self._parameters  # lacks the bias once a wrapper such as DataParallel takes it
-        bias = parameters["bias"] if parameters else self.bias
-        return multiply(x, weight, bias, None, None)
+        parameters = self._parameters  # lacks the bias once DataParallel or pruning takes it
+        bias = parameters["bias"] if "bias" in parameters else self.bias  # noqa: SIM401
+        return multiply(input, weight, bias, None, None)
 
     def extra_repr(self) -> str:
         """The sizes and format, for `print(model)`."""
