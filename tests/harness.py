@@ -12,15 +12,10 @@ from mxmm._explain import every_plan
 from mxmm._linear import linear_with_plan
 
 
-def plans(x, w):
-    """The planner's own choice (None), then a plan for each kernel that can run these operands."""
-    return [None, *(plan for plan in every_plan(x, w) if plan is not None)]
-
-
 def run_plans(x, w, bias=None, out_dtype=None):
     """Each plan's result, by name. All stay alive, so none inherits another's right answer."""
     results = {}
-    for plan in plans(x, w):
+    for plan in every_plan(x, w):
         name = f"plan {plan}"
         try:
             results[name] = linear_with_plan(x, w, bias, out_dtype=out_dtype, plan=plan)

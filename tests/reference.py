@@ -178,10 +178,6 @@ class Product:
             self.expected += decode(bias)
             magnitude += decode(bias).abs()
         relative = (left.shape[-1] + 8) * 2.0**-23
-        if left.is_cuda and all(
-            isinstance(t, QTensor) and SPECS[t.format].bits == 8 for t in (x, w)
-        ):
-            relative += 2.0**-11  # FP8 tensor cores keep about 14 bits over four chained steps
         self.sum_error = None if exact else relative * magnitude
 
     def bound(self, dtype):

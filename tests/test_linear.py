@@ -4,10 +4,11 @@ import itertools
 
 import pytest
 import torch
-from harness import check_linear, check_results, plans, run_plans
+from harness import check_linear, check_results, run_plans
 from reference import DTYPES, FORMATS, Product, exact_operand, fit_k, random_operand
 
 import mxmm
+from mxmm._explain import every_plan
 from mxmm._formats import DENSE_IDS
 from mxmm._linear import linear_with_plan, operands
 
@@ -42,6 +43,8 @@ RAGGED = [
 ]
 # Long sums wrap every pipeline, and many rows make each block take several passes.
 DEEP = [(1, 72, 8192), (16, 136, 8192), (7, 40, 8160), (70, 136, 4160)]
+# Here the bound for random data would hide a lost block, so only exact data can tell.
+DEEPEST = [(40, 70, 28704), (3, 33, 2**17 + 96)]
 WIDE = [(1, 20011, 128), (12, 9001, 256), (150, 4500, 64)]
 LARGE = [(1, 14336, 4096), (16, 6150, 8192), (29, 5000, 2880), (300, 9000, 1152)]
 
@@ -62,7 +65,7 @@ def test_ragged_shapes(pair, device):
 
 @pytest.mark.parametrize("pair", PAIRS, ids="-".join)
 def test_exactly_summable_data_gives_equality(pair, device):
-    for shape in RAGGED + DEEP + WIDE:
+    for shape in RAGGED + DEEP + DEEPEST + WIDE:
         check_linear(*problem(exact_operand, pair, shape, device), exact=True)
 
 
@@ -156,7 +159,7 @@ def test_op_multiplies_batches(pair, device):
         _, _, _, x_id, _, _, _, w_id = operands(x[0], w[0])
         left = (x, None, None) if pair[0] in DTYPES else (x.codes, x.scales, x.global_scale)
         args = (*left, x_id, w.codes, w.scales, w.global_scale, w_id, bias, DENSE_IDS[bias.dtype])
-        results = {f"plan {p}": torch.ops.mxmm._linear(*args, p) for p in plans(x[0], w[0])}
+        results = {f"plan {p}": torch.ops.mxmm._linear(*args, p) for p in every_plan(x[0], w[0])}
         check_results(results, Product(x, w, bias), f"M = {m}, {scale} scales")
 
 

@@ -6,11 +6,12 @@ import random
 
 import pytest
 import torch
-from harness import among_nans, check_linear, map_parts, plans, run_python
+from harness import among_nans, check_linear, map_parts, run_python
 from reference import DTYPES, FORMATS, Product, exact_operand, fit_k, random_operand
 
 import mxmm
 from mxmm import QTensor
+from mxmm._explain import every_plan
 from mxmm._linear import linear_with_plan
 
 PAIRS = [*(("bf16", format) for format in [*FORMATS, "bf16"]), ("fp16", "nvfp4"), ("fp8", "fp8")]
@@ -132,7 +133,7 @@ def test_weight_past_2_to_the_31_bytes(roomy_cuda):
     for x_format, m in [("bf16", 1), ("fp8", 2), ("bf16", 20)]:
         x = exact_operand(x_format, (m, 4096), roomy_cuda)
         product = Product(x, tail, exact=True)
-        for plan in plans(x, w):
+        for plan in every_plan(x, w):
             y = linear_with_plan(x, w, plan=plan)
             product.check(y[:, -200:], f"{x_format}, M = {m}, plan {plan}")
             assert not y[:, :-200].any(), plan
@@ -145,7 +146,7 @@ def test_output_past_2_to_the_31_elements(roomy_cuda):
     w = exact_operand("nvfp4", (32768, 128), roomy_cuda)
     rows = torch.tensor([0, 1, 32767, 32768, 65535, 65536], device=roomy_cuda)
     product = Product(x[rows], w, exact=True)
-    for plan in plans(x, w):
+    for plan in every_plan(x, w):
         y = linear_with_plan(x, w, plan=plan)
         product.check(y[rows], f"plan {plan}")
         y[rows] = float("nan")  # the next plan is given this memory

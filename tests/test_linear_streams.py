@@ -4,10 +4,11 @@ from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 import torch
-from harness import capture, check_linear, check_results, plans, run_plans, run_python
+from harness import capture, check_linear, check_results, run_plans, run_python
 from reference import FORMATS, Product, exact_operand, random_operand
 
 import mxmm
+from mxmm._explain import every_plan
 from mxmm._linear import linear_with_plan
 
 PAIRS = [*(("bf16", format) for format in [*FORMATS, "bf16"]), ("fp8", "fp8"), ("nvfp4", "mxfp4")]
@@ -99,7 +100,9 @@ def test_launch_waits_for_the_kernels_that_write_its_operands(format, m, cuda):
         return y
 
     # Sources alternate and memory is reused, so reading early finds the other source's bytes.
-    cases = [(s, plan) for plan in plans(x, mxmm.quantize(sources[0], format)) for s in sources]
+    cases = [
+        (s, plan) for plan in every_plan(x, mxmm.quantize(sources[0], format)) for s in sources
+    ]
     expected = torch.stack([synchronised(*case) for case in cases])
     graph, results = capture(lambda: torch.stack([step(*case) for case in cases]))
     wrong = torch.zeros(len(cases), dtype=torch.bool, device=cuda)

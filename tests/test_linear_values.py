@@ -106,6 +106,26 @@ def test_every_scale_byte_with_every_code(format, dtype, device):
         check_linear(signs((m, K), DTYPES[dtype], device), w, exact=True)
 
 
+@pytest.mark.parametrize("outlier", [None, 129, 250, 255])
+def test_mxfp4_scales_on_both_sides_of_the_shortcut(outlier, device):
+    """A warp decodes faster when all the scale bytes of its 32 rows x 128 columns are at most 128.
+
+    Each 32 rows get one `outlier`, in another of their places.
+    """
+    places = 32 * K // 32
+    n = 32 * places
+    small = torch.tensor([0, 1, 126, 127, 128], dtype=torch.uint8, device=device)
+    scales = small[torch.randint(len(small), (n, K // 32), device=device)]
+    if outlier is not None:
+        scales.view(places, places).diagonal().fill_(outlier)
+    # Magnitudes from 2 up, which stay normal under scale byte 0.
+    codes = torch.randint(4, 8, (n,), device=device) + 8 * torch.randint(2, (n,), device=device)
+    columns = torch.randint(K, (n,), device=device)
+    w = QTensor("mxfp4", one_code_per_row("mxfp4", codes, columns), scales)
+    for m in ROW_COUNTS:
+        check_linear(signs((m, K), torch.bfloat16, device), w, exact=True)
+
+
 @pytest.mark.parametrize("format", ["nvfp4", "mxfp4"])
 def test_every_scale_byte_of_packed_x(format, device):
     check_linear(every_scale(format, device), constant("fp8", (8, K), 1, device), exact=True)
