@@ -159,8 +159,11 @@ def test_explain_says_why_a_call_is_slow(cuda):
     assert "multiples of 16 bytes" in mxmm.explain(x, w)
 
 
-def test_explain_checks_its_operands(device):
+def test_explain_checks_its_arguments(device):
+    x, w = random_operand("bf16", (1, 64), device), random_operand("fp8", (8, 64), device)
     with pytest.raises(RuntimeError, match="K = 32"):
-        mxmm.explain(
-            random_operand("bf16", (1, 32), device), random_operand("fp8", (8, 64), device)
-        )
+        mxmm.explain(x[:, :32], w)
+    with pytest.raises(RuntimeError, match="bias has shape"):
+        mxmm.explain(x, w, x[0])
+    with pytest.raises(ValueError, match="meta device"):
+        mxmm.explain(x.to("meta"), w.to("meta"))

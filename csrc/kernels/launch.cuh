@@ -22,7 +22,7 @@ struct Grid {
   int threads;
   int shared_bytes = 0;
   // Lets the kernel start before its predecessor ends, where the device can. The kernel must call
-  // ptx::wait_for_predecessor() before it touches global memory.
+  // ptx::wait_for_predecessor() before it writes global memory or uses what it reads there.
   bool overlap = false;
   int cluster = 1;
 };

@@ -155,12 +155,13 @@ Tensor linear(Tensor x_codes, OptionalTensor x_scales, OptionalTensor x_global_s
 // What the planner would be told about these operands: the fields of Problem, then of Device.
 Integers planner_input(Tensor x_codes, OptionalTensor x_scales, OptionalTensor x_global_scale,
                        int64_t x_format, Tensor w_codes, OptionalTensor w_scales,
-                       OptionalTensor w_global_scale, int64_t w_format) {
+                       OptionalTensor w_global_scale, int64_t w_format, OptionalTensor bias) {
   Operand x{"x", checked_format(x_format), std::move(x_codes), std::move(x_scales),
             std::move(x_global_scale)};
   const Operand w{"w", checked_format(w_format), std::move(w_codes), std::move(w_scales),
                   std::move(w_global_scale)};
   const Problem p = problem_of(checked_operands(x, w));
+  if (bias) checked_bias(*bias, w.codes, p.n);
   const Device d = w.codes.is_cuda() ? *CudaScope(w.codes).queue().device : Device{};
   return {x_format, w_format, p.batches,           p.m,
           p.n,      p.k,      p.w_aligned ? 1 : 0, p.scales_aligned ? 1 : 0,
@@ -176,10 +177,10 @@ void register_kernels(torch::stable::detail::StableLibrary& library) {
 
 #define MXMM_OPERANDS                                                            \
   "Tensor x, Tensor? x_scales, Tensor? x_global_scale, int x_format, Tensor w, " \
-  "Tensor? w_scales, Tensor? w_global_scale, int w_format"
+  "Tensor? w_scales, Tensor? w_global_scale, int w_format, Tensor? bias"
 
 STABLE_TORCH_LIBRARY_FRAGMENT(mxmm, library) {
-  library.def("_linear(" MXMM_OPERANDS ", Tensor? bias, int out_format, int[]? plan) -> Tensor");
+  library.def("_linear(" MXMM_OPERANDS ", int out_format, int[]? plan) -> Tensor");
   library.def("_planner_input(" MXMM_OPERANDS ") -> int[]");
 }
 

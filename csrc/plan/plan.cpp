@@ -28,7 +28,7 @@ const char* decode_obstacle(const Problem& problem, const Device& device, const 
   if (plan.split > 1 && int64_t{plan.stripes} * decode::pass_rows(plan.tokens) < problem.n) {
     return "a split needs stripes of one pass";
   }
-  if (plan.prefetch_kib < 0 || plan.prefetch_kib > 1024) return "prefetch must be at most 1 MiB";
+  if (plan.prefetch_kib < 0 || plan.prefetch_kib > 64) return "a block prefetches at most 64 KiB";
   if (plan.lead < 0) return "lead must not be negative";
   return nullptr;
 }

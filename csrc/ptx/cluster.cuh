@@ -44,7 +44,8 @@ __device__ __forceinline__ void send(int rank, uint32_t to, uint32_t barrier, fl
 
 __device__ __forceinline__ void wait_for_bytes(uint32_t barrier) {
   asm volatile(
-      "{.reg .pred open; again: mbarrier.try_wait.parity.shared::cta.b64 open, [%0], 0;"
+      "{.reg .pred open; again: mbarrier.try_wait.parity.acquire.cluster.shared::cta.b64 open, "
+      "[%0], 0;"
       "@!open bra again;}" ::"r"(barrier)
       : "memory");
 }

@@ -18,11 +18,11 @@ def explain(
 ) -> str:
     """The kernel and tiling that `linear` would use for these arguments, as text for people.
 
-    `bias` and `out_dtype` are accepted so that a call can be copied here; every kernel takes them.
+    `bias` and `out_dtype` are checked, but every kernel takes them all.
     """
     if out_dtype is not None:
         dense_id(out_dtype, "out_dtype")
-    found = planner_input(x, w)
+    found = planner_input(x, w, bias)
     if found is None:
         if x.device.type == "cpu":
             return f"cpu: {_C.cpu_instruction_set}, {torch.get_num_threads()} threads"
@@ -36,9 +36,14 @@ def explain(
     return f"{text} (built for sm_{device.arch})"
 
 
-def planner_input(x: Tensor | QTensor, w: Tensor | QTensor) -> tuple[_C.Problem, _C.Device] | None:
+def planner_input(
+    x: Tensor | QTensor, w: Tensor | QTensor, bias: Tensor | None = None
+) -> tuple[_C.Problem, _C.Device] | None:
     """What the op would tell the planner, or None if it would launch nothing."""
-    fields = torch.ops.mxmm._planner_input(*operands(x, w))
+    arguments = operands(x, w)
+    if "meta" in (x.device.type, w.device.type):
+        raise ValueError("an operand is on the meta device; the kernel depends on the real one")
+    fields = torch.ops.mxmm._planner_input(*arguments, bias)
     if x.device.type == "cpu" or 0 in fields[2:5]:
         return None
     return _C.Problem(*fields[:8]), _C.Device(*fields[8:])

@@ -42,19 +42,17 @@ __device__ void prefetch_weights(const Matrix& w, const Work& pass, int first_k,
   constexpr int kBits = W::Element::kBits;
   const int row = threadIdx.x / kThreadsPerRow;
   if (row >= pass.rows || k <= 0) return;
-  const auto touch = [&](const uint8_t* from, int bytes) {
-    const int skip = static_cast<int>(-reinterpret_cast<uintptr_t>(from) % kChunkBytes);
-#pragma unroll 1
-    for (int at = skip + threadIdx.x % kThreadsPerRow * 256; at + kChunkBytes <= bytes;
-         at += kThreadsPerRow * 256) {
-      ptx::copy_async(unused_stage + threadIdx.x * kChunkBytes, from + at, true, false);
-    }
+  const auto touch = [&](const uint8_t* from, int bytes, int slot) {
+    const int at = static_cast<int>(-reinterpret_cast<uintptr_t>(from) % kChunkBytes) +
+                   threadIdx.x % kThreadsPerRow * 256;
+    ptx::copy_async(unused_stage + (slot * kDecodeThreads + threadIdx.x) * kChunkBytes, from + at,
+                    at + kChunkBytes <= bytes, false);
   };
-  touch(w.codes.row(pass.batch, pass.first_row + row) + first_k / 8 * kBits, k / 8 * kBits);
+  touch(w.codes.row(pass.batch, pass.first_row + row) + first_k / 8 * kBits, k / 8 * kBits, 0);
   if constexpr (W::kHasScales) {
     using Scales = ScaleRows<W>;
     touch(Scales::start(w, pass.batch, pass.first_row + row) + Scales::byte_of(first_k),
-          Scales::byte_of(k));
+          Scales::byte_of(k), 1);
   }
 }
 
