@@ -7,6 +7,7 @@
 
 #include "kernels/scheduler.cuh"
 #include "plan/geometry.h"
+#include "ptx/bits.cuh"
 #include "ptx/copy.cuh"
 
 namespace mxmm::cuda {
@@ -55,7 +56,7 @@ class RowLoader {
   __device__ explicit RowLoader(int region_offset) {
 #pragma unroll
     for (int i = 0; i < 2; ++i)
-      to_[i] = region_offset + Layout::offset(row(), byte() + i * kByteStep);
+      to_[i] = ptx::keep(region_offset + Layout::offset(row(), byte() + i * kByteStep));
   }
 
   // The next fetch reads from `first_byte` of rows that hold `row_bytes`.

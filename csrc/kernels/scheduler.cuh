@@ -4,6 +4,7 @@
 #include <algorithm>
 #include <cstdint>
 
+#include "plan/geometry.h"
 #include "plan/params.h"
 
 namespace mxmm::cuda {
@@ -52,15 +53,18 @@ class TileScheduler {
   int64_t blocks_;
 };
 
-// Weight rows in `stripes` runs that differ by at most one row, so that every SM streams the same
-// number of bytes. The token tiles of a stripe are neighbours and share its weights in L2.
+// Weight rows in `stripes` runs of whole mma tiles, as even as those allow. The longer ones come
+// first, so that an SM with two blocks tends to get one of each length. The token tiles of a stripe
+// are neighbours and share its weights in L2.
 class StripeScheduler {
  public:
   StripeScheduler(const LinearParams& params, int tile_tokens, int stripes)
       : tokens_(static_cast<int>(params.x.rows)),
+        rows_(static_cast<int>(params.w.rows)),
         tile_tokens_(tile_tokens),
-        stripe_rows_(static_cast<int>(params.w.rows / stripes)),
-        longer_stripes_(static_cast<int>(params.w.rows % stripes)),
+        unit_rows_(decode::unit_rows(tile_tokens)),
+        stripe_units_(ceil_div(rows_, unit_rows_) / stripes),
+        longer_stripes_(ceil_div(rows_, unit_rows_) % stripes),
         token_tiles_(ceil_div(tokens_, tile_tokens)),
         stripes_(stripes),
         blocks_(params.w.batches * token_tiles_ * stripes) {}
@@ -70,14 +74,14 @@ class StripeScheduler {
   __device__ Work work(uint32_t block) const {
     const int token = block % token_tiles_ * tile_tokens_;
     const int stripe = block / token_tiles_ % stripes_;
+    const int row = (stripe * stripe_units_ + min(stripe, longer_stripes_)) * unit_rows_;
+    const int rows = (stripe_units_ + (stripe < longer_stripes_ ? 1 : 0)) * unit_rows_;
     return {static_cast<int>(block / token_tiles_ / stripes_), token,
-            min(tile_tokens_, tokens_ - token),
-            stripe * stripe_rows_ + min(stripe, longer_stripes_),
-            stripe_rows_ + (stripe < longer_stripes_ ? 1 : 0)};
+            min(tile_tokens_, tokens_ - token), row, min(rows, rows_ - row)};
   }
 
  private:
-  int tokens_, tile_tokens_, stripe_rows_, longer_stripes_;
+  int tokens_, rows_, tile_tokens_, unit_rows_, stripe_units_, longer_stripes_;
   uint32_t token_tiles_, stripes_;
   int64_t blocks_;
 };

@@ -3,6 +3,7 @@
 #include "plan/choose.h"
 
 #include <algorithm>
+#include <cmath>
 #include <limits>
 
 namespace mxmm {
@@ -14,11 +15,12 @@ constexpr double kUnpack8BitSlab = 45;
 constexpr double kMmaPerTokenColumn = 0.034;  // for the 32 rows of a slab
 constexpr double kDecodeStep = 155;
 constexpr double kDecodePassPerToken = 80;
-constexpr double kDecodeBlock = 1200;
+constexpr double kDecodeBlock = 1150;
 constexpr double kSplitDoubling = 100;
 constexpr double kTileSlab = 27;
 constexpr double kTileEndPerToken = 38;
-constexpr double kLoneBlock = 1.33;  // a block alone on its SM has nothing to hide its stalls
+// An SM runs blocks in pairs, and one left alone has nothing to hide its stalls.
+constexpr double kLoneBlockPenalty = 0.33;
 
 // Also from the H100. Prefetching more delays the kernel that is still running.
 constexpr int kPrefetchKib = 32;
@@ -48,15 +50,22 @@ double cycles(const Problem& problem, const Device& device, const Plan& plan) {
   // Clusters of four or more leave about one SM in eleven unused.
   const double per_sm =
       whole(blocks_of(problem, plan), plan.split < 4 ? device.sms : device.sms - device.sms / 11);
-  const double turns = per_sm == 1 && plan.tokens != tile::kLargeTokens ? kLoneBlock : per_sm;
+  const bool has_lone_block = std::fmod(per_sm, 2) == 1 && plan.tokens != tile::kLargeTokens;
+  const double turns = per_sm + (has_lone_block ? kLoneBlockPenalty : 0);
 
   if (plan.kernel == Kernel::kTile) {
     const double slabs = whole(tile::kRows, decode::kWarpRows) * whole(problem.k, slab_k(bits));
     return turns * (slabs * (slab + kTileSlab) + kTileEndPerToken * plan.tokens);
   }
-  const auto rows = ceil_div<int64_t>(problem.n, plan.stripes);
+  const int unit_rows = decode::unit_rows(plan.tokens);
+  const auto units = ceil_div<int64_t>(problem.n, unit_rows);
+  const int64_t rows = ceil_div<int64_t>(units, plan.stripes) * unit_rows;
+  // With exactly two blocks on every SM, a long stripe is paired with a short one.
+  const bool paired = blocks_of(problem, plan) == 2 * int64_t{device.sms};
+  const double mean_rows =
+      paired ? whole(2 * units, plan.stripes) * unit_rows / 2 : static_cast<double>(rows);
   const auto steps = static_cast<double>(steps_of(problem, plan));
-  const double slabs = whole(rows, decode::kWarpRows) * decode::k_warps(plan.tokens) * steps;
+  const double slabs = mean_rows / decode::kWarpRows * decode::k_warps(plan.tokens) * steps;
   const double pass = steps * kDecodeStep + kDecodePassPerToken * plan.tokens;
   return turns * (slabs * slab + whole(rows, decode::pass_rows(plan.tokens)) * pass) +
          per_sm * kDecodeBlock + kSplitDoubling * __builtin_ctz(plan.split);
@@ -71,12 +80,15 @@ Plan with_stages(const Problem& problem, const Device& device, Plan plan) {
   };
   const int fewest = is_tile ? tile::min_stages(plan.tokens) : decode::kMinStages;
   plan.stages = is_tile ? tile::kMaxStages : decode::kMaxStages;
-  if (!is_tile && !alone) {
+  if (!is_tile) {
     // Two blocks keep enough in flight with less, and short ones start sooner with still less.
-    const bool is_short = info(problem.w_format).code_bits == 4 && plan.tokens > 8 &&
-                          problem.n <= int64_t{plan.stripes} * decode::pass_rows(plan.tokens) &&
-                          steps_of(problem, plan) <= 5;
-    plan.stages = is_short ? 2 : 3;
+    const int64_t steps =
+        steps_of(problem, plan) *
+        ceil_div(problem.n, int64_t{plan.stripes} * decode::pass_rows(plan.tokens));
+    const bool is_short =
+        info(problem.w_format).code_bits == 4 && steps <= (plan.tokens > 8 ? 5 : 3);
+    if (!alone) plan.stages = is_short ? 2 : 3;
+    plan.stages = static_cast<int>(std::clamp<int64_t>(steps + 1, fewest, plan.stages));
   }
   shrink(std::max(fewest, alone ? 3 : 2), device.shared_bytes_per_sm / 2 - 1024);
   shrink(fewest, device.shared_bytes);
@@ -116,8 +128,13 @@ Plan choose(const Problem& problem, const Device& device) {
   };
   const auto consider_decode = [&](int tokens) {
     const int64_t token_blocks = problem.batches * ceil_div<int64_t>(problem.m, tokens);
-    for (const int per_sm : {1, 2})
-      consider(decode_plan(problem, tokens, 1, per_sm * int64_t{device.sms} / token_blocks));
+    // A lone block needs full passes to keep enough bytes in flight; two can share the rows evenly.
+    consider(decode_plan(problem, tokens, 1, device.sms / token_blocks));
+    Plan even = decode_plan(problem, tokens, 1);
+    even.stripes =
+        static_cast<int>(std::clamp(2 * int64_t{device.sms} / token_blocks, int64_t{1},
+                                    ceil_div<int64_t>(problem.n, decode::unit_rows(tokens))));
+    consider(even);
     // A split pays only while all its blocks run at once.
     for (Plan plan = decode_plan(problem, tokens, 1); plan.split <= decode::kMaxSplit;
          plan.split *= 2) {

@@ -57,6 +57,9 @@ constexpr int kMaxSplit = 8;  // the largest cluster that every card with cluste
 // a stage no larger than its weights.
 MXMM_INLINE constexpr int k_warps(int tokens) { return kWarps * 8 / tokens; }
 MXMM_INLINE constexpr int pass_rows(int tokens) { return tokens / 8 * kWarpRows; }
+// Rows of a pass cost time in these units: warps without rows rest, and where all warps share the
+// rows, they skip an empty second mma tile.
+MXMM_INLINE constexpr int unit_rows(int tokens) { return tokens == 8 ? kWarpRows / 2 : kWarpRows; }
 
 // For a kernel of `tokens`, of which at most `live_tokens` exist.
 constexpr Stage stage(const FormatInfo& x, const FormatInfo& w, int tokens, int live_tokens,

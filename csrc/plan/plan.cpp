@@ -24,7 +24,10 @@ const char* decode_obstacle(const Problem& problem, const Device& device, const 
   if (plan.stages < decode::kMinStages || plan.stages > decode::kMaxStages) {
     return "the decode kernel doesn't take that many stages";
   }
-  if (plan.stripes < 1 || plan.stripes > problem.n) return "stripes must be from 1 to N";
+  if (plan.stripes < 1 ||
+      plan.stripes > ceil_div<int64_t>(problem.n, decode::unit_rows(plan.tokens))) {
+    return "there must be rows for each of the stripes";
+  }
   if (plan.split > 1 && int64_t{plan.stripes} * decode::pass_rows(plan.tokens) < problem.n) {
     return "a split needs stripes of one pass";
   }

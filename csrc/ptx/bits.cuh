@@ -19,4 +19,11 @@ __device__ __forceinline__ uint32_t select_bits(uint32_t mask, uint32_t a, uint3
   return d;
 }
 
+// The same value, but one that the compiler keeps in a register rather than deriving it anew in
+// every iteration of a loop.
+__device__ __forceinline__ uint32_t keep(uint32_t value) {
+  asm volatile("" : "+r"(value));
+  return value;
+}
+
 }  // namespace mxmm::ptx

@@ -11,15 +11,17 @@ constexpr bool kHasClusters = true;
 constexpr bool kHasClusters = false;
 #endif
 
-// Sets up a barrier that opens once `bytes` have been sent to it. One thread calls this, and then
-// the cluster meets.
-__device__ __forceinline__ void expect_bytes(uint32_t barrier, int bytes) {
+// One thread sets up a barrier, and then the cluster meets.
+__device__ __forceinline__ void set_up_barrier(uint32_t barrier) {
   asm volatile(
-      "mbarrier.init.shared::cta.b64 [%0], 1;"
-      "mbarrier.arrive.expect_tx.shared::cta.b64 _, [%0], %1;"
-      "fence.mbarrier_init.release.cluster;" ::"r"(barrier),
-      "r"(bytes)
+      "mbarrier.init.shared::cta.b64 [%0], 1; fence.mbarrier_init.release.cluster;" ::"r"(barrier)
       : "memory");
+}
+
+// One thread says after how many bytes the barrier opens. Some may have arrived already.
+__device__ __forceinline__ void expect_bytes(uint32_t barrier, int bytes) {
+  asm volatile("mbarrier.arrive.expect_tx.shared::cta.b64 _, [%0], %1;" ::"r"(barrier), "r"(bytes)
+               : "memory");
 }
 
 // The two halves of a meeting of all the cluster's threads.

@@ -56,6 +56,26 @@ __device__ void prefetch_weights(const Matrix& w, const Work& pass, int first_k,
   }
 }
 
+// Multiplies a slab, of which the first `rows` exist, by the shortest route that is right for it.
+template <int SlabK, int UnitRows, typename Mma, int Tokens>
+__device__ void multiply_rows(const Mma& mma, const typename Mma::Slab& slab, int rows,
+                              Sums<Tokens, decode::kWarpRows>& sums) {
+  constexpr int kTiles = decode::kWarpRows / 16;
+  const auto nothing = [] {};
+  if (UnitRows == decode::kWarpRows && rows <= 0) return;
+  if constexpr (Mma::kHasShortcut) {
+    if (!Mma::has_small_scales(slab, rows)) {
+      multiply_slab<SlabK, kTiles, false>(mma, slab, sums, nothing);
+      return;
+    }
+  }
+  if (UnitRows < decode::kWarpRows && rows <= UnitRows) {
+    multiply_slab<SlabK, UnitRows / 16, Mma::kHasShortcut>(mma, slab, sums, nothing);
+  } else {
+    multiply_slab<SlabK, kTiles, Mma::kHasShortcut>(mma, slab, sums, nothing);
+  }
+}
+
 template <typename X, typename W, int Tokens>
 __global__ void __launch_bounds__(kDecodeThreads, 2)
     decode_kernel(const __grid_constant__ LinearParams params, const StripeScheduler scheduler,
@@ -75,15 +95,18 @@ __global__ void __launch_bounds__(kDecodeThreads, 2)
     return Work{work.batch, work.first_token, work.tokens, work.first_row + row,
                 min(kRows, work.rows - row)};
   };
-  Reducer<Tokens> reducer(ring.end, config.split_log2, work.tokens);
+  Reducer<Tokens> reducer(ring.end, config.split_log2);
   const int first_k = reducer.rank() * config.steps * kStageK;
   const int end_k = first_k + config.steps * kStageK;
   prefetch_weights<W, kRows>(params.w, pass_at(0), first_k,
                              min(static_cast<int>(params.w.columns) - first_k, config.prefetch_k),
                              ring.end - layout.bytes);
 
-  const int k_warp = threadIdx.x / 32 % kKWarps;
-  const int warp_row = threadIdx.x / 32 / kKWarps * decode::kWarpRows;
+  // The shuffle tells the compiler that a warp branches as one, which keeps the ring's addresses in
+  // uniform registers.
+  const uint32_t warp = __shfl_sync(~0U, threadIdx.x / 32, 0) % decode::kWarps;
+  const int k_warp = warp % kKWarps;
+  const int warp_row = warp / kKWarps * decode::kWarpRows;
   Mma mma(layout, 0, warp_row, k_warp * kSlabK);
   StageLoader<X, W, Mma, Tokens, kRows, kStageK, kDecodeThreads> loader(layout);
   int fetch_row = 0;
@@ -99,7 +122,7 @@ __global__ void __launch_bounds__(kDecodeThreads, 2)
     if constexpr (kPreparesOutput) reducer.aim(params, pass);
   };
   aim_at(pass_at(0));
-  reducer.meet();
+  reducer.meet(work.tokens);
 
   ptx::wait_for_predecessor();
   // The next kernel prefetches as soon as it starts. Released much before our end, its weights
@@ -125,14 +148,7 @@ __global__ void __launch_bounds__(kDecodeThreads, 2)
       const typename Mma::Slab slab = mma.load(stage, stage_k);
       loader.fetch(free_stage);
       free_stage = stage;
-      if (kKWarps == decode::kWarps || warp_row < pass.rows) {
-        if constexpr (Mma::kHasShortcut) {
-          Mma::has_small_scales(slab) ? multiply_slab<kSlabK, true>(mma, slab, sums, [] {})
-                                      : multiply_slab<kSlabK>(mma, slab, sums, [] {});
-        } else {
-          multiply_slab<kSlabK>(mma, slab, sums, [] {});
-        }
-      }
+      multiply_rows<kSlabK, decode::unit_rows(Tokens)>(mma, slab, pass.rows - warp_row, sums);
       if (--steps_to_release == 0) ptx::release_successor();
       turn_loader();
     }

@@ -22,19 +22,23 @@ class Reducer {
  public:
   static constexpr int kPitch = sums_pitch_bytes(kRows);
 
-  __device__ Reducer(uint32_t inbox, int split_log2, int tokens)
+  __device__ Reducer(uint32_t inbox, int split_log2)
       : barrier_(inbox), split_log2_(ptx::kHasClusters ? split_log2 : 0) {
     if constexpr (ptx::kHasClusters) {
       if (split_log2 == 0) return;
-      if (threadIdx.x == 0) ptx::expect_bytes(barrier_, tokens * kRows * 4);
+      if (threadIdx.x == 0) ptx::set_up_barrier(barrier_);
       ptx::arrive_at_cluster();
     }
   }
 
   // Waits until every block of the cluster can receive.
-  __device__ void meet() const {
+  __device__ void meet(int tokens) const {
     if constexpr (ptx::kHasClusters) {
-      if (split_log2_ > 0) ptx::wait_for_cluster();
+      if (split_log2_ == 0) return;
+      __syncthreads();  // the cluster's arrival is relaxed, so this orders the set-up for our own
+                        // threads
+      ptx::wait_for_cluster();
+      if (threadIdx.x == 0) ptx::expect_bytes(barrier_, tokens * kRows * 4);
     }
   }
 

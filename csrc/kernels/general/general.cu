@@ -21,19 +21,27 @@ template <int Tile, int Depth>
 __device__ void fill(Panel<Tile, Depth>& panel, const Matrix& matrix, int batch, int first_row,
                      int rows, int first_k) {
   const int column = threadIdx.x % Depth;
-  const uint32_t k = first_k + column;
+  const bool inside = first_k + column < matrix.columns;
+  const uint32_t k = inside ? first_k + column : first_k;
+  // Loading from a clamped position rather than under a branch lets all the loads fly together.
   visit(matrix.format, [&](auto format) {
-#pragma unroll 4
-    for (int row = threadIdx.x / Depth; row < Tile; row += kThreads / Depth) {
-      panel[row][column] = row < rows && k < matrix.columns
-                               ? scaled_code<decltype(format)>(matrix, batch, first_row + row, k)
-                               : 0.0F;
+    constexpr int kRowStep = kThreads / Depth;
+    float values[Tile / kRowStep];
+#pragma unroll
+    for (int i = 0; i < Tile / kRowStep; ++i) {
+      const uint32_t row =
+          first_row + min(static_cast<int>(threadIdx.x) / Depth + i * kRowStep, rows - 1);
+      values[i] = scaled_code<decltype(format)>(matrix, batch, row, k);
+    }
+#pragma unroll
+    for (int i = 0; i < Tile / kRowStep; ++i) {
+      panel[threadIdx.x / Depth + i * kRowStep][column] = inside ? values[i] : 0.0F;
     }
   });
 }
 
 template <int Tile>
-__global__ void __launch_bounds__(kThreads)
+__global__ void __launch_bounds__(kThreads, 2)
     general_kernel(const __grid_constant__ LinearParams params, const TileScheduler scheduler) {
   constexpr int kEach = Tile / kSide;
   constexpr int kDepth = 2048 / Tile;
@@ -46,8 +54,13 @@ __global__ void __launch_bounds__(kThreads)
   ptx::wait_for_predecessor();
   float sums[kEach][kEach] = {};
   for (int first_k = 0; first_k < params.w.columns; first_k += kDepth) {
-    fill<Tile, kDepth>(x, params.x, work.batch, work.first_token, work.tokens, first_k);
-    fill<Tile, kDepth>(w, params.w, work.batch, work.first_row, work.rows, first_k);
+    // As a loop, so that the code for all formats is there once and no format's addresses are kept.
+#pragma unroll 1
+    for (int side = 0; side < 2; ++side) {
+      fill<Tile, kDepth>(side ? w : x, side ? params.w : params.x, work.batch,
+                         side ? work.first_row : work.first_token, side ? work.rows : work.tokens,
+                         first_k);
+    }
     __syncthreads();
     // Summing each panel apart keeps the rounding error of a long K small.
     float parts[kEach][kEach] = {};

@@ -38,7 +38,8 @@ __global__ void __launch_bounds__(Warps::kThreads, 2)
     ptx::wait_for_copies<tile::kMaxStages - 2>(stages - 2);
     __syncthreads();  // this stage has arrived, and every warp has left the free one
     const typename Mma::Slab slab = mma.load(stage, k);
-    multiply_slab<kStageK>(mma, slab, sums, [&] { loader.fetch(free_stage); });
+    multiply_slab<kStageK, Warps::kWarpRows / 16, false>(mma, slab, sums,
+                                                         [&] { loader.fetch(free_stage); });
     free_stage = stage;
   }
   store_tile<Warps>(params, work, sums, Mma::kFactor, ring.first);

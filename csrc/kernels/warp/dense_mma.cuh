@@ -57,9 +57,10 @@ class DenseMma {
     return group;
   }
 
+  template <int RowTiles = Rows / 16>
   __device__ static void multiply(const Group& group, Sums<Tokens, Rows>& sums) {
 #pragma unroll
-    for (int r = 0; r < Rows / 16; ++r) {
+    for (int r = 0; r < RowTiles; ++r) {
 #pragma unroll
       for (int j = 0; j < Tokens / 8; ++j) {
         const uint4& b = group.b[j / 2];

@@ -73,7 +73,7 @@ class PackedMma {
     const int g = lane / 4;
     const int t = lane % 4;
     const int lane_k = k + t * (kInterleaved ? 8 : 8 * kGroups);
-    x_ = XLayout::offset(token + g, lane_k * kXBits / 8);
+    x_ = ptx::keep(XLayout::offset(token + g, lane_k * kXBits / 8));
     codes_ = kInterleaved && Code::kBits == 4
                  ? CodeLayout::offset(row + lane % 8, k / 2 + lane / 8 * 16)  // for ldmatrix
                  : CodeLayout::offset(row + g, lane_k * Code::kBits / 8);
@@ -114,11 +114,13 @@ class PackedMma {
     return slab;
   }
 
-  // Whether the whole warp can take Piece's shortcut.
-  __device__ static bool has_small_scales(const Slab& slab) {
+  // Whether the whole warp can take Piece's shortcut. Past `rows` the stage holds leftovers.
+  __device__ static bool has_small_scales(const Slab& slab, int rows) {
     uint32_t largest = 0;
 #pragma unroll
-    for (const LanePiece& piece : slab.pieces) largest = max(largest, piece.scales);
+    for (int i = 0; i < kOctets; ++i) {
+      if (i < kOctets / 2 || rows > Rows / 2) largest = max(largest, slab.pieces[i].scales);
+    }
     return __all_sync(~0U, largest <= LanePiece::kLargestSmallScale);
   }
 
@@ -145,13 +147,14 @@ class PackedMma {
     return group;
   }
 
+  template <int RowTiles>
   __device__ static void multiply(const Group& group, Sums<Tokens, Rows>& sums) {
 #pragma unroll
     for (int j = 0; j < kTokenTiles; ++j) {
       uint32_t b[4];
       load_tokens(group.x_at, j, b);
 #pragma unroll
-      for (int r = 0; r < kRowTiles; ++r) {
+      for (int r = 0; r < RowTiles; ++r) {
         const auto add_to = [&](float (&into)[4]) {
           ptx::mma<Element>(into, group.a[r][0], b[0], b[1]);
           ptx::mma<Element>(into, group.a[r][1], b[2], b[3]);
