@@ -16,11 +16,12 @@ constexpr double kMmaPerTokenColumn = 0.034;  // for the 32 rows of a slab
 constexpr double kDecodeStep = 155;
 constexpr double kDecodePassPerToken = 80;
 constexpr double kDecodeBlock = 1150;
-constexpr double kSplitDoubling = 100;
+constexpr double kSplitDoubling = 300;
 constexpr double kTileSlab = 27;
 constexpr double kTileEndPerToken = 38;
 // An SM runs blocks in pairs, and one left alone has nothing to hide its stalls.
 constexpr double kLoneBlockPenalty = 0.33;
+constexpr double kLoneWideBlockPenalty = 0.45;  // with 8 or 16 bits it waits for memory too
 
 // Also from the H100. Prefetching more delays the kernel that is still running.
 constexpr int kPrefetchKib = 32;
@@ -51,7 +52,8 @@ double cycles(const Problem& problem, const Device& device, const Plan& plan) {
   const double per_sm =
       whole(blocks_of(problem, plan), plan.split < 4 ? device.sms : device.sms - device.sms / 11);
   const bool has_lone_block = std::fmod(per_sm, 2) == 1 && plan.tokens != tile::kLargeTokens;
-  const double turns = per_sm + (has_lone_block ? kLoneBlockPenalty : 0);
+  const double penalty = bits == 4 ? kLoneBlockPenalty : kLoneWideBlockPenalty;
+  const double turns = per_sm + (has_lone_block ? penalty : 0);
 
   if (plan.kernel == Kernel::kTile) {
     const double slabs = whole(tile::kRows, decode::kWarpRows) * whole(problem.k, slab_k(bits));
