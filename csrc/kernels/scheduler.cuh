@@ -1,7 +1,6 @@
 // Schedulers say which outputs a block computes; the main loops know nothing else about the grid.
 #pragma once
 
-#include <algorithm>
 #include <cstdint>
 
 #include "plan/geometry.h"
@@ -26,7 +25,6 @@ class TileScheduler {
         tile_rows_(tile_rows),
         token_tiles_(ceil_div(tokens_, tile_tokens)),
         row_tiles_(ceil_div(rows_, tile_rows)),
-        band_(std::clamp<uint32_t>(band_tokens(params.w.format) / tile_tokens, 1, token_tiles_)),
         blocks_(params.w.batches * token_tiles_ * row_tiles_) {}
 
   int64_t blocks() const { return blocks_; }
@@ -34,9 +32,9 @@ class TileScheduler {
   __device__ Work work(uint32_t block) const {
     const uint32_t batch = block / (token_tiles_ * row_tiles_);
     const uint32_t tile = block % (token_tiles_ * row_tiles_);
-    const uint32_t band_start = tile / (band_ * row_tiles_) * band_;
-    const uint32_t in_band = tile % (band_ * row_tiles_);
-    const uint32_t height = min(band_, token_tiles_ - band_start);
+    const uint32_t band_start = tile / (kBand * row_tiles_) * kBand;
+    const uint32_t in_band = tile % (kBand * row_tiles_);
+    const uint32_t height = min(kBand, token_tiles_ - band_start);
     const int token = (band_start + in_band % height) * tile_tokens_;
     const int row = in_band / height * tile_rows_;
     return {static_cast<int>(batch), token, min(tile_tokens_, tokens_ - token), row,
@@ -44,12 +42,9 @@ class TileScheduler {
   }
 
  private:
-  // The blocks in flight touch the fewest bytes when their tokens take about as many as their
-  // weights.
-  static int band_tokens(Format w) { return info(w).dense() ? 2048 : 1024; }
-
+  static constexpr uint32_t kBand = 16;  // token tiles; shorter bands measured no better on an H100
   int tokens_, rows_, tile_tokens_, tile_rows_;
-  uint32_t token_tiles_, row_tiles_, band_;
+  uint32_t token_tiles_, row_tiles_;
   int64_t blocks_;
 };
 
