@@ -96,15 +96,21 @@ class RowLoader {
 };
 
 // Where the scales of a weight row are. Formats that differ only in how many rows share a scale use
-// one kernel, so that is a run-time shift.
+// one kernel, so that is a run-time choice.
 template <typename W>
 struct ScaleRows {
   static constexpr int kBytes = W::Scale::kBits / 8;
 
-  __device__ static const uint8_t* start(const Matrix& w, int batch, int row) {
-    const bool shared_rows = kBytes == 4 && w.format == Fp8Block::kId;
-    return w.scales.row(batch,
-                        shared_rows ? static_cast<uint32_t>(row) / Fp8Block::kBlockRows : row);
+  __device__ static bool are_shared(const Matrix& w) {
+    return kBytes == 4 && w.format == Fp8Block::kId;
+  }
+  __device__ static const uint8_t* start(const Matrix& w, int batch, uint32_t row) {
+    return w.scales.row(batch, are_shared(w) ? row / Fp8Block::kBlockRows : row);
+  }
+  // The row of a stage that holds the scales of its row `row`. Shared scales are copied once, since
+  // L2 serves requests for one address one at a time.
+  __device__ static int holder(const Matrix& w, int first_row, int row) {
+    return are_shared(w) ? max(row - (first_row + row) % Fp8Block::kBlockRows, 0) : row;
   }
   __device__ static int misalignment(const uint8_t* start) {
     return static_cast<int>(reinterpret_cast<uintptr_t>(start) % kChunkBytes);
@@ -133,7 +139,8 @@ class ScaleLoader {
     const int skip = chunk() * kChunkBytes - Source::misalignment(start);
     from_ = start + skip;
     bytes_left_ = Source::bytes_for(w.columns) - skip;
-    chunks_left_ = row() < live_rows ? layout.scale_chunks - chunk() : 0;
+    const bool copies = row() < live_rows && Source::holder(w, first_row, row()) == row();
+    chunks_left_ = copies ? layout.scale_chunks - chunk() : 0;
   }
 
   __device__ void fetch(uint32_t stage, int first_k) const {

@@ -51,6 +51,7 @@ __device__ void prefetch_weights(const Matrix& w, const Work& pass, int first_k,
   touch(w.codes.row(pass.batch, pass.first_row + row) + first_k / 8 * kBits, k / 8 * kBits, 0);
   if constexpr (W::kHasScales) {
     using Scales = ScaleRows<W>;
+    if (Scales::holder(w, pass.first_row, row) != row) return;
     touch(Scales::start(w, pass.batch, pass.first_row + row) + Scales::byte_of(first_k),
           Scales::byte_of(k), 1);
   }

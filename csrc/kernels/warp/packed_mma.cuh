@@ -78,15 +78,16 @@ class PackedMma {
                  ? CodeLayout::offset(row + lane % 8, k / 2 + lane / 8 * 16)  // for ldmatrix
                  : CodeLayout::offset(row + g, lane_k * Code::kBits / 8);
     codes_ += layout.codes_offset;
-    scales_ = layout.scales_offset + (row + g) * layout.scale_pitch + ScaleRows<W>::byte_of(lane_k);
+    scales_ = layout.scales_offset + ScaleRows<W>::byte_of(lane_k);
   }
 
   __device__ void aim(const Matrix& w, const Stage& layout, const Work& work) {
 #pragma unroll
     for (int i = 0; i < kOctets; ++i) {
-      const int row = work.first_row + row_ + threadIdx.x % 32 / 4 + 8 * i;
-      scale_rows_[i] = scales_ + 8 * i * layout.scale_pitch +
-                       ScaleRows<W>::misalignment(ScaleRows<W>::start(w, work.batch, row));
+      using Source = ScaleRows<W>;
+      const int row = row_ + threadIdx.x % 32 / 4 + 8 * i;
+      scale_rows_[i] = scales_ + Source::holder(w, work.first_row, row) * layout.scale_pitch +
+                       Source::misalignment(Source::start(w, work.batch, work.first_row + row));
     }
   }
 
