@@ -136,7 +136,11 @@ Plan choose(const Problem& problem, const Device& device) {
     even.stripes =
         static_cast<int>(std::clamp(2 * int64_t{device.sms} / token_blocks, int64_t{1},
                                     ceil_div<int64_t>(problem.n, decode::unit_rows(tokens))));
-    consider(even);
+    // Where only memory limits, many short blocks beat any fixed share: SMs differ in bandwidth.
+    const bool waits_for_memory = info(problem.w_format).code_bits > 4 && problem.m <= 16;
+    if (!waits_for_memory ||
+        blocks_of(problem, decode_plan(problem, tokens, 1)) < 6 * int64_t{device.sms})
+      consider(even);
     // A split pays only while all its blocks run at once.
     for (Plan plan = decode_plan(problem, tokens, 1); plan.split <= decode::kMaxSplit;
          plan.split *= 2) {
