@@ -139,9 +139,11 @@ def main() -> None:
 
     print(f"{torch.cuda.get_device_name()}, torch {torch.__version__}")
     rows = []
-    for row in measure(args.shapes, args.formats, args.tokens):
-        print(*(f"{key}={value}" for key, value in row.items()), flush=True)
-        rows.append(row)
+    # Few rows go first: after a large product the card's clock stays low for the next cells.
+    for _, tokens in itertools.groupby(sorted(args.tokens), lambda m: m > DECODE_TOKENS):
+        for row in measure(args.shapes, args.formats, list(tokens)):
+            print(*(f"{key}={value}" for key, value in row.items()), flush=True)
+            rows.append(row)
     summarise(rows, args.formats, args.tokens)
     if args.csv:
         with args.csv.open("w", newline="") as file:
