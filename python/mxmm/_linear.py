@@ -161,5 +161,8 @@ def _(
     check_devices(x, "x", w=w, w_scales=w_scales, w_global_scale=w_global_scale, bias=bias)
     x_columns = FORMATS[x_format].columns(x.shape[-1])
     w_columns = FORMATS[w_format].columns(w.shape[-1])
-    torch._check(x_columns == w_columns, lambda: f"x has K = {x_columns} but w has K = {w_columns}")
+    # Symbolic sizes are left to the real op. Equating them would make x's K a multiple of a size
+    # that backward never sees, on which Inductor's cache lookup fails.
+    if isinstance(x_columns, int) and isinstance(w_columns, int) and x_columns != w_columns:
+        raise RuntimeError(f"x has K = {x_columns} but w has K = {w_columns}")
     return x.new_empty((*x.shape[:-1], w.shape[-2]), dtype=FORMATS[out_format].code_dtype)
