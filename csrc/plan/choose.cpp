@@ -132,18 +132,18 @@ Plan choose(const Problem& problem, const Device& device) {
     const int64_t token_blocks = problem.batches * ceil_div<int64_t>(problem.m, tokens);
     // A lone block needs full passes to keep enough bytes in flight; two can share the rows evenly.
     consider(decode_plan(problem, tokens, 1, device.sms / token_blocks));
-    Plan even = decode_plan(problem, tokens, 1);
+    const Plan one_pass = decode_plan(problem, tokens, 1);
+    Plan even = one_pass;
     even.stripes =
         static_cast<int>(std::clamp(2 * int64_t{device.sms} / token_blocks, int64_t{1},
                                     ceil_div<int64_t>(problem.n, decode::unit_rows(tokens))));
     // Where only memory limits, many short blocks beat any fixed share: SMs differ in bandwidth.
     const bool waits_for_memory = info(problem.w_format).code_bits > 4 && problem.m <= 16;
-    if (!waits_for_memory ||
-        blocks_of(problem, decode_plan(problem, tokens, 1)) < 6 * int64_t{device.sms})
+    if (!waits_for_memory || blocks_of(problem, one_pass) < 6 * int64_t{device.sms}) {
       consider(even);
+    }
     // A split pays only while all its blocks run at once.
-    for (Plan plan = decode_plan(problem, tokens, 1); plan.split <= decode::kMaxSplit;
-         plan.split *= 2) {
+    for (Plan plan = one_pass; plan.split <= decode::kMaxSplit; plan.split *= 2) {
       if (plan.split > 1 && blocks_of(problem, plan) > 2 * int64_t{device.sms}) break;
       consider(plan);
     }
