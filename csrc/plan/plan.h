@@ -21,6 +21,11 @@ struct Problem {
   int64_t k = 0;
   bool w_aligned = true;       // code rows are whole aligned chunks, and scale rows are contiguous
   bool scales_aligned = true;  // scale rows start at aligned chunks too
+  bool transposed = false;     // w is stored as [k, n]; see LinearParams
+  bool w_row_scales = false;   // w's global scale differs between its stored rows
+  // The op quantises x to fp8 itself, at the caller's wish. It can then lay x out for the kernel,
+  // and MX exponents may be folded into e4m3.
+  bool quantizes_x = false;
 };
 
 enum class Kernel : uint8_t { kGeneral, kDecode, kTile };
