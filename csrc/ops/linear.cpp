@@ -6,16 +6,12 @@
 #include <vector>
 
 #include "cpu/linear.h"
-#include "kernels/linear.h"
-#include "kernels/quantize/dequantize.h"
 #include "ops/context.h"
+#include "ops/gpu_linear.h"
 #include "ops/operand.h"
-#include "plan/choose.h"
 
 namespace mxmm::ops {
 namespace {
-
-using Integers = std::vector<int64_t>;
 
 // Checks that x [..., K] meets w [N, K], or x [B, M, K] meets w [B, N, K]. In the first case the
 // leading dimensions of x become its rows, in `x.codes` too.
@@ -51,79 +47,6 @@ Matrix checked_bias(const Tensor& bias, const Tensor& w, int64_t n) {
   return dense_matrix(bias, "bias");
 }
 
-// A view of a tensor that we just allocated.
-Matrix fresh_matrix(const Tensor& tensor, Format format, int64_t batches, int64_t rows,
-                    int64_t columns) {
-  const int64_t bytes = info(format).code_bits / 8;
-  const View view{static_cast<uint8_t*>(tensor.mutable_data_ptr()), rows * columns * bytes,
-                  columns * bytes, bytes};
-  return {format, batches, rows, columns, view, {}, {}};
-}
-
-bool rows_start_aligned(const View& view, int bytes = kChunkBytes) {
-  return (reinterpret_cast<intptr_t>(view.data) | view.batch_stride | view.row_stride) % bytes == 0;
-}
-
-// Whether cp.async can read the codes as they lie.
-bool in_whole_chunks(const Matrix& matrix) {
-  const int bits = info(matrix.format).code_bits;
-  return rows_start_aligned(matrix.codes) && matrix.codes.column_stride == ceil_div(bits, 8) &&
-         matrix.columns * bits % (8 * int64_t{kChunkBytes}) == 0;
-}
-
-Problem problem_of(const LinearParams& params) {
-  const Matrix& w = params.w;
-  const FormatInfo& format = info(w.format);
-  // A lane reads the scales of its 16 bytes of codes in one load.
-  const int scales_per_lane = ceil_div(kChunkBytes * 8 / format.code_bits, format.block);
-  const bool scales_readable = w.scales.column_stride == format.scale_bits / 8 &&
-                               rows_start_aligned(w.scales, scales_per_lane);
-  return {params.x.format,
-          w.format,
-          w.batches,
-          params.x.rows,
-          w.rows,
-          w.columns,
-          in_whole_chunks(w) && scales_readable,
-          rows_start_aligned(w.scales)};
-}
-
-// Gives the mma kernels an x that they can read: in `format`, in aligned rows. Returns the
-// workspace, if one was needed.
-OptionalTensor stage_x(const cuda::Queue& queue, const Tensor& codes, Format format, Matrix& x) {
-  if (format == x.format && in_whole_chunks(x)) return {};
-  Integers shape = codes.sizes().vec();
-  shape.back() = x.columns;
-  Tensor workspace = torch::stable::new_empty(
-      codes, shape, format == x.format ? codes.scalar_type() : dense_dtype(format));
-  Matrix staged = fresh_matrix(workspace, format, x.batches, x.rows, x.columns);
-  const View global_scale = std::exchange(x.global_scale, {});
-  if (format == x.format) {
-    torch::stable::copy_(workspace, codes);
-  } else if constexpr (kWithCuda) {
-    cuda::dequantize(queue, x, staged);
-  }
-  x = staged;
-  x.global_scale = global_scale;
-  return workspace;
-}
-
-void run_on_gpu(LinearParams& params, const Tensor& x_codes,
-                const std::optional<Integers>& forced) {
-  const CudaScope scope(x_codes);
-  const Device& device = *scope.queue().device;
-  const Problem problem = problem_of(params);
-  const Plan plan = forced ? plan_from_integers(*forced) : choose(problem, device);
-  if (const char* reason = forced ? obstacle(problem, device, plan) : nullptr) {
-    STD_TORCH_CHECK(false, "plan cannot run this problem: ", reason);
-  }
-  OptionalTensor workspace;
-  if (plan.kernel != Kernel::kGeneral) {
-    workspace = stage_x(scope.queue(), x_codes, x_format_of(problem, plan), params.x);
-  }
-  if constexpr (kWithCuda) cuda::linear(scope.queue(), params, problem, plan);
-}
-
 Tensor linear(Tensor x_codes, OptionalTensor x_scales, OptionalTensor x_global_scale,
               int64_t x_format, Tensor w_codes, OptionalTensor w_scales,
               OptionalTensor w_global_scale, int64_t w_format, OptionalTensor bias,
@@ -144,7 +67,7 @@ Tensor linear(Tensor x_codes, OptionalTensor x_scales, OptionalTensor x_global_s
   if (out.numel() == 0) return out;
   params.out = fresh_matrix(out, out_format, params.w.batches, params.x.rows, params.w.rows);
   if (out.is_cuda()) {
-    run_on_gpu(params, x.codes, plan);
+    run_on_gpu(params, x.codes, false, plan);
   } else {
     STD_TORCH_CHECK(!plan, "plan names a GPU kernel, but the operands are on the CPU");
     cpu::linear(params, cpu_threads());
@@ -160,7 +83,7 @@ Integers planner_input(Tensor x_codes, OptionalTensor x_scales, OptionalTensor x
             std::move(x_global_scale)};
   const Operand w{"w", checked_format(w_format), std::move(w_codes), std::move(w_scales),
                   std::move(w_global_scale)};
-  const Problem p = problem_of(checked_operands(x, w));
+  const Problem p = problem_of(checked_operands(x, w), false);
   if (bias) checked_bias(*bias, w.codes, p.n);
   const Device d = w.codes.is_cuda() ? *CudaScope(w.codes).queue().device : Device{};
   return {x_format, w_format, p.batches,           p.m,

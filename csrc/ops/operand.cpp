@@ -142,4 +142,12 @@ Matrix dense_matrix(const Tensor& tensor, const char* name) {
   return checked_matrix({name, dense_format(tensor.scalar_type(), name), tensor, {}, {}});
 }
 
+Matrix fresh_matrix(const Tensor& tensor, Format format, int64_t batches, int64_t rows,
+                    int64_t columns) {
+  const int64_t bytes = info(format).code_bits / 8;
+  const View view{static_cast<uint8_t*>(tensor.mutable_data_ptr()), rows * columns * bytes,
+                  columns * bytes, bytes};
+  return {format, batches, rows, columns, view, {}, {}};
+}
+
 }  // namespace mxmm::ops

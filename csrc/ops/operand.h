@@ -41,5 +41,8 @@ struct Operand {
 // The view borrows the tensors' memory: keep them until the work is launched.
 Matrix checked_matrix(const Operand& operand);
 Matrix dense_matrix(const Tensor& tensor, const char* name);
+// A view of a contiguous tensor that the op just allocated.
+Matrix fresh_matrix(const Tensor& tensor, Format format, int64_t batches, int64_t rows,
+                    int64_t columns);
 
 }  // namespace mxmm::ops

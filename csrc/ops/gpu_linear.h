@@ -1,0 +1,23 @@
+// The linear op on a GPU: plans the checked operands, gives x the form that the plan reads, and
+// launches.
+#pragma once
+
+#include <optional>
+#include <vector>
+
+#include "ops/operand.h"
+#include "plan/params.h"
+#include "plan/plan.h"
+
+namespace mxmm::ops {
+
+using Integers = std::vector<int64_t>;
+
+// With `fp8_activations` x must be dense, and is multiplied as if quantised to fp8 row by row.
+Problem problem_of(const LinearParams& params, bool fp8_activations);
+
+// `x_codes` is the tensor that params.x views. There must be outputs.
+void run_on_gpu(LinearParams& params, const Tensor& x_codes, bool fp8_activations,
+                const std::optional<Integers>& forced);
+
+}  // namespace mxmm::ops
