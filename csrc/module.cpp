@@ -28,7 +28,8 @@ void bind_formats(py::module_& module) {
 }
 
 Problem make_problem(int x_format, int w_format, int64_t batches, int64_t m, int64_t n, int64_t k,
-                     bool w_aligned, bool scales_aligned) {
+                     bool w_aligned, bool scales_aligned, bool transposed, bool w_row_scales,
+                     bool quantizes_x) {
   if (std::min(x_format, w_format) < 0 || std::max(x_format, w_format) >= kFormatCount ||
       std::min({batches, m, n}) < 1 || k < 0) {
     throw std::invalid_argument("a problem needs known formats and at least one output");
@@ -40,14 +41,18 @@ Problem make_problem(int x_format, int w_format, int64_t batches, int64_t m, int
           n,
           k,
           w_aligned,
-          scales_aligned};
+          scales_aligned,
+          transposed,
+          w_row_scales,
+          quantizes_x};
 }
 
 void bind_planner(py::module_& module) {
   using py::literals::operator""_a;
   py::class_<Problem>(module, "Problem")
       .def(py::init(&make_problem), "x_format"_a, "w_format"_a, "batches"_a, "m"_a, "n"_a, "k"_a,
-           "w_aligned"_a = true, "scales_aligned"_a = true);
+           "w_aligned"_a = true, "scales_aligned"_a = true, "transposed"_a = false,
+           "w_row_scales"_a = false, "quantizes_x"_a = false);
   py::class_<Device>(module, "Device")
       .def(py::init<int, int, int, int>(), "arch"_a, "sms"_a, "shared_bytes"_a,
            "shared_bytes_per_sm"_a)

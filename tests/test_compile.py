@@ -1,15 +1,14 @@
-"""torch.compile, export and fake tensors, and what happens to gradients."""
+"""torch.compile, export and fake tensors."""
 
 import pytest
 import torch
 from reference import FORMATS, Product, assert_within, decode, random_operand
 from torch._dynamo.testing import CompileCounterWithBackend
-from torch.autograd import forward_ad
 
 import mxmm
 from mxmm import QTensor
 from mxmm._formats import DENSE_IDS
-from mxmm._linear import operands
+from mxmm._linear import operand
 
 
 @pytest.fixture(autouse=True)
@@ -84,7 +83,7 @@ def test_export_takes_a_qtensor_and_saves(tmp_path):
 def test_opcheck(x_format, x_shape, w_format, device):
     x = random_operand(x_format, x_shape, device, "tensor")
     w, bias = random_operand(w_format, (130, 256), device, "row"), torch.randn(130, device=device)
-    args = (*operands(x, w), bias, DENSE_IDS[torch.bfloat16], None)
+    args = (*operand(x, "x"), *operand(w, "w"), bias, False, False, DENSE_IDS[torch.bfloat16], None)
     results = torch.library.opcheck(torch.ops.mxmm._linear.default, args)
     assert set(results.values()) == {"SUCCESS"}
 
@@ -98,37 +97,6 @@ def test_meta_tensors_give_shapes_and_catch_a_wrong_k():
 
 
 @pytest.mark.parametrize("compile", [False, True], ids=["eager", "compiled"])
-@pytest.mark.parametrize("learner", ["x", "dense w", "bias", "scales", "global scale", "x's scale"])
-def test_forward_works_and_backward_raises(learner, compile, device):
-    x = random_operand("fp8" if learner == "x's scale" else "bf16", (3, 128), device, "tensor")
-    w = random_operand("bf16" if learner == "dense w" else "fp8_block", (24, 128), device, "row")
-    bias = torch.randn(24, device=device)
-    {
-        "x": lambda: x,
-        "dense w": lambda: w,
-        "bias": lambda: bias,
-        "scales": lambda: w.scales,
-        "global scale": lambda: w.global_scale,
-        "x's scale": lambda: x.global_scale,
-    }[learner]().requires_grad_()
-    function = traced(mxmm.linear) if compile else mxmm.linear
-    y = function(x, w, bias)
-    Product(x, w, bias).check(y)
-    with pytest.raises(RuntimeError, match=r"mxmm\.linear has no backward"):
-        y.relu_().sum().backward()
-    with torch.no_grad():
-        assert not function(x, w, bias).requires_grad
-
-
-def test_backward_raises_under_the_default_compiler(device):
-    x, w = random_operand("bf16", (3, 64), device), random_operand("nvfp4", (24, 64), device)
-    y = torch.compile(mxmm.linear, fullgraph=True, dynamic=True)(x.requires_grad_(), w)
-    Product(x, w).check(y)
-    with pytest.raises(RuntimeError, match=r"mxmm\.linear has no backward"):
-        y.backward(torch.ones_like(y))
-
-
-@pytest.mark.parametrize("compile", [False, True], ids=["eager", "compiled"])
 def test_dequantize_raises_in_backward(compile, device):
     w = random_operand("nvfp4", (24, 64), device, "tensor")
     w.global_scale.requires_grad_()
@@ -136,16 +104,3 @@ def test_dequantize_raises_in_backward(compile, device):
     assert_within(dense, decode(w))
     with pytest.raises(RuntimeError, match="dequantize has no backward"):
         dense.sum().backward()
-
-
-def test_layers_after_a_frozen_linear_still_learn(device):
-    x, w = random_operand("fp32", (3, 64), device), random_operand("nvfp4", (24, 64), device)
-    gain = torch.ones(3, 24, device=device, requires_grad=True)
-    (mxmm.linear(x, w) * gain).sum().backward()
-    Product(x, w).check(gain.grad)
-
-
-def test_forward_mode_gradient_raises():
-    x, w = random_operand("fp32", (3, 64)), random_operand("nvfp4", (24, 64))
-    with forward_ad.dual_level(), pytest.raises(RuntimeError, match="jvp"):
-        mxmm.linear(forward_ad.make_dual(x, x.clone()), w)

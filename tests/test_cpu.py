@@ -137,7 +137,7 @@ def test_batches(rows):
     w = exact_operand("nvfp4", (3, 50, 64), global_scale="matrix")
     ids = {format.name: index for index, format in enumerate(_C.formats)}
     left, right = (x, None, None, ids["bf16"]), (w.codes, w.scales, w.global_scale, ids["nvfp4"])
-    actual = torch.ops.mxmm._linear(*left, *right, None, ids["fp32"], None)
+    actual = torch.ops.mxmm._linear(*left, *right, None, False, False, ids["fp32"], None)
     Product(x, w, exact=True).check(actual)
 
 

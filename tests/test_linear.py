@@ -4,13 +4,11 @@ import itertools
 
 import pytest
 import torch
-from harness import check_linear, check_results, run_plans
+from harness import check_linear, run_plans
 from reference import DTYPES, FORMATS, Product, exact_operand, fit_k, random_operand
 
 import mxmm
-from mxmm._explain import every_plan
-from mxmm._formats import DENSE_IDS
-from mxmm._linear import linear_with_plan, operands
+from mxmm._linear import linear_with_plan
 
 FP8 = ["fp8", "fp8_e5m2"]
 # Formats of (x, w). Those with kernels of their own get the longest sweeps.
@@ -156,11 +154,7 @@ def test_op_multiplies_batches(pair, device):
         x = random_operand(pair[0], (3, m, 512), device, scale)
         w = random_operand(pair[1], (3, 136, 512), device, scale)
         bias = random_operand("fp32", (136,), device)
-        _, _, _, x_id, _, _, _, w_id = operands(x[0], w[0])
-        left = (x, None, None) if pair[0] in DTYPES else (x.codes, x.scales, x.global_scale)
-        args = (*left, x_id, w.codes, w.scales, w.global_scale, w_id, bias, DENSE_IDS[bias.dtype])
-        results = {f"plan {p}": torch.ops.mxmm._linear(*args, p) for p in every_plan(x[0], w[0])}
-        check_results(results, Product(x, w, bias), f"M = {m}, {scale} scales")
+        check_linear(x, w, bias, note=f"{scale} scales")
 
 
 @pytest.mark.parametrize("pair", PAIRS, ids="-".join)

@@ -47,19 +47,33 @@ int piece_size(int64_t extent, int64_t pieces, int64_t multiple) {
   return static_cast<int>(ceil_div(ceil_div(extent, pieces), multiple) * multiple);
 }
 
+// A method, the most rows and columns of its tiles, and what each is a multiple of.
+struct Limits {
+  Method method;
+  int rows;
+  int row_multiple;
+  int columns;
+  int column_multiple;
+};
+
+Limits limits_of(const LinearParams& params) {
+  if (params.transposed) {
+    return {Method::kAcross, kAcrossRows, kRowMultiple, kAcrossColumns, kAcrossMultiple};
+  }
+  if (params.out.rows <= kMaxRowsForDot) return {Method::kDot, kDotRows, kDotRows, kDotColumns, 1};
+  return {Method::kPanel, kPanelRows, kRowMultiple, kPanelColumns, kColumnMultiple};
+}
+
 class Tiling {
  public:
-  Tiling(const Matrix& out, int workers)
-      : out_(out), method_(out.rows <= kMaxRowsForDot ? Method::kDot : Method::kPanel) {
-    const bool dot = method_ == Method::kDot;
-    rows_ = dot ? kDotRows
-                : piece_size(out.rows, ceil_div<int64_t>(out.rows, kPanelRows), kRowMultiple);
+  Tiling(const Matrix& out, const Limits& limits, int workers) : out_(out), method_(limits.method) {
+    rows_ = piece_size(out.rows, ceil_div<int64_t>(out.rows, limits.rows), limits.row_multiple);
     row_tiles_ = ceil_div<int64_t>(out.rows, rows_);
     // Every tile decodes its rows of x anew, so tiles are as wide as an even load allows.
-    const auto fewest = ceil_div<int64_t>(out.columns, dot ? kDotColumns : kPanelColumns);
+    const auto fewest = ceil_div<int64_t>(out.columns, limits.columns);
     const auto per_round = ceil_div<int64_t>(workers, out.batches * row_tiles_);
     columns_ =
-        piece_size(out.columns, ceil_div(fewest, per_round) * per_round, dot ? 1 : kColumnMultiple);
+        piece_size(out.columns, ceil_div(fewest, per_round) * per_round, limits.column_multiple);
     column_tiles_ = ceil_div<int64_t>(out.columns, columns_);
   }
 
@@ -97,7 +111,7 @@ void linear(const LinearParams& params, const Threads& threads) {
   const double products = static_cast<double>(outputs) * static_cast<double>(params.x.columns + 1);
   const auto workers =
       static_cast<int>(std::clamp<double>(products / kProductsPerThread, 1, threads.count));
-  const Tiling tiling(out, workers);
+  const Tiling tiling(out, limits_of(params), workers);
   TileKernel* const kernel = chosen().kernel;
 
   // Threads take tiles as they become free, so a slow or busy core holds nobody up.

@@ -2,10 +2,12 @@
 #include <torch/csrc/stable/library.h>
 #include <torch/csrc/stable/ops.h>
 
+#include <tuple>
 #include <utility>
 #include <vector>
 
 #include "cpu/linear.h"
+#include "cpu/quantize.h"
 #include "ops/context.h"
 #include "ops/gpu_linear.h"
 #include "ops/operand.h"
@@ -13,9 +15,11 @@
 namespace mxmm::ops {
 namespace {
 
+using torch::stable::new_empty;
+
 // Checks that x [..., K] meets w [N, K], or x [B, M, K] meets w [B, N, K]. In the first case the
-// leading dimensions of x become its rows, in `x.codes` too.
-LinearParams checked_operands(Operand& x, const Operand& w) {
+// leading dimensions of x become its rows, in `x.codes` too. A transposed w is stored as [K, N].
+LinearParams checked_operands(Operand& x, const Operand& w, bool transposed, bool fp8_activations) {
   const int64_t x_rank = x.codes.dim();
   const int64_t w_rank = w.codes.dim();
   STD_TORCH_CHECK(w_rank == 2 || (w_rank == 3 && x_rank == 3 && x.codes.size(0) == w.codes.size(0)),
@@ -32,8 +36,14 @@ LinearParams checked_operands(Operand& x, const Operand& w) {
   LinearParams params;
   params.x = checked_matrix(x);
   params.w = checked_matrix(w);
-  STD_TORCH_CHECK(params.x.columns == params.w.columns, "x has K = ", params.x.columns,
-                  " but w has K = ", params.w.columns, "; their last dimensions must match");
+  params.transposed = transposed;
+  const int64_t w_k = transposed ? params.w.rows : params.w.columns;
+  STD_TORCH_CHECK(params.k() == w_k, "x has K = ", params.k(), " but w has K = ", w_k,
+                  "; the dimensions that are summed over must match");
+  STD_TORCH_CHECK(!fp8_activations || info(x.format).dense(), "x is ", info(x.format).name,
+                  "; fp8_activations quantises a dense x");
+  STD_TORCH_CHECK(!fp8_activations || !transposed,
+                  "fp8_activations and transposed are both set; quantise x first");
   STD_TORCH_CHECK(x.format == w.format || !info(x.format).dense() || !info(w.format).dense(),
                   "x is ", info(x.format).name, " but w is ", info(w.format).name,
                   "; two dense operands must share a dtype");
@@ -42,53 +52,71 @@ LinearParams checked_operands(Operand& x, const Operand& w) {
 
 Matrix checked_bias(const Tensor& bias, const Tensor& w, int64_t n) {
   STD_TORCH_CHECK(bias.dim() == 1 && bias.size(0) == n, "bias has shape ", to_text(bias.sizes()),
-                  "; it must be [", n, "], one value for each row of w");
+                  "; it must be [", n, "], one value for each column of the output");
   check_same_device(bias, "bias", w, "w");
   return dense_matrix(bias, "bias");
 }
 
+void run_on_cpu(LinearParams& params, const Tensor& x_values, bool fp8_activations) {
+  const cpu::Threads threads = cpu_threads();
+  if (!fp8_activations) return cpu::linear(params, threads);
+  const Matrix x = params.x;
+  const Tensor codes = new_empty(x_values, {x.batches, x.rows, x.columns}, ScalarType::Byte);
+  const Tensor scales = new_empty(x_values, {x.batches, x.rows, 1}, ScalarType::Float);
+  params.x = checked_matrix({"x", Format::kFp8, codes, {}, scales});
+  cpu::global_scale(x, global_range(Format::kFp8), true,
+                    static_cast<float*>(scales.mutable_data_ptr()), threads);
+  cpu::quantize(x, params.x, Recipe::kAmax, threads);
+  cpu::linear(params, threads);
+}
+
 Tensor linear(Tensor x_codes, OptionalTensor x_scales, OptionalTensor x_global_scale,
               int64_t x_format, Tensor w_codes, OptionalTensor w_scales,
-              OptionalTensor w_global_scale, int64_t w_format, OptionalTensor bias,
-              int64_t out_format_id, const std::optional<Integers>& plan) {
+              OptionalTensor w_global_scale, int64_t w_format, OptionalTensor bias, bool transposed,
+              bool fp8_activations, int64_t out_format_id, const std::optional<Integers>& plan) {
   Integers shape = x_codes.sizes().vec();
   Operand x{"x", checked_format(x_format), std::move(x_codes), std::move(x_scales),
             std::move(x_global_scale)};
   const Operand w{"w", checked_format(w_format), std::move(w_codes), std::move(w_scales),
                   std::move(w_global_scale)};
-  LinearParams params = checked_operands(x, w);
-  if (bias) params.bias = checked_bias(*bias, w.codes, params.w.rows);
+  LinearParams params = checked_operands(x, w, transposed, fp8_activations);
+  if (bias) params.bias = checked_bias(*bias, w.codes, params.n());
   const Format out_format = checked_format(out_format_id);
   STD_TORCH_CHECK(info(out_format).dense(), "the output format is ", info(out_format).name,
                   "; it must be bf16, fp16 or fp32");
 
-  shape.back() = params.w.rows;
-  Tensor out = torch::stable::new_empty(x.codes, shape, dense_dtype(out_format));
+  shape.back() = params.n();
+  Tensor out = new_empty(x.codes, shape, dense_dtype(out_format));
   if (out.numel() == 0) return out;
-  params.out = fresh_matrix(out, out_format, params.w.batches, params.x.rows, params.w.rows);
+  params.out = fresh_matrix(out, out_format, params.w.batches, params.x.rows, params.n());
   if (out.is_cuda()) {
-    run_on_gpu(params, x.codes, false, plan);
+    run_on_gpu(params, x.codes, fp8_activations, plan);
   } else {
     STD_TORCH_CHECK(!plan, "plan names a GPU kernel, but the operands are on the CPU");
-    cpu::linear(params, cpu_threads());
+    run_on_cpu(params, x.codes, fp8_activations);
   }
   return out;
 }
 
-// What the planner would be told about these operands: the fields of Problem, then of Device.
-Integers planner_input(Tensor x_codes, OptionalTensor x_scales, OptionalTensor x_global_scale,
-                       int64_t x_format, Tensor w_codes, OptionalTensor w_scales,
-                       OptionalTensor w_global_scale, int64_t w_format, OptionalTensor bias) {
+// What the planner would be told about these operands: the fields of Problem, and of Device.
+std::tuple<Integers, Integers> planner_input(Tensor x_codes, OptionalTensor x_scales,
+                                             OptionalTensor x_global_scale, int64_t x_format,
+                                             Tensor w_codes, OptionalTensor w_scales,
+                                             OptionalTensor w_global_scale, int64_t w_format,
+                                             OptionalTensor bias, bool transposed,
+                                             bool fp8_activations) {
   Operand x{"x", checked_format(x_format), std::move(x_codes), std::move(x_scales),
             std::move(x_global_scale)};
   const Operand w{"w", checked_format(w_format), std::move(w_codes), std::move(w_scales),
                   std::move(w_global_scale)};
-  const Problem p = problem_of(checked_operands(x, w), false);
+  const Problem p =
+      problem_of(checked_operands(x, w, transposed, fp8_activations), fp8_activations);
   if (bias) checked_bias(*bias, w.codes, p.n);
   const Device d = w.codes.is_cuda() ? *CudaScope(w.codes).queue().device : Device{};
-  return {x_format, w_format, p.batches,           p.m,
-          p.n,      p.k,      p.w_aligned ? 1 : 0, p.scales_aligned ? 1 : 0,
-          d.arch,   d.sms,    d.shared_bytes,      d.shared_bytes_per_sm};
+  const auto id = [](auto value) { return static_cast<int64_t>(value); };
+  return {{id(p.x_format), id(p.w_format), p.batches, p.m, p.n, p.k, id(p.w_aligned),
+           id(p.scales_aligned), id(p.transposed), id(p.w_row_scales), id(p.quantizes_x)},
+          {d.arch, d.sms, d.shared_bytes, d.shared_bytes_per_sm}};
 }
 
 void register_kernels(torch::stable::detail::StableLibrary& library) {
@@ -98,13 +126,14 @@ void register_kernels(torch::stable::detail::StableLibrary& library) {
 
 }  // namespace
 
-#define MXMM_OPERANDS                                                            \
-  "Tensor x, Tensor? x_scales, Tensor? x_global_scale, int x_format, Tensor w, " \
-  "Tensor? w_scales, Tensor? w_global_scale, int w_format, Tensor? bias"
+#define MXMM_OPERANDS                                                                       \
+  "Tensor x, Tensor? x_scales, Tensor? x_global_scale, int x_format, Tensor w, "            \
+  "Tensor? w_scales, Tensor? w_global_scale, int w_format, Tensor? bias, bool transposed, " \
+  "bool fp8_activations"
 
 STABLE_TORCH_LIBRARY_FRAGMENT(mxmm, library) {
   library.def("_linear(" MXMM_OPERANDS ", int out_format, int[]? plan) -> Tensor");
-  library.def("_planner_input(" MXMM_OPERANDS ") -> int[]");
+  library.def("_planner_input(" MXMM_OPERANDS ") -> (int[], int[])");
 }
 
 STABLE_TORCH_LIBRARY_IMPL(mxmm, CPU, library) { register_kernels(library); }

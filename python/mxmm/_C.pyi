@@ -21,6 +21,9 @@ class Problem:
         k: int,
         w_aligned: bool = True,
         scales_aligned: bool = True,
+        transposed: bool = False,
+        w_row_scales: bool = False,
+        quantizes_x: bool = False,
     ) -> None: ...
 
 class Device:

@@ -1,9 +1,9 @@
-"""Runs an op that has no gradient so that forward works and backward raises.
+"""Gradients that the ops don't have: forward works, and backward raises.
 
 Left to itself, autograd would only warn and leave the gradient as None.
 """
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import torch
@@ -13,16 +13,20 @@ from torch.autograd import forward_ad
 
 # torch.compile traces backward along with forward, so the error has to wait inside an op.
 @torch.library.custom_op("mxmm::_refuse_gradient", mutates_args=())
-def _refuse_gradient(grad: Tensor, dtype: torch.dtype, name: str) -> Tensor:
-    raise RuntimeError(
-        f"{name} has no backward, but one of its inputs requires a gradient; detach that input, "
-        "or differentiate through torch's own ops on QTensor.dequantize()"
-    )
+def _refuse_gradient(grad: Tensor, dtype: torch.dtype, reason: str) -> Tensor:
+    raise RuntimeError(reason)
 
 
 @_refuse_gradient.register_fake
-def _(grad: Tensor, dtype: torch.dtype, name: str) -> Tensor:
+def _(grad: Tensor, dtype: torch.dtype, reason: str) -> Tensor:
     return grad.new_empty((), dtype=dtype)
+
+
+def refused_gradient(grad: Tensor, shape: Sequence[int], dtype: torch.dtype, reason: str) -> Tensor:
+    """What a backward returns for an input without a gradient. Computing it raises `reason`."""
+    # The op takes no sizes, since Inductor cannot always pass it symbolic ones.
+    stand_in: Tensor = _refuse_gradient(grad, dtype, reason)
+    return stand_in.expand(shape)
 
 
 class _ForwardOnly(torch.autograd.Function):
@@ -37,11 +41,11 @@ class _ForwardOnly(torch.autograd.Function):
 
     @staticmethod
     def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
-        # The op takes no sizes, since Inductor cannot always pass it symbolic ones.
-        grads = [
-            like and _refuse_gradient(grad, like[1], ctx.op_name).expand(like[0])
-            for like in ctx.inputs
-        ]
+        reason = (
+            f"{ctx.op_name} has no backward, but one of its inputs requires a gradient; detach "
+            "that input"
+        )
+        grads = [like and refused_gradient(grad, like[0], like[1], reason) for like in ctx.inputs]
         return (None, None, *grads)
 
 

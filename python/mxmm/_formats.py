@@ -69,12 +69,12 @@ PACKED_IDS = {name: format.id for name, format in PACKED.items()}
 DENSE_IDS = {format.code_dtype: format.id for format in FORMATS if format.dense}
 
 
-def packed_format(name: str) -> Format:
-    """The packed format that a user named."""
+def packed_format(name: str, argument: str = "format") -> Format:
+    """The packed format that a user named in `argument`."""
     if not isinstance(name, str):
-        raise TypeError(f"format is {name!r}; it must be one of the strings {list(PACKED)}")
+        raise TypeError(f"{argument} is {name!r}; it must be one of the strings {list(PACKED)}")
     if name not in PACKED:
-        raise ValueError(f"format is {name!r}; it must be one of {list(PACKED)}")
+        raise ValueError(f"{argument} is {name!r}; it must be one of {list(PACKED)}")
     return PACKED[name]
 
 

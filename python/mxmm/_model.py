@@ -25,6 +25,7 @@ def quantize_model(
     skip: str | Iterable[str] = (),
     recipe: str | None = None,
     global_scale: Literal["tensor", "row"] = "tensor",
+    activations: str | None = None,
     progress: bool = True,
 ) -> Model:
     """Swaps each `torch.nn.Linear` and transformers `Conv1D` for an `mxmm.nn.Linear`, in place.
@@ -39,9 +40,14 @@ def quantize_model(
             name, and may hold shell wildcards: "lm_head", "layers.0", "mlp.*_proj".
         recipe: As in `mxmm.quantize`.
         global_scale: "tensor" or "row", as in `mxmm.quantize`.
+        activations: As in `mxmm.linear`.
         progress: Whether to show a progress bar.
     """
     traits = packed_format(format)
+    formats = (
+        [traits] if activations is None else [traits, packed_format(activations, "activations")]
+    )
+    strictest = max(formats, key=lambda each: each.k_multiple)
     if not isinstance(model, Module) or linear_base(model):
         raise TypeError(
             f"model is a {type(model).__name__}; it must be a torch.nn.Module that contains the "
@@ -51,7 +57,7 @@ def quantize_model(
         raise TypeError(
             f"global_scale is a {type(global_scale).__name__}; it must be 'tensor' or 'row'"
         )
-    groups, refused = _survey(model, traits, _skipped(model, skip))
+    groups, refused = _survey(model, strictest, _skipped(model, skip))
     # A trial run finds a bad option, or a device that this build cannot serve.
     devices = {dense_weight(model.get_submodule(names[0])).device for names in groups}
     for device in devices | {torch.device("cpu")}:
@@ -66,7 +72,9 @@ def quantize_model(
         dense = dense_weight(layers[names[0]])
         weight = quantize(dense, format, recipe=recipe, global_scale=global_scale)
         packed = {
-            layer: Linear(weight, layer._parameters["bias"]).train(layer.training)
+            layer: Linear(weight, layer._parameters["bias"], activations=activations).train(
+                layer.training
+            )
             for layer in layers.values()
         }
         for name, layer in layers.items():

@@ -8,7 +8,7 @@ from typing import Any, Literal
 import torch
 from torch import Tensor
 
-from mxmm._formats import PACKED_IDS
+from mxmm._formats import PACKED_IDS, packed_format
 from mxmm._layers import dense_weight
 from mxmm._linear import multiply
 from mxmm._qtensor import PARTS, QTensor
@@ -32,6 +32,7 @@ class Linear(torch.nn.Module):
     Args:
         weight: `[out_features, in_features]`. Its tensors are held, not copied.
         bias: `[out_features]`. A plain tensor becomes a parameter that needs no gradient.
+        activations: As in `mxmm.linear`. It is a setting, and no part of the state dict.
     """
 
     format: str
@@ -41,10 +42,21 @@ class Linear(torch.nn.Module):
     weight_scales: Tensor | None
     weight_global_scale: Tensor | None
     bias: torch.nn.Parameter | None
+    activations: str | None = None  # also for pickled modules that lack the attribute
 
-    def __init__(self, weight: QTensor, bias: Tensor | None = None) -> None:
+    def __init__(
+        self, weight: QTensor, bias: Tensor | None = None, *, activations: str | None = None
+    ) -> None:
         super().__init__()
         self._hold(weight)
+        if activations is not None:
+            multiple = packed_format(activations, "activations").k_multiple
+            if self.in_features % multiple:
+                raise ValueError(
+                    f"weight has K = {self.in_features}; activations={activations!r} needs a "
+                    f"multiple of {multiple}"
+                )
+        self.activations = activations
         if bias is not None:
             _check_bias(bias, self.out_features)
             if not isinstance(bias, torch.nn.Parameter):
@@ -59,10 +71,12 @@ class Linear(torch.nn.Module):
         *,
         recipe: str | None = None,
         global_scale: Literal["tensor", "row"] | Tensor = "tensor",
+        activations: str | None = None,
     ) -> Linear:
         """A quantised copy of a `torch.nn.Linear`, or of transformers' `Conv1D`.
 
-        `format`, `recipe` and `global_scale` mean what they do in `mxmm.quantize`.
+        `format`, `recipe` and `global_scale` mean what they do in `mxmm.quantize`, and
+        `activations` what it does in `mxmm.linear`.
         """
         if isinstance(global_scale, Tensor):  # loading writes to it, so layers must not share one
             global_scale = global_scale.detach().clone()
@@ -70,7 +84,7 @@ class Linear(torch.nn.Module):
         bias = None
         if isinstance(linear.bias, Tensor):
             bias = torch.nn.Parameter(linear.bias.detach().clone(), linear.bias.requires_grad)
-        return cls(weight, bias).train(linear.training)
+        return cls(weight, bias, activations=activations).train(linear.training)
 
     @property
     def weight(self) -> QTensor:
@@ -78,7 +92,7 @@ class Linear(torch.nn.Module):
         return QTensor(self.format, self.weight_codes, self.weight_scales, self.weight_global_scale)
 
     def forward(self, input: Tensor | QTensor) -> Tensor:
-        """`mxmm.linear(input, self.weight, self.bias)`."""
+        """`mxmm.linear(input, self.weight, self.bias, activations=self.activations)`."""
         # Building a QTensor, or going through Module.__getattr__, would cost as much as the launch.
         buffers: dict[str, Any] = self._buffers
         weight = (
@@ -89,14 +103,14 @@ class Linear(torch.nn.Module):
         )
         parameters = self._parameters  # lacks the bias once DataParallel or pruning takes it
         bias = parameters["bias"] if "bias" in parameters else self.bias  # noqa: SIM401
-        return multiply(input, weight, bias, None, None)
+        return multiply(input, weight, False, bias, None, self.activations)
 
     def extra_repr(self) -> str:
         """The sizes and format, for `print(model)`."""
         return (
             f"in_features={self.in_features}, out_features={self.out_features}, "
             f"bias={self.bias is not None}, format={self.format}"
-        )
+        ) + (f", activations={self.activations}" if self.activations else "")
 
     def _hold(self, weight: QTensor) -> None:
         if not isinstance(weight, QTensor):

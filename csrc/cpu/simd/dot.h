@@ -54,7 +54,6 @@ class DotKernel {
  private:
   using Floats = typename Simd::Floats;
   using Element = typename F::Element;
-  using Scale = typename F::Scale;
   static constexpr int kLanes = Simd::kLanes;
   static constexpr int kVectorBytes = sizeof(Floats);
   static constexpr int kStep = kLanes * kParts<Element>;  // codes in a vector
@@ -69,32 +68,12 @@ class DotKernel {
     return found;
   }
 
-  static MXMM_INLINE void decode_scales(const Matrix& w, int64_t batch, int64_t row, int64_t k,
-                                        int depth, float* scales) {
-    const View& view = w.scales;
-    const uint8_t* source = view.row(batch, row / F::kBlockRows);
-    const int64_t first = k / F::kBlock;
-    const int count = ceil_div(depth, F::kBlock);
-    if constexpr (Scale::kBits == 8) {
-      const uint8_t* ahead = view.row(batch, std::min(row + kRowsAhead, w.rows - 1)) + first;
-      for (int i = 0; i < count + 63; i += 64) __builtin_prefetch(ahead + i);
-      uint8_t buffer[kMaxScales];
-      const uint8_t* bytes =
-          contiguous<Simd, Scale>(source, view.column_stride, first, count, kLanes, buffer);
-      for (int i = 0; i < count; i += kLanes) {
-        store_floats<Simd>(scales + i, unpack_scales<Simd, Scale>(Simd::widen(bytes + i)));
-      }
-    } else {
-      for (int i = 0; i < count; ++i) {
-        scales[i] = load<Scale>(source, view.column_stride, first + i);
-      }
-    }
-  }
-
   static MXMM_INLINE void add_row(const Matrix& w, int64_t batch, int64_t row, int64_t k, int depth,
                                   const float* x, float* sums, int stride) {
     alignas(64) float scales[F::kHasScales ? kMaxScales + kLanes : 1];
-    if constexpr (F::kHasScales) decode_scales(w, batch, row, k, depth, scales);
+    if constexpr (F::kHasScales) {
+      decode_scales<Simd, F, kChunk, kRowsAhead>(w, batch, row, k, depth, scales);
+    }
     alignas(64) uint8_t buffer[kChunk * Element::kBits / 8];
     const uint8_t* codes = contiguous<Simd, Element>(w.codes.row(batch, row), w.codes.column_stride,
                                                      k, depth, kVectorBytes, buffer);
@@ -111,9 +90,7 @@ class DotKernel {
       for (int m = 0; m < Rows; ++m) {
         const Floats sum = products(parts, x + m * kChunk + step * kStep);
         if constexpr (F::kHasScales) {
-          constexpr int kLanesPerBlock = F::kBlock / kParts<Element>;
-          const float* scale = scales + step * kStep / F::kBlock;
-          totals[m] = Simd::fma(sum, Simd::template repeat<kLanesPerBlock>(scale), totals[m]);
+          totals[m] = Simd::fma(sum, step_scales<Simd, F>(scales, step), totals[m]);
         } else {
           totals[m] += sum;
         }

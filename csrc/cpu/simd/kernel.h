@@ -1,6 +1,7 @@
-// One tile from start to end: fp32 sums by either method, then global scales, bias and rounding.
+// One tile from start to end: fp32 sums by any method, then global scales, bias and rounding.
 #pragma once
 
+#include "cpu/simd/across.h"
 #include "cpu/simd/dot.h"
 #include "cpu/simd/panel.h"
 
@@ -11,8 +12,11 @@ void write_tile(const LinearParams& params, const Tile& tile, const float* sums,
   const int columns = tile.columns;
   float w_scales[kDotColumns];
   float bias[kDotColumns];
-  static_assert(kPanelColumns <= kDotColumns);
-  for (int n = 0; n < columns; ++n) w_scales[n] = params.w.global(tile.batch, tile.column + n);
+  static_assert(std::max(kPanelColumns, kAcrossColumns) <= kDotColumns);
+  const bool in_the_sums = params.transposed && has_row_scales(params.w);
+  for (int n = 0; n < columns; ++n) {
+    w_scales[n] = in_the_sums ? 1.0F : params.w.global(tile.batch, tile.column + n);
+  }
   if (params.bias.codes.data) {
     visit(params.bias.format, [&](auto format) {
       decode_row<Simd, decltype(format)>(params.bias, 0, 0, tile.column, columns, bias);
@@ -33,7 +37,10 @@ void write_tile(const LinearParams& params, const Tile& tile, const float* sums,
 
 template <typename Simd>
 void compute_tile(const LinearParams& params, const Tile& tile, Workspace& workspace) {
-  const int stride = ceil_div(tile.columns, kColumnMultiple) * kColumnMultiple;
+  const bool across = tile.method == Method::kAcross;
+  const int width =
+      across ? ceil_div(tile.columns, kAcrossMultiple) * kAcrossMultiple : tile.columns;
+  const int stride = ceil_div(width, kColumnMultiple) * kColumnMultiple;
   const int sum_count = ceil_div(tile.rows, Simd::kMicroRows) * Simd::kMicroRows * stride;
   bool summed = false;
   if (tile.method == Method::kDot) {
@@ -44,7 +51,13 @@ void compute_tile(const LinearParams& params, const Tile& tile, Workspace& works
   }
   if (!summed) {
     std::fill_n(workspace.sums, sum_count, 0.0F);
-    panel_sums<Simd>(params, tile, workspace, stride);
+    if (across) {
+      visit(params.w.format, [&](auto format) {
+        AcrossKernel<Simd, decltype(format)>::run(params, tile, workspace, stride);
+      });
+    } else {
+      panel_sums<Simd>(params, tile, workspace, stride);
+    }
   }
   visit(params.out.format, [&](auto format) {
     using F = decltype(format);

@@ -72,17 +72,18 @@ void decode_panels(const Matrix& matrix, int64_t batch, int64_t row, int rows, i
   });
 }
 
-// Adds the product of kMicroRows lanes of a panel of x and kMicroPanels panels of w.
-template <typename Simd>
+// Adds the product of kMicroRows lanes of a panel of x and kMicroPanels panels of w. In w, StepK
+// floats lie from one k to the next and StepPanel from one panel to the next.
+template <typename Simd, int StepK, int StepPanel>
 void multiply_panels(const float* x, const float* w, int depth, float* sums, int stride) {
   using Floats = typename Simd::Floats;
   constexpr int kLanes = Simd::kLanes;
   Floats totals[Simd::kMicroRows][kMicroPanels] = {};
 #pragma GCC unroll 2
-  for (int k = 0; k < depth; ++k, x += kLanes, w += kLanes) {
+  for (int k = 0; k < depth; ++k, x += kLanes, w += StepK) {
     Floats weights[kMicroPanels];
     for (int n = 0; n < kMicroPanels; ++n) {
-      weights[n] = load_floats<Simd>(w + n * kLanes * kPanelDepth);
+      weights[n] = load_floats<Simd>(w + n * StepPanel);
     }
     for (int m = 0; m < Simd::kMicroRows; ++m) {
       const Floats value = Simd::template repeat<kLanes>(x + m);
@@ -100,6 +101,16 @@ void multiply_panels(const float* x, const float* w, int depth, float* sums, int
   }
 }
 
+// The same for `rows` rows of the panels of x.
+template <typename Simd, int StepK, int StepPanel>
+void multiply_rows(const float* x, int rows, const float* w, int depth, float* sums, int stride) {
+  constexpr int kLanes = Simd::kLanes;
+  for (int m = 0; m < rows; m += Simd::kMicroRows) {
+    multiply_panels<Simd, StepK, StepPanel>(x + m / kLanes * kLanes * kPanelDepth + m % kLanes, w,
+                                            depth, sums + m * stride, stride);
+  }
+}
+
 // Adds to workspace.sums, whose rows are `stride` apart, in whole register tiles.
 template <typename Simd>
 void panel_sums(const LinearParams& params, const Tile& tile, Workspace& workspace, int stride) {
@@ -112,10 +123,8 @@ void panel_sums(const LinearParams& params, const Tile& tile, Workspace& workspa
     for (int n = 0; n < tile.columns; n += kMicroColumns) {
       decode_panels<Simd>(params.w, tile.batch, tile.column + n, kMicroColumns, k, depth,
                           workspace.w);
-      for (int m = 0; m < tile.rows; m += Simd::kMicroRows) {
-        const float* x = workspace.x + m / kLanes * kLanes * kPanelDepth + m % kLanes;
-        multiply_panels<Simd>(x, workspace.w, depth, workspace.sums + m * stride + n, stride);
-      }
+      multiply_rows<Simd, kLanes, kLanes * kPanelDepth>(workspace.x, tile.rows, workspace.w, depth,
+                                                        workspace.sums + n, stride);
     }
   }
 }

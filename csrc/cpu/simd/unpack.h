@@ -133,4 +133,36 @@ MXMM_INLINE const uint8_t* contiguous(const uint8_t* row, int64_t column_stride,
   return buffer;
 }
 
+// The block scales of columns [column, column + columns) of a row, at most MaxColumns. `scales` has
+// room for a vector more than those.
+template <typename Simd, typename F, int MaxColumns, int RowsAhead>
+MXMM_INLINE void decode_scales(const Matrix& w, int64_t batch, int64_t row, int64_t column,
+                               int columns, float* scales) {
+  using Scale = typename F::Scale;
+  constexpr int kLanes = Simd::kLanes;
+  const View& view = w.scales;
+  const uint8_t* source = view.row(batch, row / F::kBlockRows);
+  const int64_t first = column / F::kBlock;
+  const int count = ceil_div(columns, F::kBlock);
+  if constexpr (Scale::kBits == 8) {
+    const uint8_t* ahead = view.row(batch, std::min(row + RowsAhead, w.rows - 1)) + first;
+    for (int i = 0; i < count + 63; i += 64) __builtin_prefetch(ahead + i);
+    uint8_t buffer[ceil_div(MaxColumns / F::kBlock, kLanes) * kLanes];
+    const uint8_t* bytes =
+        contiguous<Simd, Scale>(source, view.column_stride, first, count, kLanes, buffer);
+    for (int i = 0; i < count; i += kLanes) {
+      store_floats<Simd>(scales + i, unpack_scales<Simd, Scale>(Simd::widen(bytes + i)));
+    }
+  } else {
+    for (int i = 0; i < count; ++i) scales[i] = load<Scale>(source, view.column_stride, first + i);
+  }
+}
+
+// Of those scales, the one for each lane of the row's vector of codes number `step`.
+template <typename Simd, typename F>
+MXMM_INLINE typename Simd::Floats step_scales(const float* scales, size_t step) {
+  constexpr int kLanesPerBlock = F::kBlock / kParts<typename F::Element>;
+  return Simd::template repeat<kLanesPerBlock>(scales + step * Simd::kLanes / kLanesPerBlock);
+}
+
 }  // namespace mxmm::cpu

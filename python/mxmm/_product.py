@@ -1,0 +1,165 @@
+"""The linear op on operands that are taken apart: its fake kernel and its gradients."""
+
+from collections.abc import Sequence
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from mxmm._autograd import needs_gradient, refused_gradient
+from mxmm._formats import DENSE_IDS, FORMATS, PACKED_IDS
+from mxmm._quantize import check_devices, quantize
+
+# What the op takes for each side: codes or dense values, scales, global scale and format id.
+Operand = tuple[Tensor, Tensor | None, Tensor | None, int]
+
+_op = torch.ops.mxmm._linear.default
+_FROZEN = (
+    "mxmm.linear and mxmm.matmul have no gradient for {}, which requires one; detach it, or "
+    "multiply by it outside the call"
+)
+_UNTRACKED = (
+    "backward needs {}, but it was made under torch.inference_mode(), where changes to it are not "
+    "tracked; make it under torch.no_grad(), or clone it"
+)
+
+
+def product(
+    x: Operand,
+    w: Operand,
+    bias: Tensor | None,
+    transposed: bool,
+    activations: str | None,
+    out_format: int,
+    plan: list[int] | None = None,
+) -> Tensor:
+    """`x @ w.T + bias`, or `x @ w + bias` if `transposed`. A packed x has w's rank or less."""
+    out: Tensor
+    if needs_gradient(x[0], x[1], x[2], w[0], w[1], w[2], bias):
+        out = _Product.apply(*x, *w, bias, transposed, activations, out_format, plan)
+    elif activations is None:
+        out = _op(*x, *w, bias, transposed, False, out_format, plan)
+    else:
+        x, fp8_activations = quantized_before_op(x, activations)
+        out = _op(*x, *w, bias, transposed, fp8_activations, out_format, plan)
+    return out
+
+
+def quantized_before_op(x: Operand, activations: str | None) -> tuple[Operand, bool]:
+    """The x to give the op, and whether the op is to quantise it."""
+    if activations is None or activations == "fp8":
+        return x, activations is not None
+    return _quantized(x[0], activations), False
+
+
+def _quantized(x: Tensor, format: str) -> Operand:
+    """Each row on its own. A block of fp8_block that holds one row is a block of fp8_group."""
+    packed = quantize(x, "fp8_group" if format == "fp8_block" else format, global_scale="row")
+    return packed.codes, packed.scales, packed.global_scale, PACKED_IDS[packed.format]
+
+
+def _dense(tensor: Tensor) -> Operand:
+    return tensor, None, None, DENSE_IDS[tensor.dtype]
+
+
+def _rows(tensor: Tensor) -> Tensor:
+    return tensor.flatten(0, -2) if tensor.ndim > 1 else tensor[None]
+
+
+def _gradient(grad: Tensor, other: Operand, transposed: bool, out_format: int) -> Tensor:
+    if FORMATS[other[3]].dense and other[0].dtype != grad.dtype:  # out_dtype was another
+        grad, other = grad.float(), _dense(other[0].float())
+    return product(_dense(grad), other, None, transposed, None, out_format)
+
+
+class _Product(torch.autograd.Function):
+    """Backward is `product` again, on the same bytes, so it can be differentiated in turn."""
+
+    @staticmethod
+    def forward(ctx: Any, *args: Any) -> Tensor:
+        x, w = args[:4], args[4:8]
+        bias, transposed, activations, out_format, plan = args[8:]
+        ctx.formats = x[3], w[3]
+        ctx.bias_dtype = None if bias is None else bias.dtype
+        ctx.transposed, ctx.activations, ctx.batched = transposed, activations, w[0].ndim > 2
+
+        ctx.refusals = []
+        for at, name in ((1, "scales"), (2, "global_scale"), (5, "scales"), (6, "global_scale")):
+            if args[at] is not None and ctx.needs_input_grad[at]:
+                reason = _FROZEN.format(f"a QTensor's {name}")
+                ctx.refusals.append((at, args[at].shape, args[at].dtype, reason))
+        # Each operand serves only the other's gradient.
+        saved: list[Tensor | None] = []
+        for kept, at, other, name in ((x, 4, w, "the input"), (w, 0, x, "the weight")):
+            needed = ctx.needs_input_grad[at]
+            if needed and _untracked(kept):  # saving it would raise, and forward is to work
+                ctx.refusals.append((at, other[0].shape, other[0].dtype, _UNTRACKED.format(name)))
+                needed = False
+            saved += kept[:3] if needed else (None, None, None)
+        ctx.save_for_backward(*saved)
+
+        x, fp8_activations = quantized_before_op(x, activations)
+        out: Tensor = _op(*x, *w, bias, transposed, fp8_activations, out_format, plan)
+        return out
+
+    @staticmethod
+    def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
+        saved, (x_format, w_format) = ctx.saved_tensors, ctx.formats
+        grads: list[Tensor | None] = [None] * 13
+        for at, shape, dtype, reason in ctx.refusals:
+            grads[at] = refused_gradient(grad, shape, dtype, reason)
+        if saved[3] is not None:
+            grads[0] = _gradient(grad, (*saved[3:], w_format), not ctx.transposed, x_format)
+        if saved[0] is not None:
+            grads[4] = _weight_gradient(ctx, grad, (*saved[:3], x_format), w_format)
+        if ctx.bias_dtype is not None and ctx.needs_input_grad[8]:
+            grads[8] = _rows(grad).sum(0, dtype=torch.float32).to(ctx.bias_dtype)
+        return tuple(grads)
+
+
+def _untracked(operand: Operand) -> bool:
+    if torch.compiler.is_compiling():
+        return False
+    return any(part is not None and part.is_inference() for part in operand[:3])
+
+
+def _weight_gradient(ctx: Any, grad: Tensor, x: Operand, w_format: int) -> Tensor:
+    if not ctx.batched:
+        grad, x = _rows(grad), (_rows(x[0]), None if x[1] is None else _rows(x[1]), x[2], x[3])
+    if ctx.activations is not None:
+        if torch.is_grad_enabled() and x[0].requires_grad:
+            raise RuntimeError(
+                "with activations=, the gradient of a dense w cannot be differentiated again; "
+                "pass create_graph=False, or detach x or w"
+            )
+        x = _quantized(x[0], ctx.activations)
+    gradient = _gradient(grad.mT, x, True, w_format)
+    return gradient.mT if ctx.transposed else gradient
+
+
+@torch.library.register_fake("mxmm::_linear")
+def _(
+    x: Tensor,
+    x_scales: Tensor | None,
+    x_global_scale: Tensor | None,
+    x_format: int,
+    w: Tensor,
+    w_scales: Tensor | None,
+    w_global_scale: Tensor | None,
+    w_format: int,
+    bias: Tensor | None,
+    transposed: bool,
+    fp8_activations: bool,
+    out_format: int,
+    plan: Sequence[int] | None,
+) -> Tensor:
+    check_devices(x, "x", w=w, w_scales=w_scales, w_global_scale=w_global_scale, bias=bias)
+    x_k = FORMATS[x_format].columns(x.shape[-1])
+    n, w_k = w.shape[-2], FORMATS[w_format].columns(w.shape[-1])
+    if transposed:
+        n, w_k = w_k, n
+    # Symbolic sizes are left to the real op. Equating them would make x's K a multiple of a size
+    # that backward may never see, on which Inductor's cache lookup fails.
+    if isinstance(x_k, int) and isinstance(w_k, int) and x_k != w_k:
+        raise RuntimeError(f"x has K = {x_k} but w has K = {w_k}")
+    return x.new_empty((*x.shape[:-1], n), dtype=FORMATS[out_format].code_dtype)
