@@ -1,155 +1,208 @@
-"""Times mxmm.linear on the GPU beside cuBLAS and a kernel that only reads the weight.
+"""Times mxmm on the GPU beside cuBLAS, Humming and a kernel that only reads the weight.
 
-A format such as nvfp4 means those weights with bf16 activations. `fp8xfp8` has FP8 on both sides,
-and its cuBLAS rival is torch._scaled_mm rather than F.linear in bf16.
+  nvfp4, fp8, ...      those weights with bf16 activations, against F.linear in bf16
+  mxfp4_a8, fp8_a8     activations="fp8", quantising included, against F.linear in bf16
+  fp8xfp8              FP8 on both sides, against torch._scaled_mm with the same scales:
+  fp8xfp8_row            one for each tensor, one for each row,
+  fp8xfp8_block          or fp8_group by fp8_block
+  nvfp4_backward, ...  matmul(dy, w), against dy @ w in bf16
+
+An answer that is wrong is not timed. If it is mxmm's, the exit status is 1.
 """
 
 import argparse
-import csv
+import bisect
+import importlib.util
 import itertools
 import statistics
+import time
 from collections.abc import Iterator
 from pathlib import Path
-from typing import Any
+from types import ModuleType
+from typing import TYPE_CHECKING
 
 import torch
-import torch.nn.functional as F
+from cases import CASES, DECODE_TOKENS, Operand, random_weights
+from check import RIVAL_TOLERANCE, Reference, tolerance
 from read_only import readers
-from timing import SHAPES, Call, compare, copies_needed
+from table import Row, record
+from timing import SHAPES, Call, compare, shape
 from torch import Tensor
 
-import mxmm
-from mxmm import _C, QTensor
+from mxmm import _C
 from mxmm._explain import planner_input
 from mxmm._linear import linear_with_plan
 
-FORMATS = ["nvfp4", "mxfp4", "mxfp8", "fp8", "fp8_block", "fp8xfp8", "bf16"]
-TOKENS = [1, 2, 4, 8, 16, 32, 64, 256, 4096]
-# Past this, reading the weight is no longer the limit.
-DECODE_TOKENS = 16
+if TYPE_CHECKING:
+    from humming_rival import Humming
 
-Row = dict[str, Any]
-Operand = Tensor | QTensor
+# Left out by default, since they run much the same code as fp8 and fp8_block.
+FORMATS = [name for name, case in CASES.items() if case.w_format not in ("fp8_e5m2", "fp8_group")]
+COLUMNS = [
+    *("format", "n", "k", "m", "kernel"),
+    *("mxmm_us", "cublas_us", "mxmm_no_overlap_us", "read_us", "read_no_overlap_us", "humming_us"),
+    *("mxmm_error", "humming_error", "fault"),
+]
+# After a large product the card's clock stays low for a while, so cells run in order of size: all
+# those up to the first of these M, then all up to the next, and so on.
+PASSES = (DECODE_TOKENS, 128, 256)
 
-
-def random_matrix(rows: int, columns: int, format: str = "bf16") -> Operand:
-    values = torch.randn(rows, columns, device="cuda", dtype=torch.bfloat16)
-    return values if format == "bf16" else mxmm.quantize(values, format)
-
-
-def random_weights(n: int, k: int, format: str) -> list[Operand]:
-    first = random_matrix(n, k, format)
-    return [first, *(random_matrix(n, k, format) for _ in range(copies_needed(first.nbytes) - 1))]
-
-
-def check(x: Operand, w: Operand) -> None:
-    """Exits unless the result is the fp32 product of the decoded values, up to bf16's rounding."""
-    left, right = (t.float() if isinstance(t, Tensor) else t.dequantize() for t in (x, w))
-    rows = torch.linspace(0, len(left) - 1, min(len(left), 64), device="cuda").long()
-    expected = left[rows] @ right.T
-    error = (mxmm.linear(x, w)[rows] - expected).abs()
-    if not (error <= 2**-8 * expected.abs() + 2**-11 * expected.std()).all():
-        raise SystemExit(f"wrong result from {mxmm.explain(x, w)}")
+Cell = tuple[str, int, int, int]  # the name of a case, N, K and M
+Rivals = dict[str, tuple[Call, int]]
 
 
-def scaled_mm(x: QTensor, w: QTensor) -> Tensor:
-    a, b = (t.codes.view(torch.float8_e4m3fn) for t in (x, w))
-    return torch._scaled_mm(a, b.T, x.global_scale, w.global_scale, out_dtype=torch.bfloat16)
-
-
-def without_overlap(x: Operand, weights: list[Operand]) -> Call:
+def without_overlap(x: Operand, weights: list[Operand]) -> tuple[Call, int]:
     plan = _C.choose(*planner_input(x, weights[0]))
     plan.overlap = False
-    return lambda i: linear_with_plan(x, weights[i], plan=plan.integers())
+    return lambda i: linear_with_plan(x, weights[i], plan=plan.integers()), len(weights)
 
 
-def time_cell(
-    x: Operand,
-    weights: list[Operand],
-    dense: list[Operand],
-    reads: dict[str, list[tuple[Call, int]]],
-) -> dict[str, float]:
-    rivals = {"mxmm": (lambda i: mxmm.linear(x, weights[i]), len(weights))}
-    if isinstance(x, QTensor):
-        rivals["cublas"] = (lambda i: scaled_mm(x, weights[i]), len(weights))
-    else:
-        rivals["cublas"] = (lambda i: F.linear(x, dense[i]), len(dense))
-    if x.shape[0] <= DECODE_TOKENS:
-        rivals["mxmm_no_overlap"] = (without_overlap(x, weights), len(weights))
-        rivals |= {f"{name} {i}": call for name in reads for i, call in enumerate(reads[name])}
-    best: dict[str, float] = {}
-    for name, time in compare(rivals).items():
+def read_only_rivals(nbytes: int) -> Rivals:
+    return {
+        f"{name} {grid}": reader
+        for name, overlap in (("read", True), ("read_no_overlap", False))
+        for grid, reader in enumerate(readers(nbytes, overlap))
+    }
+
+
+def accepted_cublas(call: Call, copies: int) -> tuple[Rivals, Row]:
+    """cuBLAS as a rival, unless it refuses the sizes, as torch._scaled_mm does many."""
+    try:
+        call(0)
+    except (RuntimeError, ValueError) as failure:
+        return {}, {"fault": f"cublas failed: {failure!r:.200}"}
+    return {"cublas": (call, copies)}, {}
+
+
+def checked_humming(humming: "Humming", x: Tensor, reference: Reference) -> tuple[Rivals, Row]:
+    """Humming as a rival if its answer is right, and what the check found."""
+    try:
+        call, copies = humming.call(x)
+        error = reference.error(call(0), humming.multiplied(x))
+    except Exception as failure:  # it refuses with errors of many types
+        return {}, {"fault": f"humming failed: {failure!r:.200}"}
+    found = {"humming_error": round(error, 5)}
+    if error <= RIVAL_TOLERANCE:
+        return {"humming": (call, copies)}, found
+    return {}, found | {"fault": "humming is wrong"}
+
+
+def best_times(rivals: Rivals) -> Row:
+    """Rivals whose names start with the same word share a column, which gets the fastest."""
+    best: Row = {}
+    for name, microseconds in compare(rivals).items():
         column = f"{name.split()[0]}_us"
-        best[column] = min(round(time, 2), best.get(column, float("inf")))
+        best[column] = min(round(microseconds, 2), best.get(column, float("inf")))
     return best
 
 
-def measure(shapes: list[tuple[int, int]], formats: list[str], tokens: list[int]) -> Iterator[Row]:
-    for n, k in shapes:
-        dense = random_weights(n, k, "bf16")
-        for format in formats:
-            x_format, w_format = ("fp8", "fp8") if format == "fp8xfp8" else ("bf16", format)
-            weights = dense if format == "bf16" else random_weights(n, k, w_format)
-            reads = {
-                "read": readers(weights[0].nbytes, overlap=True),
-                "read_no_overlap": readers(weights[0].nbytes, overlap=False),
-            }
-            for m in tokens:
-                x = random_matrix(m, k, x_format)
-                check(x, weights[0])
-                kernel = mxmm.explain(x, weights[0]).partition(":")[0]
-                cell = {"format": format, "n": n, "k": k, "m": m, "kernel": kernel}
-                yield cell | time_cell(x, weights, dense, reads)
+def measure_case(
+    name: str, tokens: list[int], dense: list[Tensor], humming_rival: ModuleType | None
+) -> Iterator[Row]:
+    case, (n, k) = CASES[name], dense[0].shape
+    weights = dense if case.w_format == "bf16" else case.weights(n, k)
+    reference = Reference(case, weights[0])
+    decoding = max(tokens) <= DECODE_TOKENS and not (case.backward or case.activations)
+    reads = read_only_rivals(weights[0].nbytes) if decoding else {}
+    humming = None
+    if humming_rival and name in humming_rival.NAMES:
+        humming = humming_rival.Humming(name, weights)
+
+    for m in tokens:
+        x = case.x(m, n, k)
+        rivals = {"mxmm": case.ours(x, weights)}
+        error = reference.error(rivals["mxmm"][0](0), x)
+        kernel = case.plan(x, weights[0]).partition(":")[0]
+        row = {"format": name, "n": n, "k": k, "m": m, "kernel": kernel}
+        row["mxmm_error"] = round(error, 5)
+        if not error <= tolerance(case):
+            yield row | {"fault": "mxmm is wrong"}
+            continue
+        others = [accepted_cublas(*case.cublas(x, weights, dense))]
+        if decoding:
+            others.append(({"mxmm_no_overlap": without_overlap(x, weights)} | reads, {}))
+        if humming:
+            others.append(checked_humming(humming, x, reference))
+        for rival, found in others:
+            rivals |= rival
+            row |= found
+        yield row | best_times(rivals)
+
+
+def measure(cells: list[Cell], humming_rival: ModuleType | None) -> Iterator[Row]:
+    def size(cell: Cell) -> int:
+        return bisect.bisect_left(PASSES, cell[3])
+
+    in_order = sorted(cells, key=size)
+    for (_, n, k), of_shape in itertools.groupby(in_order, lambda cell: (size(cell), *cell[1:3])):
+        dense = random_weights(n, k)
+        for name, of_case in itertools.groupby(of_shape, lambda cell: cell[0]):
+            yield from measure_case(name, [cell[3] for cell in of_case], dense, humming_rival)
 
 
 def speed(rows: list[Row], rival: str, ours: str = "mxmm_us") -> str:
-    """Our speed over the rival's: the geometric mean over the shapes, and the worst shape."""
-    if rival not in rows[0]:
+    """Our speed over the rival's: the geometric mean, the worst shape, and any that are missing."""
+    ratios = {f"{row['n']}x{row['k']}": row[rival] / row[ours] for row in rows if rival in row}
+    if not ratios:
         return ""
-    ratios = [row[rival] / row[ours] for row in rows]
-    return f"{statistics.geometric_mean(ratios):.3f} ({min(ratios):.2f})"
+    worst = min(ratios, key=ratios.get)
+    text = f"{statistics.geometric_mean(ratios.values()):.3f} ({ratios[worst]:.2f} {worst})"
+    return text if len(ratios) == len(rows) else f"{text} {len(ratios)}/{len(rows)}"
 
 
-def summarise(rows: list[Row], formats: list[str], tokens: list[int]) -> None:
+def summarise(rows: list[Row], formats: list[str]) -> None:
     print("\nSpeed over the rival's: geometric mean (worst shape)")
-    line = "{:10} {:>5} {:>14} {:>14} {:>14}"
-    print(line.format("format", "M", "cuBLAS", "read-only", "overlap off"))
-    for format, m in itertools.product(formats, tokens):
-        group = [row for row in rows if (row["format"], row["m"]) == (format, m)]
-        overlap_off = speed(group, "read_no_overlap_us", "mxmm_no_overlap_us")
-        print(
-            line.format(format, m, speed(group, "cublas_us"), speed(group, "read_us"), overlap_off)
-        )
+    line = "{:18} {:>4}  {:24} {:28} {:24} {}"
+    print(line.format("format", "M", "cuBLAS", "Humming", "read-only", "overlap off"))
+    for name in formats:
+        for m in sorted({row["m"] for row in rows if row["format"] == name}):
+            group = [row for row in rows if (row["format"], row["m"]) == (name, m)]
+            speeds = [speed(group, rival) for rival in ("cublas_us", "humming_us", "read_us")]
+            speeds.append(speed(group, "read_no_overlap_us", "mxmm_no_overlap_us"))
+            print(line.format(name, m, *speeds).rstrip())
+    for row in rows:
+        if "fault" in row:
+            print("{format} {n}x{k}, M = {m}: {fault}".format(**row))
 
 
-def shape(text: str) -> tuple[int, int]:
-    n, k = map(int, text.split("x"))
-    return n, k
+def load_humming(cells: list[Cell]) -> ModuleType | None:
+    if not importlib.util.find_spec("humming"):
+        print("Humming is not installed, so it is skipped; the `rivals` extra has it")
+        return None
+    import humming_rival
+
+    began = time.perf_counter()
+    humming_rival.compile_all(cells)
+    print(f"Humming {humming_rival.VERSION}, compiled in {time.perf_counter() - began:.0f} s")
+    return humming_rival
 
 
 def main() -> None:
-    parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--formats", nargs="+", default=FORMATS)
-    parser.add_argument("--tokens", nargs="+", type=int, default=TOKENS, metavar="M")
+    parser = argparse.ArgumentParser(
+        description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter
+    )
+    parser.add_argument("--formats", nargs="+", choices=CASES, default=FORMATS, metavar="NAME")
+    parser.add_argument(
+        "--tokens", nargs="+", type=int, metavar="M", help="by default each format has its own"
+    )
     parser.add_argument("--shapes", nargs="+", type=shape, default=SHAPES, metavar="NxK")
+    parser.add_argument("--no-humming", action="store_true", help="skip it even if installed")
     parser.add_argument("--csv", type=Path, help="save every cell here, for plot.py")
     args = parser.parse_args()
     if not torch.cuda.is_available():
         parser.error("this needs a GPU; cpu.py times the CPU back end")
 
     print(f"{torch.cuda.get_device_name()}, torch {torch.__version__}")
-    rows = []
-    # Few rows go first: after a large product the card's clock stays low for the next cells.
-    for _, tokens in itertools.groupby(sorted(args.tokens), lambda m: m > DECODE_TOKENS):
-        for row in measure(args.shapes, args.formats, list(tokens)):
-            print(*(f"{key}={value}" for key, value in row.items()), flush=True)
-            rows.append(row)
-    summarise(rows, args.formats, args.tokens)
-    if args.csv:
-        with args.csv.open("w", newline="") as file:
-            writer = csv.DictWriter(file, list(max(rows, key=len)), lineterminator="\n")
-            writer.writeheader()
-            writer.writerows(rows)
+    cells = [
+        (name, n, k, m)
+        for (n, k), name in itertools.product(args.shapes, args.formats)
+        for m in sorted(args.tokens or CASES[name].tokens)
+    ]
+    humming_rival = None if args.no_humming else load_humming(cells)
+    rows = record(measure(cells, humming_rival), COLUMNS, args.csv)
+    summarise(rows, args.formats)
+    if any("mxmm_us" not in row for row in rows):
+        raise SystemExit("mxmm gave a wrong answer")
 
 
 if __name__ == "__main__":
