@@ -7,7 +7,7 @@ namespace mxmm::cuda {
 void linear(const Queue& queue, const LinearParams& params, const Problem& problem,
             const Plan& plan) {
   if (plan.kernel == Kernel::kGeneral) {
-    launch_general(queue, params, plan);
+    launch_general(queue, params, problem, plan);
     return;
   }
   visit(problem.w_format, [&](auto format) {

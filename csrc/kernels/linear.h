@@ -11,7 +11,8 @@ namespace mxmm::cuda {
 void linear(const Queue& queue, const LinearParams& params, const Problem& problem,
             const Plan& plan);
 
-void launch_general(const Queue& queue, const LinearParams& params, const Plan& plan);
+void launch_general(const Queue& queue, const LinearParams& params, const Problem& problem,
+                    const Plan& plan);
 
 // The decode and tile kernels of one weight format; see kernels/instances.
 template <typename W>

@@ -8,6 +8,7 @@
 
 namespace mxmm::cuda {
 
+// Rows are those of the weight as the product sees it: one for each column of the output.
 struct Work {
   int batch;
   int first_token, tokens;
@@ -20,7 +21,7 @@ class TileScheduler {
  public:
   TileScheduler(const LinearParams& params, int tile_tokens, int tile_rows)
       : tokens_(static_cast<int>(params.x.rows)),
-        rows_(static_cast<int>(params.w.rows)),
+        rows_(static_cast<int>(params.n())),
         tile_tokens_(tile_tokens),
         tile_rows_(tile_rows),
         token_tiles_(ceil_div(tokens_, tile_tokens)),

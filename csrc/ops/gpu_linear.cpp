@@ -5,6 +5,7 @@
 #include <utility>
 
 #include "kernels/linear.h"
+#include "kernels/quantize/activations.h"
 #include "kernels/quantize/dequantize.h"
 #include "ops/context.h"
 #include "plan/choose.h"
@@ -23,25 +24,78 @@ bool in_whole_chunks(const Matrix& matrix) {
          matrix.columns * bits % (8 * int64_t{kChunkBytes}) == 0;
 }
 
-// Gives the mma kernels an x that they can read: in `format`, in aligned rows. Returns the
-// workspace, if one was needed.
-OptionalTensor stage_x(const cuda::Queue& queue, const Tensor& codes, Format format, Matrix& x) {
-  if (format == x.format && in_whole_chunks(x)) return {};
-  Integers shape = codes.sizes().vec();
-  shape.back() = x.columns;
-  Tensor workspace = torch::stable::new_empty(
-      codes, shape, format == x.format ? codes.scalar_type() : dense_dtype(format));
-  Matrix staged = fresh_matrix(workspace, format, x.batches, x.rows, x.columns);
-  const View global_scale = std::exchange(x.global_scale, {});
-  if (format == x.format) {
-    torch::stable::copy_(workspace, codes);
-  } else if constexpr (kWithCuda) {
-    cuda::dequantize(queue, x, staged);
+// Rewrites params.x, step by step, into what a plan's kernel reads. It owns the workspaces, so it
+// must live until that kernel is launched.
+class Stager {
+ public:
+  Stager(const cuda::Queue& queue, const Tensor& codes, LinearParams& params)
+      : queue_(queue), codes_(codes), x_(params.x), w_(params.w) {}
+
+  void stage(const Problem& problem, const Plan& plan) {
+    if (problem.quantizes_x) quantize(x_layout_of(problem, plan), plan.overlap);
+    if (plan.kernel == Kernel::kGeneral) return;
+    const Format format = x_format_of(problem, plan);
+    if (!info(format).dense()) {
+      if (!problem.quantizes_x && !in_whole_chunks(x_)) copy_codes();
+      return;
+    }
+    if (!info(x_.format).dense()) expand(format);
+    const View column_scales =
+        scales_x(problem, plan) ? std::exchange(w_.global_scale, {}) : View{};
+    if (x_.format != format || column_scales.data != nullptr || !in_whole_chunks(x_)) {
+      write_planes(format, x_planes(problem, plan), column_scales, plan.overlap);
+    }
   }
-  x = staged;
-  x.global_scale = global_scale;
-  return workspace;
-}
+
+ private:
+  // Room for `planes` rows of `row_bytes` for each row of x.
+  View allocate(int64_t row_bytes, int item_bytes, int planes = 1) {
+    const int64_t rows = planes * x_.rows;
+    const Tensor& workspace = workspaces_.emplace_back(
+        torch::stable::new_empty(codes_, {x_.batches, rows, row_bytes}, ScalarType::Byte));
+    return {static_cast<uint8_t*>(workspace.mutable_data_ptr()), rows * row_bytes, row_bytes,
+            item_bytes};
+  }
+
+  // A matrix of x's shape, and with its global scale.
+  Matrix like_x(Format format, const View& codes) const {
+    return {format, x_.batches, x_.rows, x_.columns, codes, {}, x_.global_scale};
+  }
+
+  void quantize(RowLayout layout, bool overlap) {
+    Matrix staged = like_x(Format::kFp8, allocate(row_bytes(layout, x_.columns), 1));
+    staged.global_scale = allocate(sizeof(float), sizeof(float));
+    if constexpr (kWithCuda) cuda::quantize_rows(queue_, x_, staged, layout, overlap);
+    x_ = staged;
+  }
+
+  // For FP8 codes. Their scales stay where they are.
+  void copy_codes() {
+    Tensor& copy = workspaces_.emplace_back(torch::stable::new_empty(codes_, codes_.sizes()));
+    torch::stable::copy_(copy, codes_);
+    x_.codes = fresh_matrix(copy, x_.format, x_.batches, x_.rows, x_.columns).codes;
+  }
+
+  void expand(Format format) {
+    const Matrix staged = like_x(format, allocate(2 * x_.columns, 2));
+    x_.global_scale = {};  // it is left to the epilogue
+    if constexpr (kWithCuda) cuda::dequantize(queue_, x_, staged);
+    x_ = staged;
+  }
+
+  void write_planes(Format format, int planes, const View& column_scales, bool overlap) {
+    const auto chunks = ceil_div<int64_t>(2 * x_.columns, kChunkBytes);
+    const Matrix staged = like_x(format, allocate(chunks * kChunkBytes, 2, planes));
+    if constexpr (kWithCuda) cuda::write_planes(queue_, x_, column_scales, staged, planes, overlap);
+    x_ = staged;
+  }
+
+  const cuda::Queue& queue_;
+  const Tensor& codes_;
+  Matrix& x_;
+  Matrix& w_;
+  std::vector<Tensor> workspaces_;
+};
 
 }  // namespace
 
@@ -67,7 +121,6 @@ Problem problem_of(const LinearParams& params, bool fp8_activations) {
 
 void run_on_gpu(LinearParams& params, const Tensor& x_codes, bool fp8_activations,
                 const std::optional<Integers>& forced) {
-  STD_TORCH_CHECK(!fp8_activations, "the GPU cannot quantise activations yet");
   const CudaScope scope(x_codes);
   const Device& device = *scope.queue().device;
   const Problem problem = problem_of(params, fp8_activations);
@@ -75,10 +128,8 @@ void run_on_gpu(LinearParams& params, const Tensor& x_codes, bool fp8_activation
   if (const char* reason = forced ? obstacle(problem, device, plan) : nullptr) {
     STD_TORCH_CHECK(false, "plan cannot run this problem: ", reason);
   }
-  OptionalTensor workspace;
-  if (plan.kernel != Kernel::kGeneral) {
-    workspace = stage_x(scope.queue(), x_codes, x_format_of(problem, plan), params.x);
-  }
+  Stager stager(scope.queue(), x_codes, params);
+  stager.stage(problem, plan);
   if constexpr (kWithCuda) cuda::linear(scope.queue(), params, problem, plan);
 }
 

@@ -8,6 +8,7 @@
 #include <vector>
 
 #include "cpu/dequantize.h"
+#include "kernels/quantize/activations.h"
 #include "kernels/quantize/dequantize.h"
 #include "kernels/quantize/quantize.h"
 #include "ops/context.h"
@@ -17,6 +18,8 @@ namespace mxmm::ops {
 namespace {
 
 using torch::stable::new_empty;
+
+constexpr int64_t kLongRow = 1024;  // columns
 
 // The tensor's shape with its rows and columns replaced; a vector has only columns.
 std::vector<int64_t> resized(const Tensor& tensor, int64_t rows, int64_t columns) {
@@ -88,6 +91,30 @@ std::tuple<Tensor, Tensor> quantize(const Tensor& x, const OptionalTensor& globa
   return {codes, scales};
 }
 
+// Returns the codes and global scales of fp8 with a scale for each row. `interleaved` asks for the
+// codes as the linear op may lay them out for a GPU kernel.
+std::tuple<Tensor, Tensor> quantize_rows(const Tensor& x, bool interleaved) {
+  STD_TORCH_CHECK(x.is_cuda() || !interleaved,
+                  "interleaved is set, but x is on the CPU; only GPU kernels read that layout");
+  const Matrix in = dense_matrix(x, "x");
+  const RowLayout layout = interleaved ? RowLayout::kInterleaved : RowLayout::kPlain;
+  const int64_t bytes = row_bytes(layout, in.columns);
+  // The one-pass kernel pads its rows and gives each a block, which suits long, contiguous ones.
+  const bool one_pass = x.is_cuda() && bytes == in.columns && in.columns >= kLongRow &&
+                        in.codes.column_stride == info(in.format).code_bits / 8;
+  if (!interleaved && !one_pass) {
+    constexpr auto kFp8 = static_cast<int64_t>(Format::kFp8);
+    Tensor scales = global_scale(x, kFp8, true);
+    return {std::get<0>(quantize(x, scales, kFp8, static_cast<int64_t>(Recipe::kAmax))), scales};
+  }
+  Tensor codes = new_empty(x, resized(x, in.rows, bytes), ScalarType::Byte);
+  Tensor scales = new_empty(x, resized(x, in.rows, 1), ScalarType::Float);
+  const Matrix out = checked_matrix({"x", Format::kFp8, codes, {}, scales});
+  const CudaScope scope(x);
+  if constexpr (kWithCuda) cuda::quantize_rows(scope.queue(), in, out, layout, true);
+  return {codes, scales};
+}
+
 Tensor dequantize(const Tensor& codes, const OptionalTensor& scales,
                   const OptionalTensor& global_scale, int64_t format_id, int64_t out_format_id) {
   const Format out_format = checked_format(out_format_id);
@@ -109,6 +136,7 @@ Tensor dequantize(const Tensor& codes, const OptionalTensor& scales,
 void implement(torch::stable::detail::StableLibrary& library) {
   library.impl("_global_scale", TORCH_BOX(&global_scale));
   library.impl("_quantize", TORCH_BOX(&quantize));
+  library.impl("_quantize_rows", TORCH_BOX(&quantize_rows));
   library.impl("_dequantize", TORCH_BOX(&dequantize));
 }
 
@@ -118,6 +146,7 @@ STABLE_TORCH_LIBRARY_FRAGMENT(mxmm, library) {
   library.def("_global_scale(Tensor x, int format, bool per_row) -> Tensor");
   library.def(
       "_quantize(Tensor x, Tensor? global_scale, int format, int recipe) -> (Tensor, Tensor)");
+  library.def("_quantize_rows(Tensor x, bool interleaved) -> (Tensor, Tensor)");
   library.def(
       "_dequantize(Tensor codes, Tensor? scales, Tensor? global_scale, int format, "
       "int out_format) -> Tensor");

@@ -2,6 +2,7 @@
 #pragma once
 
 #include <algorithm>
+#include <cstdint>
 
 #include "formats/formats.h"
 
@@ -12,6 +13,18 @@ constexpr int kSlabBytes = 64;   // of each weight row: what a warp reads at a t
 
 // Columns in a slab.
 MXMM_INLINE constexpr int slab_k(int code_bits) { return kSlabBytes * 8 / code_bits; }
+
+// How a row of activations that the op quantises is laid out. An interleaved row is a series of
+// runs of 128 columns, where position 32s + 16h + 4t + b holds column 32t + 8s + 4h + b (h is 0 or
+// 1).
+enum class RowLayout : uint8_t { kPlain, kInterleaved };
+constexpr int kInterleavedColumns = 128;
+
+// What `columns` FP8 codes take with their padding.
+constexpr int64_t row_bytes(RowLayout layout, int64_t columns) {
+  const int64_t unit = layout == RowLayout::kInterleaved ? kInterleavedColumns : kChunkBytes;
+  return ceil_div(columns, unit) * unit;
+}
 
 // One stage of a pipeline: [activations][codes][scales], for `k` columns.
 //

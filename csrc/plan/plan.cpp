@@ -43,16 +43,49 @@ const char* tile_obstacle(const Plan& plan) {
   return nullptr;
 }
 
+std::string describe_staging(const Problem& problem, const Plan& plan) {
+  std::string steps;
+  const auto add = [&](const std::string& step) {
+    steps += (steps.empty() ? "; x is first " : ", then ") + step;
+  };
+  const Format x = x_format_of(problem, plan);
+  const bool split = x_planes(problem, plan) == 2;
+  if (problem.quantizes_x) add("quantised to fp8");
+  if (x != problem.x_format && !split) add(std::string("expanded to ") + info(x).name);
+  if (scales_x(problem, plan)) add("multiplied by the weight's row scales");
+  if (split) add("split into two bf16 planes");
+  return steps;
+}
+
 }  // namespace
 
 Format x_format_of(const Problem& problem, const Plan& plan) {
   const Format x = problem.x_format;
   const Format w = problem.w_format;
+  if (plan.kernel == Kernel::kGeneral) return x;
+  if (problem.transposed) {
+    if (x == Format::kFp32 || !holds(Format::kBf16, x)) return x;
+    // fp16 lacks the range for x times a row scale.
+    const auto fits_fp16 = [](Format f) { return f != Format::kBf16 && holds(Format::kFp16, f); };
+    return fits_fp16(x) && fits_fp16(w) && !problem.w_row_scales ? Format::kFp16 : Format::kBf16;
+  }
   if (info(x).dense() || has_kernel(plan.kernel, plan.tokens, x, w)) return x;
   if (info(w).dense()) return holds(w, x) ? w : x;
   // FP8 weights widen to fp16 in fewer instructions than to bf16.
   if (holds(Format::kFp16, x) && holds(Format::kFp16, w)) return Format::kFp16;
   return holds(Format::kBf16, x) ? Format::kBf16 : x;
+}
+
+int x_planes(const Problem& problem, const Plan& plan) {
+  return problem.x_format == Format::kFp16 && x_format_of(problem, plan) == Format::kBf16 ? 2 : 1;
+}
+
+bool scales_x(const Problem& problem, const Plan& plan) {
+  return problem.transposed && problem.w_row_scales && plan.kernel != Kernel::kGeneral;
+}
+
+RowLayout x_layout_of(const Problem& /*problem*/, const Plan& /*plan*/) {
+  return RowLayout::kPlain;
 }
 
 Stage stage_of(const Problem& problem, const Plan& plan) {
@@ -79,6 +112,7 @@ const char* obstacle(const Problem& problem, const Device& device, const Plan& p
     return "no such kernel multiplies these formats exactly";
   }
   if (plan.kernel == Kernel::kGeneral) return nullptr;
+  if (problem.transposed) return "that kernel cannot sum across the weight's rows";
   if (problem.k == 0 || problem.k > kMaxMmaK) return "K is 0 or above 2^28";
   if (!problem.w_aligned) {
     return "the weight's rows are not contiguous, aligned multiples of 16 bytes";
@@ -95,7 +129,7 @@ std::string describe(const Problem& problem, const Plan& plan) {
   if (plan.kernel == Kernel::kGeneral) {
     text << "general: fp32 without tensor cores, tiles of " << plan.tokens << " tokens x "
          << plan.tokens << " rows";
-    return text.str();
+    return text.str() + describe_staging(problem, plan);
   }
   if (plan.kernel == Kernel::kDecode) {
     text << "decode: mma.sync, up to " << plan.tokens << " tokens a block, " << plan.stripes
@@ -107,9 +141,7 @@ std::string describe(const Problem& problem, const Plan& plan) {
   }
   text << ", " << plan.stages << " stages of K = " << stage_of(problem, plan).k << " in "
        << ceil_div(shared_bytes_of(problem, plan), 1024) << " KiB";
-  const Format x = x_format_of(problem, plan);
-  if (x != problem.x_format) text << "; x is first expanded to " << info(x).name;
-  return text.str();
+  return text.str() + describe_staging(problem, plan);
 }
 
 std::vector<int64_t> to_integers(const Plan& plan) {

@@ -65,6 +65,16 @@ constexpr bool has_kernel(Kernel kernel, int tokens, Format x, Format w) {
 // workspace, exactly and without its global scale.
 Format x_format_of(const Problem& problem, const Plan& plan);
 
+// 2 where fp16 activations are split into bf16 planes, else 1. The kernel then runs through K once
+// for each plane, with the same weights. A batch's second plane follows the rows of its first.
+int x_planes(const Problem& problem, const Plan& plan);
+
+// Whether w's row scales, which lie along a transposed sum, are multiplied into x beforehand.
+bool scales_x(const Problem& problem, const Plan& plan);
+
+// How the plan's kernel wants the rows of an x that the op quantises.
+RowLayout x_layout_of(const Problem& problem, const Plan& plan);
+
 Stage stage_of(const Problem& problem, const Plan& plan);
 int shared_bytes_of(const Problem& problem, const Plan& plan);
 

@@ -50,6 +50,9 @@ def quantize(
         raise error(
             f"global_scale is {global_scale!r}; it must be 'tensor', 'row' or an fp32 tensor"
         )
+    elif format == "fp8" and global_scale == "row":
+        codes, kept = torch.ops.mxmm._quantize_rows.default(batch, False)
+        return QTensor(format, _unflatten(codes, x), None, _unflatten(kept, x))
     elif traits.scale_dtype in (None, torch.float8_e4m3fn):  # the others span fp32's range
         applied = torch.ops.mxmm._global_scale.default(batch, traits.id, global_scale == "row")
         kept = _unflatten(applied, x)
@@ -108,6 +111,14 @@ def _(x: Tensor, global_scale: Tensor | None, format: int, recipe: int) -> tuple
     return codes, x.new_empty(
         shape, dtype=torch.float32 if traits.scale_bits == 32 else codes.dtype
     )
+
+
+@torch.library.register_fake("mxmm::_quantize_rows")
+def _(x: Tensor, interleaved: bool) -> tuple[Tensor, Tensor]:
+    *rows, columns = x.shape
+    padded = (columns + 127) // 128 * 128 if interleaved else columns
+    codes = x.new_empty((*rows, padded), dtype=torch.uint8)
+    return codes, x.new_empty((*rows, 1), dtype=torch.float32)
 
 
 @torch.library.register_fake("mxmm::_dequantize")

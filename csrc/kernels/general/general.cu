@@ -1,6 +1,8 @@
 // The kernel that takes everything the others can't: fp32 operands, fp32 block scales on the left,
 // and weights with any alignment or strides. Both operands are decoded to fp32 in shared memory,
 // one element at a time, and multiplied without tensor cores.
+#include <utility>
+
 #include "kernels/epilogue.cuh"
 #include "kernels/launch.cuh"
 #include "kernels/linear.h"
@@ -40,9 +42,36 @@ __device__ void fill(Panel<Tile, Depth>& panel, const Matrix& matrix, int batch,
   });
 }
 
-template <int Tile>
+// The same for a transposed weight, whose `row_scales` lie along the sum. Neighbouring threads take
+// neighbouring columns of it here too, and so different rows of the panel.
+template <int Tile, int Depth>
+__device__ void fill_transposed(Panel<Tile, Depth>& panel, const Matrix& w, const View& row_scales,
+                                const Work& work, int first_k) {
+  constexpr int kStep = kThreads / Tile;
+  const int output = threadIdx.x % Tile;
+  const int depth = threadIdx.x / Tile;
+  const uint32_t column = work.first_row + min(output, work.rows - 1);
+  const auto row = [&](int i) -> uint32_t {
+    return min(first_k + depth + i * kStep, static_cast<int>(w.rows) - 1);
+  };
+  float values[Depth / kStep];
+  visit(w.format, [&](auto format) {
+#pragma unroll
+    for (int i = 0; i < Depth / kStep; ++i)
+      values[i] = scaled_code<decltype(format)>(w, work.batch, row(i), column);
+  });
+#pragma unroll
+  for (int i = 0; i < Depth / kStep; ++i) {
+    if (row_scales.data != nullptr)
+      values[i] *= *reinterpret_cast<const float*>(row_scales.row(work.batch, row(i)));
+    panel[output][depth + i * kStep] = first_k + depth + i * kStep < w.rows ? values[i] : 0.0F;
+  }
+}
+
+template <int Tile, bool Transposed>
 __global__ void __launch_bounds__(kThreads, 2)
-    general_kernel(const __grid_constant__ LinearParams params, const TileScheduler scheduler) {
+    general_kernel(const __grid_constant__ LinearParams params, const TileScheduler scheduler,
+                   const View row_scales) {
   constexpr int kEach = Tile / kSide;
   constexpr int kDepth = 2048 / Tile;
   __shared__ __align__(16) Panel<Tile, kDepth> x;
@@ -53,14 +82,15 @@ __global__ void __launch_bounds__(kThreads, 2)
 
   ptx::wait_for_predecessor();
   float sums[kEach][kEach] = {};
-  for (int first_k = 0; first_k < params.w.columns; first_k += kDepth) {
+  for (int first_k = 0; first_k < params.k(); first_k += kDepth) {
     // As a loop, so that the code for all formats is there once and no format's addresses are kept.
 #pragma unroll 1
-    for (int side = 0; side < 2; ++side) {
+    for (int side = 0; side < (Transposed ? 1 : 2); ++side) {
       fill<Tile, kDepth>(side ? w : x, side ? params.w : params.x, work.batch,
                          side ? work.first_row : work.first_token, side ? work.rows : work.tokens,
                          first_k);
     }
+    if constexpr (Transposed) fill_transposed<Tile, kDepth>(w, params.w, row_scales, work, first_k);
     __syncthreads();
     // Summing each panel apart keeps the rounding error of a long K small.
     float parts[kEach][kEach] = {};
@@ -95,15 +125,28 @@ __global__ void __launch_bounds__(kThreads, 2)
   }
 }
 
+template <int Tile>
+void launch_tiles(const Queue& queue, LinearParams params, const Problem& problem, bool overlap) {
+  const TileScheduler scheduler(params, Tile, Tile);
+  const Grid grid{scheduler.blocks(), kThreads, 0, overlap};
+  if (problem.transposed) {
+    // The epilogue must not see scales that belong to terms of the sum.
+    const View row_scales =
+        problem.w_row_scales ? std::exchange(params.w.global_scale, {}) : View{};
+    launch<general_kernel<Tile, true>>(queue, grid, params, scheduler, row_scales);
+  } else {
+    launch<general_kernel<Tile, false>>(queue, grid, params, scheduler, View{});
+  }
+}
+
 }  // namespace
 
-void launch_general(const Queue& queue, const LinearParams& params, const Plan& plan) {
-  const TileScheduler scheduler(params, plan.tokens, plan.tokens);
-  const Grid grid{scheduler.blocks(), kThreads, 0, plan.overlap};
+void launch_general(const Queue& queue, const LinearParams& params, const Problem& problem,
+                    const Plan& plan) {
   if (plan.tokens == 16) {
-    launch<general_kernel<16>>(queue, grid, params, scheduler);
+    launch_tiles<16>(queue, params, problem, plan.overlap);
   } else {
-    launch<general_kernel<64>>(queue, grid, params, scheduler);
+    launch_tiles<64>(queue, params, problem, plan.overlap);
   }
 }
 

@@ -5,8 +5,7 @@
 // rows, and values too extreme for the vector path's arithmetic.
 #include "kernels/quantize/quantize.h"
 
-#include "kernels/quantize/codecs.cuh"
-#include "kernels/quantize/tiling.cuh"
+#include "kernels/quantize/chunks.cuh"
 
 namespace mxmm::cuda {
 namespace {
@@ -68,23 +67,7 @@ class Source {
 
   __device__ __forceinline__ const Values& values(int step) const { return values_[step]; }
 
-  // Inf or NaN if a value is.
-  __device__ __forceinline__ float vector_amax(int step) const {
-    const Values& values = values_[step];
-    if constexpr (In::kBits == 16) {
-      auto amax = __habs2(as_pair<In>(values.words[0]));
-#pragma unroll
-      for (int i = 1; i < kChunk / 2; ++i) {
-        amax = __hmax2_nan(amax, __habs2(as_pair<In>(values.words[i])));
-      }
-      return __low2float(__hmax2_nan(amax, __lowhigh2highlow(amax)));
-    } else {
-      float amax = 0;
-#pragma unroll
-      for (int i = 0; i < kChunk; ++i) amax = larger_magnitude(amax, values[i]);
-      return amax;
-    }
-  }
+  __device__ __forceinline__ float vector_amax(int step) const { return chunk_amax(values_[step]); }
 
   __device__ __forceinline__ Run run(int step) const {
     const int64_t column = int64_t{place_.chunk(step)} * kChunk;
@@ -107,10 +90,6 @@ __device__ __forceinline__ float group_max(float value, int lanes) {
     value = larger_magnitude(value, __shfl_xor_sync(kWholeWarp, value, distance));
   }
   return value;
-}
-
-__device__ __forceinline__ float warp_max(float value) {
-  return bit_cast<float>(__reduce_max_sync(kWholeWarp, magnitude_bits(value)));
 }
 
 // At most once per kernel: nothing guards the shared array against a second use.
@@ -156,30 +135,6 @@ __global__ void __launch_bounds__(GlobalScaleTiling::kThreads)
   atomicMax(reinterpret_cast<int*>(out), bit_cast<int>(global_scale_for(amax, range)));
 }
 
-// With r the correctly rounded 1/d, one correction of x r by its exact residual gives the correctly
-// rounded x/d (Markstein's theorem), so long as nothing overflows or underflows. Within these
-// bounds only quotients that encode as zero can underflow.
-__device__ __forceinline__ bool divides_by_reciprocal(float amax, float divisor) {
-  return amax <= 0x1p60F && divisor >= 0x1p-60F && divisor <= 0x1p60F;
-}
-
-template <typename Element, typename Values>
-__device__ __forceinline__ Chunk<Element, kChunk> vector_encode(const Values& values, float divisor,
-                                                                bool is_power_of_two) {
-  const float reciprocal = __frcp_rn(divisor);
-  float quotients[kChunk];
-#pragma unroll
-  for (int i = 0; i < kChunk; ++i) quotients[i] = __fmul_rn(values[i], reciprocal);
-  if (!is_power_of_two) {
-#pragma unroll
-    for (int i = 0; i < kChunk; ++i) {
-      // Of the two ways to sign the residual, this one keeps the sign of a zero.
-      quotients[i] = fmaf(-fmaf(quotients[i], divisor, -values[i]), reciprocal, quotients[i]);
-    }
-  }
-  return Chunk<Element, kChunk>::of(quotients);
-}
-
 template <typename In, typename F>
 __global__ void __launch_bounds__(QuantizeTiling<F>::kThreads)
     quantize_tiles(const Matrix x, const Matrix out, const QuantizeTiling<F> tiling, bool vectors,
@@ -203,7 +158,7 @@ __global__ void __launch_bounds__(QuantizeTiling<F>::kThreads)
   if constexpr (F::kBlockRows > 1) {
     float row_amax = 0;
 #pragma unroll
-    for (const float chunk_amax : amax) row_amax = larger_magnitude(row_amax, chunk_amax);
+    for (const float part : amax) row_amax = larger_magnitude(row_amax, part);
     demand = tile_max<QuantizeTiling<F>::kThreads>(scale_demand<F>(row_amax, global));
   }
 
@@ -224,11 +179,10 @@ __global__ void __launch_bounds__(QuantizeTiling<F>::kThreads)
     }
     if (!place.has(step)) continue;
     uint8_t* codes = codes_row + int64_t{chunk} * Codes::kBytes;
-    // Zeros get the least scale there is, but any divisor gives them the same codes.
-    const float tame_divisor = amax[step] == 0 && divisor > 0 ? 1 : divisor;
+    const float tame_divisor = tamed(amax[step], divisor);
     if (vectors && divides_by_reciprocal(amax[step], tame_divisor)) {
-      *reinterpret_cast<Codes*>(codes) =
-          vector_encode<Element>(source.values(step), tame_divisor, kIsMx<F> && global == 1);
+      *reinterpret_cast<Codes*>(codes) = vector_encode<Element>(
+          source.values(step), tame_divisor, __frcp_rn(tame_divisor), kIsMx<F> && global == 1);
     } else {
       scalar_encode<In, Element>(source.run(step), divisor, codes);
     }
