@@ -63,7 +63,9 @@ void bind_planner(py::module_& module) {
   py::enum_<Kernel>(module, "Kernel")
       .value("general", Kernel::kGeneral)
       .value("decode", Kernel::kDecode)
-      .value("tile", Kernel::kTile);
+      .value("tile", Kernel::kTile)
+      .value("transposed", Kernel::kTransposed)
+      .value("fp8_tile", Kernel::kFp8Tile);
   py::class_<Plan>(module, "Plan")
       .def(py::init(&plan_from_integers))
       .def("integers", &to_integers)

@@ -6,18 +6,24 @@ namespace mxmm::cuda {
 
 void linear(const Queue& queue, const LinearParams& params, const Problem& problem,
             const Plan& plan) {
-  if (plan.kernel == Kernel::kGeneral) {
-    launch_general(queue, params, problem, plan);
-    return;
+  switch (plan.kernel) {
+    case Kernel::kGeneral:
+      launch_general(queue, params, problem, plan);
+      break;
+    case Kernel::kTransposed:
+      launch_transposed(queue, params, problem, plan);
+      break;
+    case Kernel::kFp8Tile:
+      launch_fp8_tile(queue, params, problem, plan);
+      break;
+    case Kernel::kDecode:
+    case Kernel::kTile:
+      visit(problem.w_format, [&](auto format) {
+        using W = KernelFormat<decltype(format)>;
+        if constexpr (!std::is_same_v<W, Fp32>) launch_mma<W>(queue, params, problem, plan);
+      });
+      break;
   }
-  visit(problem.w_format, [&](auto format) {
-    using W = decltype(format);
-    if constexpr (std::is_same_v<W, Fp8Block>) {
-      launch_mma<Fp8Group>(queue, params, problem, plan);  // see ScaleRows
-    } else if constexpr (!std::is_same_v<W, Fp32>) {
-      launch_mma<W>(queue, params, problem, plan);
-    }
-  });
 }
 
 }  // namespace mxmm::cuda

@@ -2,6 +2,8 @@
 // with x in the format that the plan reads.
 #pragma once
 
+#include <type_traits>
+
 #include "kernels/runtime.h"
 #include "plan/params.h"
 #include "plan/plan.h"
@@ -13,6 +15,15 @@ void linear(const Queue& queue, const LinearParams& params, const Problem& probl
 
 void launch_general(const Queue& queue, const LinearParams& params, const Problem& problem,
                     const Plan& plan);
+
+void launch_transposed(const Queue& queue, const LinearParams& params, const Problem& problem,
+                       const Plan& plan);
+void launch_fp8_tile(const Queue& queue, const LinearParams& params, const Problem& problem,
+                     const Plan& plan);
+
+// The format whose kernels serve weights in W; see ScaleRows.
+template <typename W>
+using KernelFormat = std::conditional_t<std::is_same_v<W, Fp8Block>, Fp8Group, W>;
 
 // The decode and tile kernels of one weight format; see kernels/instances.
 template <typename W>

@@ -104,8 +104,11 @@ struct ScaleRows {
   __device__ static bool are_shared(const Matrix& w) {
     return kBytes == 4 && w.format == Fp8Block::kId;
   }
+  __device__ static uint32_t index(const Matrix& w, uint32_t row) {
+    return are_shared(w) ? row / Fp8Block::kBlockRows : row;
+  }
   __device__ static const uint8_t* start(const Matrix& w, int batch, uint32_t row) {
-    return w.scales.row(batch, are_shared(w) ? row / Fp8Block::kBlockRows : row);
+    return w.scales.row(batch, index(w, row));
   }
   // The row of a stage that holds the scales of its row `row`. Shared scales are copied once, since
   // L2 serves requests for one address one at a time.

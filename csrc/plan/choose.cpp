@@ -55,8 +55,12 @@ double cycles(const Problem& problem, const Device& device, const Plan& plan) {
   const double penalty = bits == 4 ? kLoneBlockPenalty : kLoneWideBlockPenalty;
   const double turns = per_sm + (has_lone_block ? penalty : 0);
 
-  if (plan.kernel == Kernel::kTile) {
+  if (plan.kernel != Kernel::kDecode) {
     const double slabs = whole(tile::kRows, decode::kWarpRows) * whole(problem.k, slab_k(bits));
+    if (plan.kernel == Kernel::kFp8Tile) {
+      // Nothing is unpacked, the tensor cores are twice as fast, and a block is meant to be alone.
+      return per_sm * (slabs * ((slab - unpack) / 2 + kTileSlab) + kTileEndPerToken * plan.tokens);
+    }
     return turns * (slabs * (slab + kTileSlab) + kTileEndPerToken * plan.tokens);
   }
   const int unit_rows = decode::unit_rows(plan.tokens);
@@ -75,12 +79,12 @@ double cycles(const Problem& problem, const Device& device, const Plan& plan) {
 
 // Takes the deepest ring that leaves half of the SM to another block, of this kernel or the next.
 Plan with_stages(const Problem& problem, const Device& device, Plan plan) {
-  const bool is_tile = plan.kernel == Kernel::kTile;
+  const bool is_tile = plan.kernel != Kernel::kDecode;
   const bool alone = blocks_of(problem, plan) <= device.sms;
   const auto shrink = [&](int fewest, int budget) {
     while (plan.stages > fewest && shared_bytes_of(problem, plan) > budget) --plan.stages;
   };
-  const int fewest = is_tile ? tile::min_stages(plan.tokens) : decode::kMinStages;
+  const int fewest = min_stages_of(plan);
   plan.stages = is_tile ? tile::kMaxStages : decode::kMaxStages;
   if (!is_tile) {
     // Two blocks keep enough in flight with less, and short ones start sooner with still less.
@@ -92,7 +96,10 @@ Plan with_stages(const Problem& problem, const Device& device, Plan plan) {
     if (!alone) plan.stages = is_short ? 2 : 3;
     plan.stages = static_cast<int>(std::clamp<int64_t>(steps + 1, fewest, plan.stages));
   }
-  shrink(std::max(fewest, alone ? 3 : 2), device.shared_bytes_per_sm / 2 - 1024);
+  // The FP8 tile's registers leave no room for another block.
+  if (plan.kernel != Kernel::kFp8Tile) {
+    shrink(std::max(fewest, alone ? 3 : 2), device.shared_bytes_per_sm / 2 - 1024);
+  }
   shrink(fewest, device.shared_bytes);
   return plan;
 }
@@ -149,11 +156,18 @@ Plan choose(const Problem& problem, const Device& device) {
     }
   };
 
+  if (problem.transposed) {
+    consider(plain_plan(Kernel::kTransposed, transposed::kTokens));
+    return best;
+  }
   if (problem.m <= 128) consider_decode(problem.m <= 8 ? 8 : 16);
   if (problem.m > 16) {
     consider_decode(32);
     for (const int tokens : {64, 128, tile::kLargeTokens})
       consider(plain_plan(Kernel::kTile, tokens));
+  }
+  if (best.kernel == Kernel::kGeneral || (problem.m > 16 && device.has_fast_fp8_mma())) {
+    for (const int tokens : {64, 128}) consider(plain_plan(Kernel::kFp8Tile, tokens));
   }
   return best;
 }
@@ -163,12 +177,14 @@ std::vector<Plan> every_plan(const Problem& problem, const Device& device) {
   const auto add = [&](const Plan& plan) {
     if (obstacle(problem, device, plan) == nullptr) plans.push_back(plan);
   };
-  for (const int tokens : {64, 128, tile::kLargeTokens}) {
-    Plan plan = with_stages(problem, device, plain_plan(Kernel::kTile, tokens));
-    add(plan);
-    if (plan.stages == tile::min_stages(tokens)) continue;
-    plan.stages = tile::min_stages(tokens);
-    add(plan);
+  for (const Kernel kernel : {Kernel::kTile, Kernel::kTransposed, Kernel::kFp8Tile}) {
+    for (const int tokens : {64, 128, tile::kLargeTokens}) {
+      Plan plan = with_stages(problem, device, plain_plan(kernel, tokens));
+      add(plan);
+      if (plan.stages == min_stages_of(plan)) continue;
+      plan.stages = min_stages_of(plan);
+      add(plan);
+    }
   }
   for (const int tokens : {8, 16, 32}) {
     for (int split = 1; split <= decode::kMaxSplit; split *= 2) {

@@ -12,6 +12,9 @@ struct Device {
   // Kernels built as PTX for an older card lack these on a newer one too.
   constexpr bool has_overlapped_launch() const { return arch >= 90; }
   constexpr bool has_clusters() const { return arch >= 90; }
+  constexpr bool has_fp8_mma() const { return arch >= 89; }
+  // In code for sm_90 the compiler makes that instruction out of conversions and fp16 ones.
+  constexpr bool has_fast_fp8_mma() const { return has_fp8_mma() && arch != 90; }
 };
 
 }  // namespace mxmm

@@ -99,6 +99,7 @@ constexpr int kRows = 128;
 constexpr int kLargeTokens = 256;  // tiles of 64 and 128 tokens have a simpler kernel
 constexpr int kLargeStageK = 64;
 constexpr int kMaxStages = 4;
+constexpr int kBuffersBytes = 2 * kRows * kLargeStageK * 2;
 
 constexpr int min_stages(int tokens) { return tokens == kLargeTokens ? kMaxStages : 2; }
 MXMM_INLINE constexpr int stage_k(int code_bits) { return std::max(slab_k(code_bits), 64); }
@@ -123,12 +124,45 @@ constexpr Stage stage(const FormatInfo& w, int tokens, bool scales_aligned) {
   return make_stage(kInfo<Bf16>, w, tokens, kRows, stage_k(w.code_bits), scales_aligned);
 }
 
+// The pipeline's memory holds the sums in the end.
+constexpr int with_sums(int pipeline_bytes, int tokens, int warp_rows) {
+  return std::max(pipeline_bytes, tokens * kRows / warp_rows * sums_pitch_bytes(warp_rows));
+}
+
 constexpr int shared_bytes(const FormatInfo& w, int tokens, const Stage& stage, int stages) {
-  const int buffer_bytes = has_buffers(w, tokens) ? 2 * kRows * kLargeStageK * 2 : 0;
-  const int sums_bytes =
-      tokens * kRows / warp_rows(w, tokens) * sums_pitch_bytes(warp_rows(w, tokens));
-  return std::max(stages * stage.bytes + buffer_bytes, sums_bytes);
+  return with_sums(stages * stage.bytes + (has_buffers(w, tokens) ? kBuffersBytes : 0), tokens,
+                   warp_rows(w, tokens));
 }
 
 }  // namespace tile
+
+// The large tile's pipeline with fewer tokens. Dense weights go through the buffers too.
+namespace transposed {
+
+constexpr int kTokens = 128;
+constexpr int kWarpTokens = 64;
+constexpr int kWarpRows = 32;
+constexpr Stage kStage = make_stage(kInfo<Bf16>, kInfo<Bf16>, kTokens, 0, tile::kLargeStageK, true);
+constexpr int kSharedBytes =
+    tile::with_sums(tile::kMaxStages * kStage.bytes + tile::kBuffersBytes, kTokens, kWarpRows);
+
+}  // namespace transposed
+
+namespace fp8_tile {
+
+constexpr int kStageK = Fp8Group::kBlock;
+constexpr int kWarpRows = 32;
+
+// Its scales are one float for each row and each token.
+constexpr Stage stage(int tokens) {
+  Stage stage = make_stage(kInfo<Fp8>, kInfo<Fp8>, tokens, tile::kRows, kStageK, true);
+  stage.bytes += (tile::kRows + tokens) * 4;
+  return stage;
+}
+
+constexpr int shared_bytes(int tokens, int stages) {
+  return tile::with_sums(stages * stage(tokens).bytes, tokens, kWarpRows);
+}
+
+}  // namespace fp8_tile
 }  // namespace mxmm

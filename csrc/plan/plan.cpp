@@ -36,8 +36,11 @@ const char* decode_obstacle(const Problem& problem, const Device& device, const 
   return nullptr;
 }
 
-const char* tile_obstacle(const Plan& plan) {
-  if (plan.stages < tile::min_stages(plan.tokens) || plan.stages > tile::kMaxStages) {
+const char* tile_obstacle(const Device& device, const Plan& plan) {
+  if (plan.kernel == Kernel::kFp8Tile && !device.has_fp8_mma()) {
+    return "it needs FP8 tensor cores, from compute capability 8.9 on";
+  }
+  if (plan.stages < min_stages_of(plan) || plan.stages > tile::kMaxStages) {
     return "the tile kernel doesn't take that many stages";
   }
   return nullptr;
@@ -88,7 +91,14 @@ RowLayout x_layout_of(const Problem& /*problem*/, const Plan& /*plan*/) {
   return RowLayout::kPlain;
 }
 
+int min_stages_of(const Plan& plan) {
+  if (plan.kernel == Kernel::kDecode) return decode::kMinStages;
+  return plan.kernel == Kernel::kTransposed ? tile::kMaxStages : tile::min_stages(plan.tokens);
+}
+
 Stage stage_of(const Problem& problem, const Plan& plan) {
+  if (plan.kernel == Kernel::kTransposed) return transposed::kStage;
+  if (plan.kernel == Kernel::kFp8Tile) return fp8_tile::stage(plan.tokens);
   const FormatInfo& w = info(problem.w_format);
   if (plan.kernel == Kernel::kTile) {
     return tile::stage(w, plan.tokens, problem.scales_aligned);
@@ -99,6 +109,8 @@ Stage stage_of(const Problem& problem, const Plan& plan) {
 
 int shared_bytes_of(const Problem& problem, const Plan& plan) {
   if (plan.kernel == Kernel::kGeneral) return 0;
+  if (plan.kernel == Kernel::kTransposed) return transposed::kSharedBytes;
+  if (plan.kernel == Kernel::kFp8Tile) return fp8_tile::shared_bytes(plan.tokens, plan.stages);
   const Stage stage = stage_of(problem, plan);
   if (plan.kernel == Kernel::kDecode) {
     return plan.stages * stage.bytes +
@@ -112,13 +124,15 @@ const char* obstacle(const Problem& problem, const Device& device, const Plan& p
     return "no such kernel multiplies these formats exactly";
   }
   if (plan.kernel == Kernel::kGeneral) return nullptr;
-  if (problem.transposed) return "that kernel cannot sum across the weight's rows";
+  if (problem.transposed != (plan.kernel == Kernel::kTransposed)) {
+    return "that kernel sums in the weight's other direction";
+  }
   if (problem.k == 0 || problem.k > kMaxMmaK) return "K is 0 or above 2^28";
   if (!problem.w_aligned) {
     return "the weight's rows are not contiguous, aligned multiples of 16 bytes";
   }
-  const char* reason =
-      plan.kernel == Kernel::kDecode ? decode_obstacle(problem, device, plan) : tile_obstacle(plan);
+  const char* reason = plan.kernel == Kernel::kDecode ? decode_obstacle(problem, device, plan)
+                                                      : tile_obstacle(device, plan);
   if (reason != nullptr) return reason;
   return shared_bytes_of(problem, plan) > device.shared_bytes ? "it needs too much shared memory"
                                                               : nullptr;
@@ -137,7 +151,10 @@ std::string describe(const Problem& problem, const Plan& plan) {
          << decode::k_warps(plan.tokens) << " warps";
     if (plan.split > 1) text << " of " << plan.split << " blocks";
   } else {
-    text << "tile: mma.sync, tiles of " << plan.tokens << " tokens x " << tile::kRows << " rows";
+    const bool across = plan.kernel == Kernel::kTransposed;
+    text << (across ? "transposed" : "tile") << ": mma.sync"
+         << (plan.kernel == Kernel::kFp8Tile ? " on fp8 tensor cores" : "") << ", tiles of "
+         << plan.tokens << " tokens x " << tile::kRows << (across ? " columns" : " rows");
   }
   text << ", " << plan.stages << " stages of K = " << stage_of(problem, plan).k << " in "
        << ceil_div(shared_bytes_of(problem, plan), 1024) << " KiB";
@@ -158,8 +175,7 @@ std::vector<int64_t> to_integers(const Plan& plan) {
 Plan plan_from_integers(const std::vector<int64_t>& integers) {
   const bool in_range = std::all_of(integers.begin(), integers.end(),
                                     [](int64_t value) { return value >= 0 && value <= INT32_MAX; });
-  if (integers.size() != to_integers({}).size() || !in_range ||
-      integers[0] > static_cast<int64_t>(Kernel::kTile)) {
+  if (integers.size() != to_integers({}).size() || !in_range || integers[0] >= kKernelCount) {
     throw std::invalid_argument("plan is malformed; pass one that the planner made, or none");
   }
   const auto at = [&](size_t i) { return static_cast<int>(integers[i]); };

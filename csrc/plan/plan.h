@@ -28,7 +28,8 @@ struct Problem {
   bool quantizes_x = false;
 };
 
-enum class Kernel : uint8_t { kGeneral, kDecode, kTile };
+enum class Kernel : uint8_t { kGeneral, kDecode, kTile, kTransposed, kFp8Tile };
+constexpr int kKernelCount = 5;
 
 struct Plan {
   Kernel kernel = Kernel::kGeneral;
@@ -54,8 +55,15 @@ constexpr bool has_kernel(Kernel kernel, int tokens, Format x, Format w) {
   if (kernel == Kernel::kGeneral) return tokens == 16 || tokens == 64;
   const bool few = kernel == Kernel::kDecode && (tokens == 8 || tokens == 16);
   const auto plain_fp8 = [](Format f) { return info(f).code_bits == 8 && info(f).scale_bits == 0; };
+  if (kernel == Kernel::kFp8Tile) {
+    const auto suits = [&](Format f) { return plain_fp8(f) || f == Format::kFp8Group; };
+    return (tokens == 64 || tokens == 128) && suits(x) && (suits(w) || w == Format::kFp8Block);
+  }
   if (plain_fp8(x)) return few && plain_fp8(w);
   if (info(x).code_bits != 16 || (info(w).dense() && w != x)) return false;
+  if (kernel == Kernel::kTransposed) {
+    return tokens == transposed::kTokens && (x == Format::kBf16 || holds(x, w));
+  }
   if (kernel == Kernel::kDecode) return few || tokens == 32;
   // Scales that multiply sums take registers that the larger tiles don't have.
   return tokens == 64 || ((tokens == 128 || tokens == tile::kLargeTokens) && holds(x, w));
@@ -74,6 +82,9 @@ bool scales_x(const Problem& problem, const Plan& plan);
 
 // How the plan's kernel wants the rows of an x that the op quantises.
 RowLayout x_layout_of(const Problem& problem, const Plan& plan);
+
+// The fewest stages that the plan's kernel takes.
+int min_stages_of(const Plan& plan);
 
 Stage stage_of(const Problem& problem, const Plan& plan);
 int shared_bytes_of(const Problem& problem, const Plan& plan);

@@ -21,6 +21,11 @@ __device__ __forceinline__ void copy_async_part(uint32_t to, const void* from, i
                : "memory");
 }
 
+// Copies 4 aligned bytes.
+__device__ __forceinline__ void copy_async_word(uint32_t to, const void* from) {
+  asm volatile("cp.async.ca.shared.global [%0], [%1], 4;" ::"r"(to), "l"(from) : "memory");
+}
+
 // Reads 16 aligned bytes into registers, and has L2 fetch the 256 around them.
 __device__ __forceinline__ uint4 load_ahead(const void* from) {
   uint4 v;

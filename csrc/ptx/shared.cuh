@@ -36,13 +36,21 @@ __device__ __forceinline__ void store_shared(uint32_t at, T value) {
 }
 
 // Four 8x16-byte matrices. Lane 8i + r names row r of matrix i; lane 4g + t receives bytes 4t to
-// 4t + 3 of row g of each.
+// 4t + 3 of row g of each. With Transposed it receives 16-bit element g of rows 2t and 2t + 1.
+template <bool Transposed = false>
 __device__ __forceinline__ uint4 ldmatrix(uint32_t at) {
   uint4 v;
-  asm volatile("ldmatrix.sync.aligned.m8n8.x4.shared.b16 {%0,%1,%2,%3}, [%4];"
-               : "=r"(v.x), "=r"(v.y), "=r"(v.z), "=r"(v.w)
-               : "r"(at)
-               : "memory");
+#define MXMM_LDMATRIX(MODE)                                                            \
+  asm volatile("ldmatrix.sync.aligned.m8n8.x4" MODE ".shared.b16 {%0,%1,%2,%3}, [%4];" \
+               : "=r"(v.x), "=r"(v.y), "=r"(v.z), "=r"(v.w)                            \
+               : "r"(at)                                                               \
+               : "memory")
+  if constexpr (Transposed) {
+    MXMM_LDMATRIX(".trans");
+  } else {
+    MXMM_LDMATRIX("");
+  }
+#undef MXMM_LDMATRIX
   return v;
 }
 

@@ -39,6 +39,8 @@ class Kernel(Enum):
     general = 0
     decode = 1
     tile = 2
+    transposed = 3
+    fp8_tile = 4
 
 class Plan:
     kernel: Kernel

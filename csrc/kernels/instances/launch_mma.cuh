@@ -16,14 +16,11 @@ void launch_tile(const Queue& queue, const LinearParams& params, const Problem& 
                  const Plan& plan) {
   using Warps = WarpGrid<Tokens, tile::kRows, tile::warp_tokens(kInfo<W>, Tokens),
                          tile::warp_rows(kInfo<W>, Tokens)>;
-  const TileScheduler scheduler(params, Tokens, tile::kRows);
-  const Grid grid{scheduler.blocks(), Warps::kThreads, shared_bytes_of(problem, plan),
-                  plan.overlap};
   if constexpr (Tokens == tile::kLargeTokens) {
-    launch<large_tile_kernel<X, W, Warps>>(queue, grid, params, scheduler);
+    launch_tiles<large_tile_kernel<X, W, Warps>, Warps>(queue, params, problem, plan);
   } else {
-    launch<tile_kernel<X, W, Warps>>(queue, grid, params, scheduler, stage_of(problem, plan),
-                                     plan.stages);
+    launch_tiles<tile_kernel<X, W, Warps>, Warps>(queue, params, problem, plan,
+                                                  stage_of(problem, plan), plan.stages);
   }
 }
 

@@ -1,11 +1,12 @@
-// The end of the tile kernels. A warp passes its sums through its own piece of shared memory, so
-// that each lane stores four neighbouring outputs.
+// The launch and the end of the tile kernels. A warp passes its sums through its own piece of
+// shared memory, so that each lane stores four neighbouring outputs.
 #pragma once
 
 #include "kernels/epilogue.cuh"
+#include "kernels/launch.cuh"
 #include "kernels/scheduler.cuh"
 #include "kernels/warp/sums.cuh"
-#include "plan/geometry.h"
+#include "plan/plan.h"
 #include "ptx/copy.cuh"
 #include "ptx/grid.cuh"
 #include "ptx/shared.cuh"
@@ -25,6 +26,16 @@ struct WarpGrid {
   __device__ static int token() { return threadIdx.x / 32 / (Rows / WarpRows) * WarpTokens; }
   __device__ static int row() { return threadIdx.x / 32 % (Rows / WarpRows) * WarpRows; }
 };
+
+// Launches a block for each tile. The kernel takes the params, the scheduler and then `args`.
+template <auto Kernel, typename Warps, typename... Args>
+void launch_tiles(const Queue& queue, const LinearParams& params, const Problem& problem,
+                  const Plan& plan, const Args&... args) {
+  const TileScheduler scheduler(params, Warps::kTokens, Warps::kRows);
+  const Grid grid{scheduler.blocks(), Warps::kThreads, shared_bytes_of(problem, plan),
+                  plan.overlap};
+  launch<Kernel>(queue, grid, params, scheduler, args...);
+}
 
 // `shared` is all the block's shared memory, which the pipeline no longer needs.
 template <typename Warps>

@@ -10,19 +10,16 @@
 
 namespace mxmm::cuda {
 
-template <typename X, typename W, typename Warps>
-__global__ void __launch_bounds__(Warps::kThreads, 2)
-    tile_kernel(const __grid_constant__ LinearParams params, const TileScheduler scheduler,
-                const Stage layout, const int stages) {
-  constexpr int kStageK = tile::stage_k(W::Element::kBits);
-  using Mma = WarpMma<X, W, Warps::kWarpTokens, Warps::kWarpRows, kStageK>;
+template <typename Warps, typename Mma, typename Loader, int StageK>
+__device__ void compute_tile(const LinearParams& params, const TileScheduler& scheduler,
+                             const Stage& layout, int stages) {
   extern __shared__ __align__(128) uint8_t shared[];
 
   const Work work = scheduler.work(blockIdx.x);
   Mma mma(layout, Warps::token(), Warps::row(), 0);
   mma.aim(params.w, layout, work);
   // Past K a fetch writes zeros and reads nothing, which keeps the main loop free of branches.
-  StageLoader<X, W, Mma, Warps::kTokens, Warps::kRows, kStageK, Warps::kThreads> loader(layout);
+  Loader loader(layout);
   loader.aim(params, layout, work, 0);
   const Ring ring(ptx::shared_address(shared), layout.bytes, stages);
 
@@ -33,16 +30,26 @@ __global__ void __launch_bounds__(Warps::kThreads, 2)
 
   typename Warps::WarpSums sums;
 #pragma unroll 1
-  for (int k = 0; k < params.w.columns; k += kStageK) {
+  for (int k = 0; k < params.w.columns; k += StageK) {
     const uint32_t stage = ring.after(free_stage);
     ptx::wait_for_copies<tile::kMaxStages - 2>(stages - 2);
     __syncthreads();  // this stage has arrived, and every warp has left the free one
     const typename Mma::Slab slab = mma.load(stage, k);
-    multiply_slab<kStageK, Warps::kWarpRows / 16, false>(mma, slab, sums,
-                                                         [&] { loader.fetch(free_stage); });
+    multiply_slab<StageK, Warps::kWarpRows / 16, false>(mma, slab, sums,
+                                                        [&] { loader.fetch(free_stage); });
     free_stage = stage;
   }
   store_tile<Warps>(params, work, sums, Mma::kFactor, ring.first);
+}
+
+template <typename X, typename W, typename Warps>
+__global__ void __launch_bounds__(Warps::kThreads, 2)
+    tile_kernel(const __grid_constant__ LinearParams params, const TileScheduler scheduler,
+                const Stage layout, const int stages) {
+  constexpr int kStageK = tile::stage_k(W::Element::kBits);
+  using Mma = WarpMma<X, W, Warps::kWarpTokens, Warps::kWarpRows, kStageK>;
+  using Loader = StageLoader<X, W, Mma, Warps::kTokens, Warps::kRows, kStageK, Warps::kThreads>;
+  compute_tile<Warps, Mma, Loader, kStageK>(params, scheduler, layout, stages);
 }
 
 }  // namespace mxmm::cuda

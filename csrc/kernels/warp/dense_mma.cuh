@@ -2,6 +2,7 @@
 #pragma once
 
 #include <cstdint>
+#include <type_traits>
 
 #include "kernels/loader.cuh"
 #include "kernels/warp/sums.cuh"
@@ -10,7 +11,8 @@
 
 namespace mxmm::cuda {
 
-template <typename Element, int Tokens, int Rows, int StageK>
+// With Transposed the weights lie as StageK rows of the tile's outputs.
+template <typename Element, int Tokens, int Rows, int StageK, bool Transposed = false>
 class DenseMma {
   static constexpr int kRowBytes = 2 * StageK;
   static constexpr int kTokenPairs = ceil_div(Tokens, 16);
@@ -20,7 +22,9 @@ class DenseMma {
   static constexpr float kFactor = 1;
   static constexpr bool kHasShortcut = false;
   using XLayout = Swizzle<kRowBytes, 16, 8>;
-  using CodeLayout = XLayout;
+  // A step of three chunks and the fold also keep apart the threads that decode into such rows,
+  // which write every second or fourth chunk of one or two of them.
+  using CodeLayout = std::conditional_t<Transposed, Swizzle<2 * tile::kRows, 48, 8, true>, XLayout>;
 
   // Nothing is held in registers, so a slab may run on to the end of the stage.
   struct Slab {
@@ -36,7 +40,9 @@ class DenseMma {
   __device__ DenseMma(const Stage& layout, int token, int row, int k) {
     const int lane = threadIdx.x % 32;
     x_ = XLayout::offset(token + (lane / 16 * 8 + lane % 8) % Tokens, 2 * k + lane / 8 % 2 * 16);
-    w_ = layout.codes_offset + CodeLayout::offset(row + lane % 16, 2 * k + lane / 16 * 16);
+    w_ = Transposed ? CodeLayout::offset(k + lane / 16 * 8 + lane % 8, 2 * row + lane / 8 % 2 * 16)
+                    : CodeLayout::offset(row + lane % 16, 2 * k + lane / 16 * 16);
+    w_ += layout.codes_offset;
   }
 
   __device__ void aim(const Matrix& /*w*/, const Stage& /*layout*/, const Work& /*work*/) {}
@@ -48,7 +54,10 @@ class DenseMma {
     Group group;
 #pragma unroll
     for (int i = 0; i < Rows / 16; ++i) {
-      group.a[i] = ptx::ldmatrix(slab.w_stage + (w_ ^ index * 32) + i * 16 * kRowBytes);
+      const int along = Transposed ? i : index;
+      const int down = Transposed ? index : i;
+      group.a[i] = ptx::ldmatrix<Transposed>(slab.w_stage + (w_ ^ along * 32) +
+                                             down * 16 * CodeLayout::kRowBytes);
     }
 #pragma unroll
     for (int i = 0; i < kTokenPairs; ++i) {

@@ -59,6 +59,28 @@ struct Piece {
     }
   }
 
+  // The same columns in order and with any scale in them. An fp32 scale costs one rounding.
+  __device__ uint4 values(int index) const {
+    if constexpr (W::kDense) {
+      return codes;
+    } else {
+      uint32_t pairs[4];
+      if constexpr (W::kHasScales && !kScalesCodes) {
+        static_assert(std::is_same_v<Scale, F32> && std::is_same_v<Element, BF16>);
+        Piece<Traits<Code>, F16>{codes, 0}.template unpack<true>(index, pairs);
+        const float factor = __uint_as_float(scales);
+#pragma unroll
+        for (uint32_t& pair : pairs) {
+          const float2 wide = __half22float2(as_pair<__half2>(pair));
+          pair = as_bits(__floats2bfloat162_rn(wide.x * factor, wide.y * factor));
+        }
+      } else {
+        unpack<true>(index, pairs);
+      }
+      return {pairs[0], pairs[1], pairs[2], pairs[3]};
+    }
+  }
+
  private:
   __device__ static void scale(uint32_t (&pairs)[4], uint32_t factor) {
 #pragma unroll
