@@ -34,14 +34,20 @@ def kernel(*args, card=H100, **kwargs):
     return _C.choose(problem(*args, **kwargs), card).kernel.name
 
 
+def chosen(*args, card=H100, **kwargs):
+    case = problem(*args, **kwargs)
+    return _C.describe(case, _C.choose(case, card))
+
+
 def random_problems(count):
     rng = random.Random(0)
     for _ in range(count):
         w = rng.choice(list(IDS))
         x = rng.choice([*PACKED, *([w] * 7 if w not in PACKED else ["bf16", "fp16", "fp32"] * 3)])
         m, n, k, batches = (int(2 ** rng.uniform(0, bits)) for bits in (14, 20, 17, 3))
-        aligned = rng.random() < 0.9, rng.random() < 0.5
-        yield _C.Problem(IDS[x], IDS[w], batches, m, n, fit_k(k, x, w), *aligned)
+        flags = [rng.random() < chance for chance in (0.9, 0.5, 0.25, 0.3)]
+        quantizes_x = x == "fp8" and rng.random() < 0.5
+        yield _C.Problem(IDS[x], IDS[w], batches, m, n, fit_k(k, x, w), *flags, quantizes_x)
 
 
 @every_card
@@ -52,6 +58,7 @@ def test_plans_fit_the_card(card):
             assert _C.obstacle(case, card, plan) is None, text
             assert _C.shared_bytes(case, plan) <= card.shared_bytes, text
             assert plan.split == 1 or card.arch >= 90, text
+            assert "fp8 tensor cores" not in text or card.arch >= 89, text
 
 
 @every_card
@@ -79,12 +86,86 @@ def test_what_tensor_cores_cannot_do_exactly_goes_to_the_general_kernel(x, w, fl
     assert {kernel(x, w, m, **flags) for m in (1, 64, 4096)} == {"general"}
 
 
-def test_fp8_activations_are_expanded_only_for_many_rows():
-    def expands(m):
-        case = problem("fp8", "fp8_e5m2", m)
-        return "expanded" in _C.describe(case, _C.choose(case, H100))
+def test_without_fp8_tensor_cores_activations_are_expanded_only_for_many_rows():
+    texts = [chosen("fp8", "fp8_e5m2", m, card=CARDS["A100"]) for m in (1, 16, 4096)]
+    assert ["expanded" in text for text in texts] == [False, False, True]
 
-    assert [expands(m) for m in (1, 16, 4096)] == [False, False, True]
+
+@pytest.mark.parametrize("card", ["RTX 4090", "RTX 5090"])
+@pytest.mark.parametrize("x", ["fp8", "fp8_e5m2", "fp8_group"])
+@pytest.mark.parametrize("w", ["fp8", "fp8_e5m2", "fp8_block", "fp8_group"])
+def test_two_fp8_operands_get_fp8_tensor_cores(card, x, w):
+    for m in (256, 4096):
+        text = chosen(x, w, m, card=CARDS[card], scales_aligned=False)
+        assert "fp8 tensor cores" in text
+        assert "expanded" not in text
+    assert kernel(x, w, 1, card=CARDS[card]) == ("fp8_tile" if x == "fp8_group" else "decode")
+
+
+@every_card
+def test_tests_reach_the_fp8_tile_wherever_it_runs(card):
+    plans = _C.every_plan(problem("fp8_group", "fp8_block", 33), card)
+    tokens = {plan.tokens for plan in plans if plan.kernel.name == "fp8_tile"}
+    assert tokens == ({64, 128} if card.arch >= 89 else set())
+    assert (kernel("fp8_group", "fp8_block", 33, card=card) == "general") == (card.arch < 89)
+
+
+@every_card
+@pytest.mark.parametrize("w", [*PACKED, "bf16", "fp16"])
+def test_transposed_weights_get_tensor_cores_for_any_length_of_sum(card, w):
+    for x in ["bf16", "fp16", "fp8"] if w in PACKED else [w, "fp8"]:
+        for m, k, row_scales in itertools.product([1, 4096], [1, 131, 4096], {False, w in PACKED}):
+            flags = {"transposed": True, "w_row_scales": row_scales, "scales_aligned": False}
+            case = problem(x, w, m, 2880, k, **flags)
+            assert _C.choose(case, card).kernel.name != "general"
+            kernels = {plan.kernel.name for plan in _C.every_plan(case, card)}
+            assert "transposed" in kernels
+            assert not kernels & {"decode", "tile", "fp8_tile"}
+
+
+@pytest.mark.parametrize(
+    ("x", "w", "flags"),
+    [
+        ("fp32", "nvfp4", {}),
+        ("fp8_group", "fp8", {}),
+        ("mxfp4", "fp16", {}),
+        ("bf16", "nvfp4", {"w_aligned": False}),
+        ("bf16", "nvfp4", {"k": 0}),
+    ],
+)
+def test_other_transposed_problems_go_to_the_general_kernel(x, w, flags):
+    text = chosen(x, w, 64, transposed=True, w_row_scales=w in PACKED, **flags)
+    assert text.startswith("general")
+    assert "x is first" not in text
+
+
+@pytest.mark.parametrize(
+    ("x", "w", "row_scales", "steps"),
+    [
+        ("bf16", "mxfp4", False, ""),
+        ("fp16", "nvfp4", False, ""),
+        ("fp16", "mxfp4", False, "split into two bf16 planes"),
+        ("fp16", "fp8_block", False, "split into two bf16 planes"),
+        ("bf16", "fp8", True, "multiplied by the weight's row scales"),
+        (
+            "fp16",
+            "fp8",
+            True,
+            "multiplied by the weight's row scales, then split into two bf16 planes",
+        ),
+        ("fp8", "fp8", False, "expanded to fp16"),
+        ("fp8", "fp8", True, "expanded to bf16, then multiplied by the weight's row scales"),
+    ],
+)
+def test_how_x_is_staged_for_a_transposed_weight(x, w, row_scales, steps):
+    text = chosen(x, w, 64, card=CARDS["A100"], transposed=True, w_row_scales=row_scales)
+    assert text.partition("; x is first ")[2] == steps
+
+
+@every_card
+def test_plans_say_that_x_is_quantised(card):
+    case = problem("fp8", "mxfp4", 64, quantizes_x=True)
+    assert all("quantised to fp8" in _C.describe(case, plan) for plan in _C.every_plan(case, card))
 
 
 @pytest.mark.parametrize(("n", "k"), [(512, 7168), (1024, 4096), (4096, 4096), (28672, 4096)])
@@ -157,6 +238,7 @@ def test_explain_names_the_kernel(device):
 def test_explain_says_why_a_call_is_slow(cuda):
     x, w = random_operand("bf16", (1, 464), cuda), random_operand("nvfp4", (8, 464), cuda)
     assert "multiples of 16 bytes" in mxmm.explain(x, w)
+    assert "multiples of 16 bytes" in mxmm.explain(x[:, :8], w, op="matmul")
 
 
 def test_explain_checks_its_arguments(device):

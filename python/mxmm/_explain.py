@@ -42,7 +42,10 @@ def explain(
     plan = _C.choose(problem, device)
     text = _C.describe(problem, plan)
     if plan.kernel == _C.Kernel.general:
-        plan.kernel, plan.tokens = _C.Kernel.tile, 64
+        _, transposed = right
+        plan.kernel, plan.tokens = (
+            (_C.Kernel.transposed, 128) if transposed else (_C.Kernel.tile, 64)
+        )
         text += f", because {_C.obstacle(problem, device, plan)}"
     return f"{text} (built for sm_{device.arch})"
 
