@@ -1,54 +1,81 @@
 """Ways to run the library under test: on every kernel, in odd memory, in a fresh process."""
 
+import functools
 import os
 import subprocess
 import sys
+from collections import defaultdict
 
 import torch
 from reference import Product, mismatches
 
-from mxmm import QTensor
-from mxmm._explain import every_plan
+from mxmm import _C, QTensor
+from mxmm._explain import every_plan, planner_input
 from mxmm._linear import linear_with_plan
 
 
-def run_plans(x, w, bias=None, out_dtype=None):
-    """Each plan's result, by name. All stay alive, so none inherits another's right answer."""
-    results = {}
-    for plan in every_plan(x, w):
+def run_plans(x, w, bias=None, out_dtype=None, activations=None):
+    """Each plan's result, by name. All stay alive, so none inherits another's right answer.
+
+    A transposed `w` gives the product that sums across its blocks. The planner's choice is first.
+    """
+    results, found = {}, planner_input(x, w, None, activations)
+    for plan in every_plan(x, w, activations):
         name = f"plan {plan}"
+        if found:
+            name += f": {_C.describe(found[0], _C.Plan(plan) if plan else _C.choose(*found))}"
         try:
-            results[name] = linear_with_plan(x, w, bias, out_dtype=out_dtype, plan=plan)
+            results[name] = linear_with_plan(
+                x, w, bias, out_dtype=out_dtype, activations=activations, plan=plan
+            )
         except RuntimeError as error:
             raise AssertionError(f"{describe(x)} x {describe(w)}, {name}: {error}") from error
     return results
 
 
+def kernel_of(name):
+    """The kernel's description in a name from `run_plans`."""
+    return name.partition(": ")[2]
+
+
 def check_results(results, product, note=""):
     """Checks named results against a Product, waiting for the device once, and lists all faults."""
-    stacked = torch.stack(list(results.values()))
-    assert stacked.shape[1:] == product.expected.shape, note
-    if mismatches(stacked, product.expected, product.bound(stacked.dtype)).any():
+    alike = defaultdict(list)
+    for name, result in results.items():
+        assert result.shape == product.expected.shape, (note, name)
+        alike[result.dtype, product.allowances(kernel_of(name))].append(name)
+    at_once = max(1, 2**24 // max(1, product.expected.numel()))
+    wrong = False
+    for (dtype, _), names in alike.items():
+        bound = product.bound(dtype, kernel_of(names[0]))
+        for start in range(0, len(names), at_once):
+            stacked = torch.stack([results[name] for name in names[start : start + at_once]])
+            wrong = wrong | mismatches(stacked, product.expected, bound).any()
+    if wrong:
         faults = []
         for name, result in results.items():
             try:
-                product.check(result, name)
+                product.check(result, name, kernel_of(name))
             except AssertionError as error:  # noqa: PERF203
                 faults.append(str(error))
         summary = f"{note} -> {stacked.dtype}: {len(faults)} of {len(results)} results are wrong"
         raise AssertionError("\n".join([summary, *faults]))
 
 
-def check_linear(x, w, bias=None, out_dtype=torch.float32, *, exact=False, note=""):
+def check_linear(
+    x, w, bias=None, out_dtype=torch.float32, *, exact=False, activations=None, note=""
+):
     """Checks every plan against float64, and returns the planner's own result."""
-    results = run_plans(x, w, bias, out_dtype)
+    results = run_plans(x, w, bias, out_dtype, activations)
     assert all(out_dtype in (None, result.dtype) for result in results.values())
-    check_results(results, Product(x, w, bias, exact), f"{note} {describe(x)} x {describe(w)}")
-    return results["plan None"]
+    product = Product(x, w, bias, exact, activations)
+    check_results(results, product, f"{note} {describe(x)} x {describe(w)}")
+    return next(iter(results.values()))
 
 
 def describe(operand):
-    return f"{getattr(operand, 'format', None) or operand.dtype}{list(operand.shape)}"
+    flag = ", transposed" if getattr(operand, "transposed", False) else ""
+    return f"{getattr(operand, 'format', None) or operand.dtype}{list(operand.shape)}{flag}"
 
 
 def map_parts(function, operand):
@@ -56,7 +83,8 @@ def map_parts(function, operand):
     if not isinstance(operand, QTensor):
         return None if operand is None else function(operand)
     parts = (operand.codes, operand.scales, operand.global_scale)
-    return QTensor(operand.format, *(map_parts(function, part) for part in parts))
+    parts = [map_parts(function, part) for part in parts]
+    return QTensor(operand.format, *parts, transposed=operand.transposed)
 
 
 def among_nans(tensor, offset=0, row_gap=0, step=1):
@@ -74,6 +102,37 @@ def among_nans(tensor, offset=0, row_gap=0, step=1):
     size = (span + offset + 2 * margin) * tensor.element_size()
     buffer = torch.full((size,), 0xFF, dtype=torch.uint8, device=tensor.device).view(tensor.dtype)
     return buffer.as_strided(tensor.shape, strides, margin + offset).copy_(tensor)
+
+
+def column_major(tensor):
+    return tensor.t().contiguous().t()
+
+
+def first_row_expanded(tensor):
+    return tensor[:1].expand_as(tensor)
+
+
+LAYOUTS = {
+    "padded rows": functools.partial(among_nans, row_gap=64),
+    "oddly padded rows": functools.partial(among_nans, row_gap=1),
+    "one element in": functools.partial(among_nans, offset=1),
+    "four elements in": functools.partial(among_nans, offset=4),
+    "every other column": functools.partial(among_nans, step=2),
+    "column-major": column_major,
+    "expanded": first_row_expanded,
+}
+
+
+def with_each_part(layout, operand):
+    """The operand several times over, each with one of its tensors laid out anew."""
+    if not isinstance(operand, QTensor):
+        return [layout(operand)]
+    parts = [operand.codes, operand.scales, operand.global_scale]
+    return [
+        QTensor(operand.format, *parts[:at], layout(part), *parts[at + 1 :])
+        for at, part in enumerate(parts)
+        if part is not None
+    ]
 
 
 def capture(function):

@@ -10,7 +10,7 @@ import ml_dtypes
 import numpy as np
 import torch
 
-from mxmm import QTensor
+from mxmm import QTensor, quantize
 
 E2M1, E4M3, E5M2 = ml_dtypes.float4_e2m1fn, ml_dtypes.float8_e4m3fn, ml_dtypes.float8_e5m2
 E8M0 = ml_dtypes.float8_e8m0fnu
@@ -162,31 +162,80 @@ def assert_within(actual, expected, bound=0.0, note=""):
         )
 
 
+def exact_activations(dtype, shape, device="cpu"):
+    """Small integers that `activations="fp8"` keeps, under a power of two for each row.
+
+    A row's one 7 becomes e4m3's 448. Against `exact_operand`, 128 terms sum within 13 bits.
+    """
+    x = torch.randint(-2, 3, shape, device=device)
+    if shape[-1]:
+        x.scatter_(-1, torch.randint(shape[-1], (*shape[:-1], 1), device=device), 7)
+    return (x * 2.0 ** torch.randint(-2, 3, (*shape[:-1], 1), device=device)).to(DTYPES[dtype])
+
+
+def fold_error(w):
+    """How far folding its exponents into e4m3 may move each value of an mxfp4 weight."""
+    blocks = w.scales.shape[-1]
+    runs = torch.nn.functional.pad(w.scales.double(), (0, -blocks % 4)).unflatten(-1, (-1, 4))
+    largest = runs.amax(-1, keepdim=True)
+    error = torch.where(largest - runs > 14, 2 ** (largest - 127 - 16), 0)
+    error = error.flatten(-2)[..., :blocks].repeat_interleave(32, -1)
+    return error if w.global_scale is None else error * w.global_scale.abs()
+
+
 class Product:
     """`x @ w.T + bias` in float64, with the error that an fp32 sum of it may have.
 
     Each of the K additions, and the few operations on scales and bias, loses at most one unit in
     fp32's last place (tensor cores truncate rather than round) of a partial sum, and no partial sum
     exceeds the sum of the terms' magnitudes. With `exact`, the sum may lose nothing.
+
+    Three documented cases may lose more, each only on the kernels that `allowances` names. With
+    `activations`, x is first quantised row by row.
     """
 
-    def __init__(self, x, w, bias=None, exact=False):
+    def __init__(self, x, w, bias=None, exact=False, activations=None):
+        if activations is not None:  # a dimension between the rows keeps them out of one block
+            x = quantize(x.unsqueeze(-2), activations, global_scale="row")
         left, right = decode(x), decode(w).mT
+        if activations is not None:
+            left = left.squeeze(-2)
         self.expected = torch.matmul(left, right)
-        magnitude = torch.matmul(left.abs(), right.abs())
+        self.magnitude = torch.matmul(left.abs(), right.abs())
         if bias is not None:
             self.expected += decode(bias)
-            magnitude += decode(bias).abs()
-        relative = (left.shape[-1] + 8) * 2.0**-23
-        self.sum_error = None if exact else relative * magnitude
+            self.magnitude += decode(bias).abs()
+        self.left, self.w, self.exact = left, w, exact
+        self.both_8_bit = all(isinstance(t, QTensor) and SPECS[t.format].bits == 8 for t in (x, w))
+        self.may_fold = activations == "fp8" and getattr(w, "format", None) == "mxfp4"
 
-    def bound(self, dtype):
+    def allowances(self, kernel):
+        """What a kernel, as `explain` describes it, may lose beyond an fp32 sum.
+
+        That is a share of the terms' magnitudes, and whether it folds exponents.
+        """
+        relative, folds = 0.0, False
+        if "fp8 tensor cores" in kernel.lower() and (self.both_8_bit or self.may_fold):
+            # Each term of a run, and its sum now and then, is cut to 14 bits of the largest.
+            relative, folds = (min(self.left.shape[-1], 128) + 8) * 2.0**-13, self.may_fold
+        on_tensor_cores = kernel != "" and not kernel.startswith(("cpu", "general"))
+        if on_tensor_cores and isinstance(self.w, QTensor) and self.w.transposed:
+            scale = self.w.global_scale
+            roundings = 2 * (SPECS[self.w.format].scale is np.float32)
+            roundings += scale is not None and scale.ndim > 1 and scale.shape[-2] > 1
+            relative += (1 + 2.0**-8) ** roundings - 1
+        return relative, folds
+
+    def bound(self, dtype, kernel=""):
         """The sum's error and one rounding to `dtype`."""
-        if self.sum_error is None:
-            return 0.0
+        relative, folds = self.allowances(kernel)
+        error = torch.matmul(self.left.abs(), fold_error(self.w).mT) if folds else 0.0
+        if self.exact:
+            return error
+        error = error + (relative + (self.left.shape[-1] + 8) * 2.0**-23) * self.magnitude
         limits = torch.finfo(dtype)
-        largest = (self.expected.abs() + self.sum_error).clamp(min=limits.smallest_normal)
-        return self.sum_error + largest * limits.eps / 2
+        largest = (self.expected.abs() + error).clamp(min=limits.smallest_normal)
+        return error + largest * limits.eps / 2
 
-    def check(self, actual, note=""):
-        assert_within(actual, self.expected, self.bound(actual.dtype), note)
+    def check(self, actual, note="", kernel=""):
+        assert_within(actual, self.expected, self.bound(actual.dtype, kernel), note)

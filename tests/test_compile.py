@@ -44,7 +44,7 @@ def test_qtensors_are_built_indexed_and_returned_in_a_graph(format, device):
     x = random_operand(format, (2, 3, 256), device, "matrix")
     w = random_operand(format, (130, 256), device, "row")
     y, dense, rows = traced(function)(x, w.codes, w.scales, w.global_scale)
-    Product(x, w[3:100]).check(y)
+    Product(x, w[3:100]).check(y, kernel=mxmm.explain(x, w[3:100]))
     assert torch.equal(dense, w[3:100].dequantize().T)
     assert torch.equal(decode(rows), decode(w)[3:100])
 
@@ -86,6 +86,29 @@ def test_opcheck(x_format, x_shape, w_format, device):
     args = (*operand(x, "x"), *operand(w, "w"), bias, False, False, DENSE_IDS[torch.bfloat16], None)
     results = torch.library.opcheck(torch.ops.mxmm._linear.default, args)
     assert set(results.values()) == {"SUCCESS"}
+
+
+@pytest.mark.parametrize(("transposed", "fp8_activations"), [(True, False), (False, True)])
+def test_opcheck_with_flags(transposed, fp8_activations, device):
+    x = random_operand("bf16", (2, 3, 130 if transposed else 256), device)
+    w = random_operand("mxfp4", (130, 256), device, "row")
+    args = (*operand(x, "x"), *operand(w, "w"), None, transposed, fp8_activations)
+    results = torch.library.opcheck(
+        torch.ops.mxmm._linear.default, (*args, DENSE_IDS[torch.float16], None)
+    )
+    assert set(results.values()) == {"SUCCESS"}
+
+
+@pytest.mark.parametrize("activations", ["fp8", "nvfp4", "fp8_block"])
+def test_one_graph_quantises_any_number_of_rows(activations, device):
+    w = random_operand("mxfp4", (130, 256), device)
+    counter = CompileCounterWithBackend("aot_eager")
+    compiled = torch.compile(mxmm.linear, fullgraph=True, dynamic=True, backend=counter)
+    for m in (5, 2, 70):
+        x = random_operand("bf16", (3, m, 256), device)
+        expected = mxmm.linear(x, w, activations=activations)
+        assert torch.equal(compiled(x, w, activations=activations), expected)
+    assert counter.frame_count == 1
 
 
 def test_meta_tensors_give_shapes_and_catch_a_wrong_k():

@@ -81,6 +81,19 @@ def test_tile_edges_and_vector_tails(format, layout):
             Product(x, w, bias, exact=True).check(actual, f"{x_format}, {m, n, columns}")
 
 
+@pytest.mark.parametrize("format", ALL_FORMATS)
+@pytest.mark.parametrize("layout", [before_guard_page, spread])
+def test_transposed_tile_edges_and_vector_tails(format, layout):
+    shapes = [(1, 1, 1), (2, 129, 65), (5, 385, 257), (17, 770, 64), (97, 250, 321), (200, 33, 7)]
+    for (m, n, k), scale in zip(shapes, 3 * ["row", "tensor"], strict=True):
+        w = exact_operand(format, (k, fit_k(n, format)), global_scale=scale)
+        x, bias = exact_operand(partner(format), (m, k)), exact_operand("fp16", (w.shape[1],))
+        actual = mxmm.matmul(
+            layout(x), map_tensors(layout, w), bias=layout(bias), out_dtype=torch.float32
+        )
+        Product(x, w.mT, bias, exact=True).check(actual, f"{m, n, k}")
+
+
 @both_methods
 @pytest.mark.parametrize("format", FORMATS)
 def test_every_code_under_every_scale(format, rows):
@@ -117,14 +130,17 @@ def test_huge_x_under_a_tiny_scale(rows):
 
 @pytest.mark.parametrize("rows", [1, 7, 200])
 @pytest.mark.parametrize("format", ["nvfp4", "fp8_block"])
-def test_bits_do_not_depend_on_threads(format, rows):
-    x, w = random_operand("bf16", (rows, 1088)), random_operand(format, (1000, 1088))
+@pytest.mark.parametrize("transposed", [False, True])
+def test_bits_do_not_depend_on_threads(transposed, format, rows):
+    w = random_operand(format, (1000, 1088), global_scale="row")
+    w = w.mT if transposed else w
+    x = random_operand("bf16", (rows, w.shape[1]))
     original = torch.get_num_threads()
     results = []
     try:
         for threads in (1, 2, 7):
             torch.set_num_threads(threads)
-            results.append(linear(x, w))
+            results.append(mxmm.matmul(x, w.mT, out_dtype=torch.float32))
     finally:
         torch.set_num_threads(original)
     Product(x, w).check(results[0])
@@ -135,10 +151,7 @@ def test_bits_do_not_depend_on_threads(format, rows):
 def test_batches(rows):
     x = exact_operand("bf16", (3, rows, 64))
     w = exact_operand("nvfp4", (3, 50, 64), global_scale="matrix")
-    ids = {format.name: index for index, format in enumerate(_C.formats)}
-    left, right = (x, None, None, ids["bf16"]), (w.codes, w.scales, w.global_scale, ids["nvfp4"])
-    actual = torch.ops.mxmm._linear(*left, *right, None, False, False, ids["fp32"], None)
-    Product(x, w, exact=True).check(actual)
+    Product(x, w, exact=True).check(mxmm.matmul(x, w.mT, out_dtype=torch.float32))
 
 
 @pytest.mark.parametrize("shape", [(1, 8192, 8192), (16, 8192, 8192), (65536, 16, 1024)])

@@ -6,6 +6,7 @@ import pytest
 import torch
 from harness import check_linear, run_plans
 from reference import DTYPES, FORMATS, Product, exact_operand, fit_k, random_operand
+from shapes import DEEP, DEEPEST, LARGE, PERSISTENT, RAGGED, WIDE
 
 import mxmm
 from mxmm._linear import linear_with_plan
@@ -15,36 +16,11 @@ FP8 = ["fp8", "fp8_e5m2"]
 TUNED = [
     *itertools.product(["bf16", "fp16"], FORMATS),
     *itertools.product(FP8, FP8),
+    ("fp8_group", "fp8_block"),
     ("bf16", "bf16"),
     ("fp16", "fp16"),
 ]
 PAIRS = [*TUNED, *itertools.product(["fp32"], [*FORMATS, "fp32"])]
-
-# (M, N, K). K is rounded up to what the formats allow, so it stays odd for FP8.
-RAGGED = [
-    (1, 1, 464),
-    (1, 160, 2880),
-    (2, 130, 256),
-    (3, 7, 32),
-    (5, 257, 96),
-    (7, 33, 1),
-    (8, 576, 576),
-    (9, 129, 131),
-    (13, 100, 16),
-    (16, 64, 1024),
-    (17, 200, 464),
-    (31, 15, 1001),
-    (33, 160, 2880),
-    (65, 131, 576),
-    (129, 257, 96),
-    (300, 130, 256),
-]
-# Long sums wrap every pipeline, and many rows make each block take several passes.
-DEEP = [(1, 72, 8192), (16, 136, 8192), (7, 40, 8160), (70, 136, 4160)]
-# Here the bound for random data would hide a lost block, so only exact data can tell.
-DEEPEST = [(40, 70, 28704), (3, 33, 2**17 + 96)]
-WIDE = [(1, 20011, 128), (12, 9001, 256), (150, 4500, 64)]
-LARGE = [(1, 14336, 4096), (16, 6150, 8192), (29, 5000, 2880), (300, 9000, 1152)]
 
 
 def problem(make, pair, shape, device):
@@ -72,6 +48,13 @@ def test_model_sized_weights(pair, cuda):
     for shape in LARGE:
         check_linear(*problem(exact_operand, pair, shape, cuda), exact=True)
     check_linear(*problem(random_operand, pair, (4, 4096, 4096), cuda), None)
+
+
+@pytest.mark.parametrize("pair", TUNED, ids="-".join)
+def test_tile_counts_tails_and_splits(pair, cuda):
+    for shape in PERSISTENT:
+        x, w, bias = problem(exact_operand, pair, shape, cuda)
+        check_linear(x, w, bias, None, exact=True)
 
 
 @pytest.mark.parametrize("pair", TUNED, ids="-".join)
@@ -111,7 +94,9 @@ def test_global_scale_shapes(format, device):
         check_linear(x, random_operand(format, (130, 256), device, scale))
 
 
-@pytest.mark.parametrize("pair", list(itertools.product(FP8, FP8)), ids="-".join)
+@pytest.mark.parametrize(
+    "pair", [*itertools.product(FP8, FP8), ("fp8_group", "fp8_block")], ids="-".join
+)
 def test_fp8_pairs_apply_both_global_scales(pair, device):
     scales = [None, "tensor", "row"]
     for m, x_scale, w_scale in itertools.product([1, 4, 16, 70], scales, scales):
@@ -134,7 +119,7 @@ def test_output_dtype_defaults_to_the_dense_operand(x_format, w_format, expected
     x, w, bias = problem(random_operand, (x_format, w_format), (3, 24, 64), device)
     y = mxmm.linear(x, w, bias.float())
     assert (y.dtype, y.device, y.is_contiguous()) == (expected, bias.device, True)
-    Product(x, w, bias).check(y)
+    Product(x, w, bias).check(y, kernel=mxmm.explain(x, w))
 
 
 @pytest.mark.parametrize("x_format", ["bf16", "fp32", "nvfp4", "fp8", "fp8_block"])

@@ -80,6 +80,14 @@ def test_op_checks_what_would_let_it_read_out_of_bounds(problem):
             torch.ops.mxmm._linear(*good[:position], value, *good[position + 1 :])
 
 
+def test_op_quantises_only_a_dense_x_for_the_plain_product(problem):
+    x, w = problem
+    for left, transposed, message in [(w, False, "dense x"), (x, True, "transposed")]:
+        args = (*operand(left, "x"), *operand(w, "w"), None, transposed, True)
+        with pytest.raises(RuntimeError, match=message):
+            torch.ops.mxmm._linear(*args, DENSE_IDS[torch.float32], None)
+
+
 def test_op_refuses_batches_of_different_sizes(problem):
     x, w = problem
     x_id, w_id = operand(x, "x")[3], operand(w, "w")[3]

@@ -6,7 +6,7 @@ import random
 
 import pytest
 import torch
-from harness import among_nans, check_linear, map_parts, run_python
+from harness import LAYOUTS, among_nans, check_linear, map_parts, run_python, with_each_part
 from reference import DTYPES, FORMATS, Product, exact_operand, fit_k, random_operand
 
 import mxmm
@@ -14,38 +14,12 @@ from mxmm import QTensor
 from mxmm._explain import every_plan
 from mxmm._linear import linear_with_plan
 
-PAIRS = [*(("bf16", format) for format in [*FORMATS, "bf16"]), ("fp16", "nvfp4"), ("fp8", "fp8")]
-
-
-def column_major(tensor):
-    return tensor.t().contiguous().t()
-
-
-def first_row_expanded(tensor):
-    return tensor[:1].expand_as(tensor)
-
-
-LAYOUTS = {
-    "padded rows": functools.partial(among_nans, row_gap=64),
-    "oddly padded rows": functools.partial(among_nans, row_gap=1),
-    "one element in": functools.partial(among_nans, offset=1),
-    "four elements in": functools.partial(among_nans, offset=4),
-    "every other column": functools.partial(among_nans, step=2),
-    "column-major": column_major,
-    "expanded": first_row_expanded,
-}
-
-
-def with_each_part(layout, operand):
-    """The operand several times over, each with one of its tensors laid out anew."""
-    if not isinstance(operand, QTensor):
-        return [layout(operand)]
-    parts = [operand.codes, operand.scales, operand.global_scale]
-    return [
-        QTensor(operand.format, *parts[:at], layout(part), *parts[at + 1 :])
-        for at, part in enumerate(parts)
-        if part is not None
-    ]
+PAIRS = [
+    *(("bf16", format) for format in [*FORMATS, "bf16"]),
+    ("fp16", "nvfp4"),
+    ("fp8", "fp8"),
+    ("fp8_group", "fp8_block"),
+]
 
 
 @pytest.mark.parametrize("m", [2, 37])
@@ -200,9 +174,10 @@ mxmm.linear(x, w[:256])  # starts the threads
 mapped = int(open("/proc/self/statm").read().split()[0]) * resource.getpagesize()
 resource.setrlimit(resource.RLIMIT_AS, (mapped + w.nbytes // 2,) * 2)
 print(mxmm.linear(x[:1], w)[0, -1].item(), mxmm.linear(x, w)[-1, -1].item())
+print(mxmm.matmul(x.repeat(1, 2), w)[-1, -1].item())
 """
 
 
 def test_cpu_call_fits_in_less_memory_than_a_copy_of_the_weight():
     result = run_python("-c", CPU_PEAK)
-    assert result.stdout.split() == ["1280.0", "1280.0"], result.stderr
+    assert result.stdout.split() == ["1280.0", "1280.0", "2560.0"], result.stderr

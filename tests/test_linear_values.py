@@ -52,9 +52,10 @@ def constant(format, shape, value, device, scales=None, global_scale=None):
     return QTensor(format, codes, scales, global_scale).to(device)
 
 
-def assert_every_plan_gives(value, x, w, tolerance=0):
-    for name, y in run_plans(x, w, out_dtype=torch.float32 if tolerance else None).items():
+def assert_every_plan_gives(value, x, w, out_dtype=None, fp8_tolerance=0):
+    for name, y in run_plans(x, w, out_dtype=out_dtype).items():
         expected = torch.as_tensor(value, dtype=torch.float64)
+        tolerance = fp8_tolerance if "fp8 tensor cores" in name.lower() else 0
         assert ((y.cpu().double() - expected).abs() <= tolerance).all(), f"{name} gave {y}"
 
 
@@ -198,10 +199,16 @@ class TestKnownFaults:
             16384, x / 2**10 / 2**10, constant(format, (8, 32), 4, device, large)
         )
 
-    def test_fp8_accumulator_keeps_small_terms(self, m, device):
-        x, w = constant("fp8", (m, 16384), 1, device), constant("fp8", (8, 16384), 1, device)
-        x.codes[:, 0] = w.codes[:, 0] = encode([256], SPECS["fp8"].element).item()
-        assert_every_plan_gives(81919, x, w, tolerance=128)
+    @pytest.mark.parametrize("pair", [("fp8", "fp8"), ("fp8_group", "fp8_block")], ids="-".join)
+    def test_fp8_accumulator_keeps_small_terms(self, m, pair, device):
+        def one_large_term(format, rows):
+            codes = constant("fp8", (rows, 16384), 1, device).codes
+            codes[:, 0] = encode([256], SPECS["fp8"].element).item()
+            scales = torch.ones(scales_shape(format, codes.shape), device=device)
+            return QTensor(format, codes, scales if SPECS[format].scale else None)
+
+        x, w = one_large_term(pair[0], m), one_large_term(pair[1], 8)
+        assert_every_plan_gives(81919, x, w, torch.float32, fp8_tolerance=128)
 
     def test_global_scale_multiplies_and_fused_layers_keep_their_own(self, m, device):
         x = torch.ones(m, 16, dtype=torch.bfloat16, device=device)
