@@ -117,7 +117,8 @@ def lone_weights(largest_bytes, depths, device):
     # The last run has three blocks. The other runs' scales must not matter.
     neighbour = 4 * run + (block % 4 + 1) % torch.where(run == 2, 3, 4)
     in_run = torch.arange(11) // 4 == run[:, None]
-    scales = torch.where(in_run, (largest - depth)[:, None], torch.randint(90, 160, in_run.shape))
+    elsewhere = torch.randint(90, 160, (len(cases), 1))
+    scales = torch.where(in_run, (largest - depth)[:, None], elsewhere)
     scales[rows, neighbour] = largest
     codes = torch.zeros(len(cases), 352, dtype=torch.uint8)
     codes[rows, column] = code.byte()

@@ -258,7 +258,7 @@ def test_default_compiler_with_a_cold_and_a_warm_cache(device):
     w = learner("nvfp4", (24, 64), device)
     counters.clear()
     with fresh_cache():
-        for _ in range(2):
+        for _ in range(3):  # a process's first compilation has a key of its own
             torch.compiler.reset()
             compiled = torch.compile(mxmm.linear, fullgraph=True, dynamic=True)
             for m in (5, 70):

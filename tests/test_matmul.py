@@ -54,6 +54,13 @@ def test_a_transposed_weight_gives_linear(dtype, device):
     assert mxmm.explain(x, w.mT, op="matmul") == mxmm.explain(x, w)
 
 
+def test_explain_names_the_transposed_kernel_or_says_why_not(cuda):
+    dy, w = exact_operand("bf16", (300, 256), cuda), exact_operand("fp8", (256, 1040), cuda)
+    assert not mxmm.explain(dy, w, op="matmul").startswith("general")
+    ragged = mxmm.QTensor("fp8", w.codes[:, :1001])
+    assert "multiples of 16 bytes" in mxmm.explain(dy, ragged, op="matmul")
+
+
 def test_autocast_casts_both_dense_operands(device):
     a, b = exact_operand("fp32", (5, 64), device), exact_operand("fp16", (64, 24), device)
     with torch.autocast(device, torch.bfloat16):
