@@ -131,7 +131,7 @@ def sevens(m, k, device):
 
 def test_folding_is_exact_for_14_binades(device):
     for w in (
-        lone_weights([16, 100, 127, 150, 240], range(15), device),
+        lone_weights([16, 100, 127, 150, 230], range(15), device),
         lone_weights([2, 5, 7], [0], device),
     ):
         assert not fold_error(w).any()
@@ -139,7 +139,7 @@ def test_folding_is_exact_for_14_binades(device):
 
 
 def test_folding_errs_within_its_bound_beyond_14_binades(device):
-    w = lone_weights([60, 127, 240], [*range(15, 22), 31, 32, 58], device)
+    w = lone_weights([60, 127, 230], [*range(15, 22), 31, 32, 58], device)
     # With one column of x at a time, the bound is that of a single weight.
     check_exact(7 * torch.eye(352, dtype=torch.bfloat16, device=device), w)
 

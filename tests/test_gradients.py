@@ -17,6 +17,9 @@ from torch.utils.checkpoint import checkpoint
 import mxmm
 
 traced = functools.partial(torch.compile, fullgraph=True, backend="aot_eager")
+in_both_modes_with_breaks = pytest.mark.parametrize(
+    "wrap", [lambda f: f, functools.partial(traced, fullgraph=False)], ids=["eager", "compiled"]
+)
 both_modes = pytest.mark.parametrize("wrap", [lambda f: f, traced], ids=["eager", "compiled"])
 
 
@@ -244,6 +247,31 @@ def test_forward_mode_raises(activations):
         mxmm.linear(forward_ad.make_dual(x, x.clone()), w, activations=activations)
 
 
+@in_both_modes_with_breaks
+@pytest.mark.filterwarnings("ignore:There is a performance drop")
+@pytest.mark.parametrize("format", ["nvfp4", "fp32"])
+def test_backward_through_vmap(format, wrap, device):
+    x, w = learner("fp32", (3, 5, 64), device), learner(format, (24, 64), device)
+    check_gradients(
+        wrap(lambda x, w: torch.vmap(lambda x: mxmm.linear(x, w))(x)), float64_linear, x, w
+    )
+
+
+@in_both_modes_with_breaks
+@pytest.mark.filterwarnings("ignore:There is a performance drop")
+def test_per_sample_gradients_with_torch_func(wrap, device):
+    x, w = exact_operand("fp32", (3, 5, 64), device), learner("nvfp4", (24, 64), device)
+    bias = exact_operand("fp32", (24,), device)
+
+    def slopes(function, x, w, bias):
+        loss = torch.func.grad(lambda x, bias: function(x, w, bias).abs().sum(), (0, 1))
+        return torch.vmap(loss, (0, None))(x, bias)
+
+    expected = slopes(float64_linear, decode(x), decode(w), decode(bias))
+    for pair in zip(wrap(slopes)(mxmm.linear, x, w, bias), expected, strict=True):
+        assert_within(*pair)
+
+
 def test_one_graph_trains_on_every_row_count(device):
     layer = mxmm.nn.Linear(learner("mxfp4", (130, 96), device), learner("bf16", (130,), device))
     counter = CompileCounterWithBackend("aot_eager")
@@ -269,6 +297,7 @@ def test_default_compiler_with_a_cold_and_a_warm_cache(device):
 def test_a_training_step_can_be_captured(cuda):
     x, w = learner("bf16", (70, 128), cuda), learner("nvfp4", (136, 128), cuda)
     dy = exact_operand("bf16", (70, 136), cuda)
+    learner("fp32", (1,), cuda).sum().backward()  # starts autograd's threads
     graph, (dx,) = capture(lambda: torch.autograd.grad(mxmm.linear(x, w), x, dy))
     w.copy_(learner("nvfp4", (136, 128), cuda))
     graph.replay()

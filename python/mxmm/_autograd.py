@@ -58,6 +58,21 @@ def needs_gradient(*tensors: Tensor | None) -> bool:
     return forward_ad._current_level >= 0
 
 
+def wrapped_needs_gradient(*tensors: Tensor | None) -> bool:
+    """`needs_gradient` under torch.func, where a tensor doesn't speak for the one that it wraps."""
+    if torch.compiler.is_dynamo_compiling():
+        if not torch.is_grad_enabled():
+            return needs_gradient()
+        # The tracer cannot look inside either, and would drop the gradient.
+        torch._dynamo.graph_break(msg="mxmm runs eagerly under torch.func unless gradients are off")
+    layers = [tensor for tensor in tensors if tensor is not None]
+    for layer in layers:  # the list grows meanwhile
+        inner = torch.func.debug_unwrap(layer, recurse=False)
+        if inner is not layer:
+            layers.append(inner)
+    return needs_gradient(*layers)
+
+
 def forward_only(name: str, op: Callable[..., Tensor], *args: Any) -> Tensor:
     """`op(*args)`, with a backward that raises an error naming the public function `name`."""
     apply: Callable[..., Tensor] = _ForwardOnly.apply  # only newer releases of torch annotate it

@@ -35,7 +35,8 @@ def linear(
         A tensor of shape `[..., N]`. Under `torch.autocast`, dense operands are first cast to the
         autocast dtype, which is also the default `out_dtype`.
     """
-    return multiply(x, *weight(w), bias, out_dtype, activations)
+    parts, transposed = weight(w)
+    return multiply(x, parts, transposed, bias, out_dtype, activations)
 
 
 def linear_with_plan(
@@ -102,8 +103,11 @@ def stored(w: Tensor | QTensor, name: str) -> tuple[Operand, bool]:
 
 def weight(w: Tensor | QTensor) -> tuple[Operand, bool]:
     """`stored`, for a `w` that `linear` takes."""
-    parts, transposed = stored(w, "w")
-    if transposed and isinstance(w, QTensor):
+    if not isinstance(w, QTensor):
+        parts, transposed = stored(w, "w")
+    elif not w.transposed:
+        parts, transposed = (w.codes, w.scales, w.global_scale, PACKED_IDS[w.format]), False
+    else:
         raise ValueError(
             "w is a transposed QTensor, but linear sums along the blocks; pass w.mT (linear itself "
             "transposes w), or use mxmm.matmul to sum across them"
@@ -125,7 +129,7 @@ def operands(
             dtype = torch.get_autocast_dtype(device_type)
             out_format = dense_id(dtype, "the autocast dtype")
             left, w = _cast(left, dtype), _cast(w, dtype)
-    if isinstance(x, QTensor):
+    if not _DENSE[left[3]] and isinstance(x, QTensor):
         return _packed_input(x, left, w, activations), w, w[3] if _DENSE[w[3]] else out_format
     if _DENSE[w[3]] and w[3] != left[3]:
         raise TypeError(
@@ -133,7 +137,7 @@ def operands(
         )
     if activations is not None and activations != "fp8":
         packed_format(activations, "activations")
-        if x.ndim > w[0].ndim:
+        if left[0].ndim > w[0].ndim:
             left = (left[0].flatten(0, -2), None, None, left[3])
     return left, w, left[3]
 

@@ -6,7 +6,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from mxmm._autograd import needs_gradient, refused_gradient
+from mxmm._autograd import needs_gradient, refused_gradient, wrapped_needs_gradient
 from mxmm._formats import DENSE_IDS, FORMATS, PACKED_IDS
 from mxmm._quantize import check_devices, quantize
 
@@ -34,14 +34,31 @@ def product(
     plan: list[int] | None = None,
 ) -> Tensor:
     """`x @ w.T + bias`, or `x @ w + bias` if `transposed`. A packed x has w's rank or less."""
-    out: Tensor
-    if needs_gradient(x[0], x[1], x[2], w[0], w[1], w[2], bias):
-        out = _Product.apply(*x, *w, bias, transposed, activations, out_format, plan)
-    elif activations is None:
-        out = _op(*x, *w, bias, transposed, False, out_format, plan)
-    else:
+    function: Any = None
+    if torch._C._are_functorch_transforms_active():
+        if wrapped_needs_gradient(*x[:3], *w[:3], bias):
+            function = _TransformedProduct
+    elif needs_gradient(x[0], x[1], x[2], w[0], w[1], w[2], bias):
+        function = _Product
+    if function is None:
+        return _launch(x, w, bias, transposed, activations, out_format, plan)
+    out: Tensor = function.apply(*x, *w, bias, transposed, activations, out_format, plan)
+    return out
+
+
+def _launch(
+    x: Operand,
+    w: Operand,
+    bias: Tensor | None,
+    transposed: bool,
+    activations: str | None,
+    out_format: int,
+    plan: list[int] | None,
+) -> Tensor:
+    fp8_activations = False
+    if activations is not None:
         x, fp8_activations = quantized_before_op(x, activations)
-        out = _op(*x, *w, bias, transposed, fp8_activations, out_format, plan)
+    out: Tensor = _op(*x, *w, bias, transposed, fp8_activations, out_format, plan)
     return out
 
 
@@ -72,49 +89,68 @@ def _gradient(grad: Tensor, other: Operand, transposed: bool, out_format: int) -
     return product(_dense(grad), other, None, transposed, None, out_format)
 
 
+def _remember(ctx: Any, args: tuple[Any, ...]) -> None:
+    x, w = args[:4], args[4:8]
+    bias, ctx.transposed, ctx.activations = args[8:11]
+    ctx.formats, ctx.batched = (x[3], w[3]), w[0].ndim > 2
+    ctx.bias_dtype = None if bias is None else bias.dtype
+
+    ctx.refusals = []
+    for at, name in ((1, "scales"), (2, "global_scale"), (5, "scales"), (6, "global_scale")):
+        if args[at] is not None and ctx.needs_input_grad[at]:
+            reason = _FROZEN.format(f"a QTensor's {name}")
+            ctx.refusals.append((at, args[at].shape, args[at].dtype, reason))
+    # Each operand serves only the other's gradient.
+    saved: list[Tensor | None] = []
+    for kept, at, other, name in ((x, 4, w, "the input"), (w, 0, x, "the weight")):
+        needed = ctx.needs_input_grad[at]
+        if needed and _untracked(kept):  # saving it would raise, and forward is to work
+            ctx.refusals.append((at, other[0].shape, other[0].dtype, _UNTRACKED.format(name)))
+            needed = False
+        saved += kept[:3] if needed else (None, None, None)
+    ctx.save_for_backward(*saved)
+
+
+def _backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
+    """This is `product` again, on the same bytes, so it can be differentiated in turn."""
+    saved, (x_format, w_format) = ctx.saved_tensors, ctx.formats
+    grads: list[Tensor | None] = [None] * 13
+    for at, shape, dtype, reason in ctx.refusals:
+        grads[at] = refused_gradient(grad, shape, dtype, reason)
+    if saved[3] is not None:
+        grads[0] = _gradient(grad, (*saved[3:], w_format), not ctx.transposed, x_format)
+    if saved[0] is not None:
+        grads[4] = _weight_gradient(ctx, grad, (*saved[:3], x_format), w_format)
+    if ctx.bias_dtype is not None and ctx.needs_input_grad[8]:
+        grads[8] = _rows(grad).sum(0, dtype=torch.float32).to(ctx.bias_dtype)
+    return tuple(grads)
+
+
 class _Product(torch.autograd.Function):
-    """Backward is `product` again, on the same bytes, so it can be differentiated in turn."""
+    """Takes the arguments of `product`, with each operand spread over four."""
 
     @staticmethod
     def forward(ctx: Any, *args: Any) -> Tensor:
-        x, w = args[:4], args[4:8]
-        bias, transposed, activations, out_format, plan = args[8:]
-        ctx.formats = x[3], w[3]
-        ctx.bias_dtype = None if bias is None else bias.dtype
-        ctx.transposed, ctx.activations, ctx.batched = transposed, activations, w[0].ndim > 2
+        _remember(ctx, args)
+        return _launch(args[:4], args[4:8], *args[8:])
 
-        ctx.refusals = []
-        for at, name in ((1, "scales"), (2, "global_scale"), (5, "scales"), (6, "global_scale")):
-            if args[at] is not None and ctx.needs_input_grad[at]:
-                reason = _FROZEN.format(f"a QTensor's {name}")
-                ctx.refusals.append((at, args[at].shape, args[at].dtype, reason))
-        # Each operand serves only the other's gradient.
-        saved: list[Tensor | None] = []
-        for kept, at, other, name in ((x, 4, w, "the input"), (w, 0, x, "the weight")):
-            needed = ctx.needs_input_grad[at]
-            if needed and _untracked(kept):  # saving it would raise, and forward is to work
-                ctx.refusals.append((at, other[0].shape, other[0].dtype, _UNTRACKED.format(name)))
-                needed = False
-            saved += kept[:3] if needed else (None, None, None)
-        ctx.save_for_backward(*saved)
+    backward = staticmethod(_backward)
 
-        x, fp8_activations = quantized_before_op(x, activations)
-        out: Tensor = _op(*x, *w, bias, transposed, fp8_activations, out_format, plan)
-        return out
+
+class _TransformedProduct(torch.autograd.Function):
+    """The same in the form that torch.func needs, which costs more host time."""
+
+    generate_vmap_rule = True
 
     @staticmethod
-    def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
-        saved, (x_format, w_format) = ctx.saved_tensors, ctx.formats
-        grads: list[Tensor | None] = [None] * 13
-        for at, shape, dtype, reason in ctx.refusals:
-            grads[at] = refused_gradient(grad, shape, dtype, reason)
-        if saved[3] is not None:
-            grads[0] = _gradient(grad, (*saved[3:], w_format), not ctx.transposed, x_format)
-        if saved[0] is not None:
-            grads[4] = _weight_gradient(ctx, grad, (*saved[:3], x_format), w_format)
-        if ctx.bias_dtype is not None and ctx.needs_input_grad[8]:
-            grads[8] = _rows(grad).sum(0, dtype=torch.float32).to(ctx.bias_dtype)
-        return tuple(grads)
+    def forward(*args: Any) -> Tensor:
+        return _launch(args[:4], args[4:8], *args[8:])
+
+    @staticmethod
+    def setup_context(ctx: Any, inputs: tuple[Any, ...], output: Tensor) -> None:
+        _remember(ctx, inputs)
+
+    backward = staticmethod(_backward)
 
 
 def _untracked(operand: Operand) -> bool:
