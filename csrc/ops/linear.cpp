@@ -59,7 +59,10 @@ Matrix checked_bias(const Tensor& bias, const Tensor& w, int64_t n) {
 
 void run_on_cpu(LinearParams& params, const Tensor& x_values, bool fp8_activations) {
   const cpu::Threads threads = cpu_threads();
-  if (!fp8_activations) return cpu::linear(params, threads);
+  if (!fp8_activations) {
+    cpu::linear(params, threads);
+    return;
+  }
   const Matrix x = params.x;
   const Tensor codes = new_empty(x_values, {x.batches, x.rows, x.columns}, ScalarType::Byte);
   const Tensor scales = new_empty(x_values, {x.batches, x.rows, 1}, ScalarType::Float);
