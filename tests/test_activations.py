@@ -218,3 +218,15 @@ def test_quantize_model_passes_activations_on():
     with pytest.warns(UserWarning, match="1: it has 48 input features, and mxfp8"):
         mxmm.quantize_model(model, "fp8", activations="mxfp8", progress=False)
     assert (model[0].activations, type(model[1])) == ("mxfp8", torch.nn.Linear)
+
+
+@pytest.mark.parametrize("activations", ["fp8", "nvfp4"])
+@pytest.mark.parametrize("leading", [(), (5,), (2, 3)])
+def test_column_major_dense_weight(leading, activations, device):
+    x, w = (
+        random_operand("bf16", (*leading, 64), device),
+        random_operand("bf16", (64, 24), device).T,
+    )
+    rounded = mxmm.quantize(x, activations, global_scale="row")
+    kernel = mxmm.explain(x, w, activations=activations)
+    Product(rounded, w).check(mxmm.linear(x, w, activations=activations), kernel=kernel)

@@ -83,7 +83,7 @@ def test_export_takes_a_qtensor_and_saves(tmp_path):
 def test_opcheck(x_format, x_shape, w_format, device):
     x = random_operand(x_format, x_shape, device, "tensor")
     w, bias = random_operand(w_format, (130, 256), device, "row"), torch.randn(130, device=device)
-    args = (*operand(x, "x"), *operand(w, "w"), bias, False, False, DENSE_IDS[torch.bfloat16], None)
+    args = (*operand(x, "x"), *operand(w, "w"), bias, DENSE_IDS[torch.bfloat16], None)
     results = torch.library.opcheck(torch.ops.mxmm._linear.default, args)
     assert set(results.values()) == {"SUCCESS"}
 
@@ -92,9 +92,9 @@ def test_opcheck(x_format, x_shape, w_format, device):
 def test_opcheck_with_flags(transposed, fp8_activations, device):
     x = random_operand("bf16", (2, 3, 130 if transposed else 256), device)
     w = random_operand("mxfp4", (130, 256), device, "row")
-    args = (*operand(x, "x"), *operand(w, "w"), None, transposed, fp8_activations)
+    args = (*operand(x, "x"), *operand(w, "w"), None, DENSE_IDS[torch.float16], None)
     results = torch.library.opcheck(
-        torch.ops.mxmm._linear.default, (*args, DENSE_IDS[torch.float16], None)
+        torch.ops.mxmm._linear_forward.default, (*args, transposed, fp8_activations)
     )
     assert set(results.values()) == {"SUCCESS"}
 
@@ -117,6 +117,8 @@ def test_meta_tensors_give_shapes_and_catch_a_wrong_k():
     assert (y.shape, y.dtype, y.device.type) == ((2, 3, 24), torch.float16, "meta")
     with pytest.raises(RuntimeError, match="x has K = 32 but w has K = 64"):
         mxmm.linear(x[..., :32], w)
+    with pytest.raises(RuntimeError, match="x is a scalar"):
+        mxmm.linear(x[0, 0, 0], w)
 
 
 @pytest.mark.parametrize("compile", [False, True], ids=["eager", "compiled"])

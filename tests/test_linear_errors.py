@@ -63,7 +63,7 @@ def test_operands_split_between_cpu_and_gpu(cuda):
 
 def test_op_checks_what_would_let_it_read_out_of_bounds(problem):
     x, w = problem[0], problem[1][:48]
-    good = [*operand(x, "x"), *operand(w, "w"), None, False, False, DENSE_IDS[torch.float32], None]
+    good = [*operand(x, "x"), *operand(w, "w"), None, DENSE_IDS[torch.float32], None, False, False]
     for position, value, message in [
         (3, 99, "format"),
         (3, DENSE_IDS[torch.float32], "x"),
@@ -73,8 +73,8 @@ def test_op_checks_what_would_let_it_read_out_of_bounds(problem):
         (5, w.scales[:, :-1], r"w\.scales"),
         (6, w.global_scale[:-1], r"w\.global_scale"),
         (6, w.global_scale.half(), r"w\.global_scale"),
-        (9, True, "K = 64 but w has K = 48"),
-        (11, good[7], "out"),
+        (11, True, "K = 64 but w has K = 48"),
+        (9, good[7], "out"),
     ]:
         with pytest.raises(RuntimeError, match=message):
             torch.ops.mxmm._linear(*good[:position], value, *good[position + 1 :])
@@ -83,9 +83,9 @@ def test_op_checks_what_would_let_it_read_out_of_bounds(problem):
 def test_op_quantises_only_a_dense_x_for_the_plain_product(problem):
     x, w = problem
     for left, transposed, message in [(w, False, "dense x"), (x, True, "transposed")]:
-        args = (*operand(left, "x"), *operand(w, "w"), None, transposed, True)
+        args = (*operand(left, "x"), *operand(w, "w"), None, DENSE_IDS[torch.float32], None)
         with pytest.raises(RuntimeError, match=message):
-            torch.ops.mxmm._linear(*args, DENSE_IDS[torch.float32], None)
+            torch.ops.mxmm._linear(*args, transposed, True)
 
 
 def test_op_refuses_batches_of_different_sizes(problem):
@@ -93,6 +93,4 @@ def test_op_refuses_batches_of_different_sizes(problem):
     x_id, w_id = operand(x, "x")[3], operand(w, "w")[3]
     right = (w.codes.expand(3, -1, -1), w.scales.expand(3, -1, -1), None, w_id)
     with pytest.raises(RuntimeError, match="x"):
-        torch.ops.mxmm._linear(
-            x.expand(2, -1, -1), None, None, x_id, *right, None, False, False, x_id, None
-        )
+        torch.ops.mxmm._linear(x.expand(2, -1, -1), None, None, x_id, *right, None, x_id, None)

@@ -75,8 +75,9 @@ void run_on_cpu(LinearParams& params, const Tensor& x_values, bool fp8_activatio
 
 Tensor linear(Tensor x_codes, OptionalTensor x_scales, OptionalTensor x_global_scale,
               int64_t x_format, Tensor w_codes, OptionalTensor w_scales,
-              OptionalTensor w_global_scale, int64_t w_format, OptionalTensor bias, bool transposed,
-              bool fp8_activations, int64_t out_format_id, const std::optional<Integers>& plan) {
+              OptionalTensor w_global_scale, int64_t w_format, OptionalTensor bias,
+              int64_t out_format_id, const std::optional<Integers>& plan, bool transposed,
+              bool fp8_activations) {
   Integers shape = x_codes.sizes().vec();
   Operand x{"x", checked_format(x_format), std::move(x_codes), std::move(x_scales),
             std::move(x_global_scale)};
@@ -124,19 +125,24 @@ std::tuple<Integers, Integers> planner_input(Tensor x_codes, OptionalTensor x_sc
 
 void register_kernels(torch::stable::detail::StableLibrary& library) {
   library.impl("_linear", TORCH_BOX(&linear));
+  library.impl("_linear_forward", TORCH_BOX(&linear));
   library.impl("_planner_input", TORCH_BOX(&planner_input));
 }
 
 }  // namespace
 
-#define MXMM_OPERANDS                                                                       \
-  "Tensor x, Tensor? x_scales, Tensor? x_global_scale, int x_format, Tensor w, "            \
-  "Tensor? w_scales, Tensor? w_global_scale, int w_format, Tensor? bias, bool transposed, " \
-  "bool fp8_activations"
+#define MXMM_OPERANDS                                                            \
+  "Tensor x, Tensor? x_scales, Tensor? x_global_scale, int x_format, Tensor w, " \
+  "Tensor? w_scales, Tensor? w_global_scale, int w_format, Tensor? bias"
+#define MXMM_FLAGS "bool transposed=False, bool fp8_activations=False"
+#define MXMM_LINEAR "(" MXMM_OPERANDS ", int out_format, int[]? plan, " MXMM_FLAGS ") -> Tensor"
 
+// Saved programs hold calls to these ops, so a new argument goes last and has a default.
 STABLE_TORCH_LIBRARY_FRAGMENT(mxmm, library) {
-  library.def("_linear(" MXMM_OPERANDS ", int out_format, int[]? plan) -> Tensor");
-  library.def("_planner_input(" MXMM_OPERANDS ") -> (int[], int[])");
+  // Python gives _linear a backward, which costs host time even where no gradient is wanted.
+  library.def("_linear" MXMM_LINEAR);
+  library.def("_linear_forward" MXMM_LINEAR);
+  library.def("_planner_input(" MXMM_OPERANDS ", " MXMM_FLAGS ") -> (int[], int[])");
 }
 
 STABLE_TORCH_LIBRARY_IMPL(mxmm, CPU, library) { register_kernels(library); }

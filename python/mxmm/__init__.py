@@ -2,7 +2,7 @@
 
 import torch  # noqa: F401  (loads the library that _C links)
 
-from mxmm import _C, nn  # noqa: F401
+from mxmm import _C, _export, nn  # noqa: F401
 from mxmm._explain import explain
 from mxmm._linear import linear
 from mxmm._matmul import matmul

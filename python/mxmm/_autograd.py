@@ -73,6 +73,12 @@ def wrapped_needs_gradient(*tensors: Tensor | None) -> bool:
     return needs_gradient(*layers)
 
 
+def below_autograd(op: Callable[..., Tensor], *args: Any) -> Tensor:
+    """`op(*args)`, from inside that op's own autograd kernel."""
+    with torch._C._AutoDispatchBelowAutograd():
+        return op(*args)
+
+
 def forward_only(name: str, op: Callable[..., Tensor], *args: Any) -> Tensor:
     """`op(*args)`, with a backward that raises an error naming the public function `name`."""
     apply: Callable[..., Tensor] = _ForwardOnly.apply  # only newer releases of torch annotate it

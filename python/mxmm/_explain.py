@@ -71,10 +71,10 @@ def every_plan(
 def _planner_input(
     x: Tensor | QTensor, w: Operand, transposed: bool, bias: Tensor | None, activations: str | None
 ) -> tuple[_C.Problem, _C.Device] | None:
-    left, w, _ = operands(x, w, activations)
+    left, w, _ = operands(x, w, transposed, activations)
     if left[0].is_meta or w[0].is_meta:
         raise ValueError("an operand is on the meta device; the kernel depends on the real one")
-    left, fp8_activations = quantized_before_op(left, activations)
+    left, fp8_activations = quantized_before_op(left, activations, transposed)
     problem, device = torch.ops.mxmm._planner_input(*left, *w, bias, transposed, fp8_activations)
     if x.device.type == "cpu" or 0 in problem[2:5]:
         return None

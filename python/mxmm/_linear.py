@@ -3,12 +3,15 @@
 import torch
 from torch import Tensor
 
+from mxmm._autograd import needs_gradient
 from mxmm._formats import DENSE_IDS, FORMATS, PACKED_IDS, dense_id, packed_format
-from mxmm._product import Operand, product
+from mxmm._product import Operand, op_quantizes, product
 from mxmm._qtensor import QTensor
 
 _BF16 = DENSE_IDS[torch.bfloat16]
 _DENSE = tuple(format.dense for format in FORMATS)
+# The op without its Python wrapper, which only the compiler needs.
+_bare_op = torch.ops.mxmm._linear_forward.default.op
 
 
 def linear(
@@ -65,7 +68,22 @@ def multiply(
     plan: list[int] | None = None,
 ) -> Tensor:
     """`linear` on a weight that is already taken apart."""
-    left, w, out_format = operands(x, w, activations)
+    if (  # the usual call of inference, in which nothing below would change anything
+        type(x) is Tensor
+        and not torch.compiler.is_compiling()
+        and (format := DENSE_IDS.get(x.dtype)) is not None
+        and not _DENSE[w[3]]
+        and (bias is None or isinstance(bias, Tensor))
+        and out_dtype is None
+        and (activations is None or op_quantizes(activations, transposed))
+        and not torch._C._is_any_autocast_enabled()
+        and not torch._C._are_functorch_transforms_active()
+        and not needs_gradient(x, w[1], w[2], bias)
+    ):
+        flags = (transposed, activations is not None) if transposed or activations else ()
+        out: Tensor = _bare_op(x, None, None, format, *w, bias, format, plan, *flags)
+        return out
+    left, w, out_format = operands(x, w, transposed, activations)
     if out_dtype is not None:
         out_format = dense_id(out_dtype, "out_dtype")
     if bias is not None and not isinstance(bias, Tensor):
@@ -118,7 +136,7 @@ def weight(w: Tensor | QTensor) -> tuple[Operand, bool]:
 
 
 def operands(
-    x: Tensor | QTensor, w: Operand, activations: str | None = None
+    x: Tensor | QTensor, w: Operand, transposed: bool, activations: str | None
 ) -> tuple[Operand, Operand, int]:
     """Both operands as `product` takes them, and the default output format."""
     left = operand(x, "x")
@@ -135,7 +153,7 @@ def operands(
         raise TypeError(
             f"x is {left[0].dtype} but w is {w[0].dtype}; two dense operands must share a dtype"
         )
-    if activations is not None and activations != "fp8":
+    if activations is not None and not op_quantizes(activations, transposed):
         packed_format(activations, "activations")
         if left[0].ndim > w[0].ndim:
             left = (left[0].flatten(0, -2), None, None, left[3])

@@ -32,7 +32,8 @@ def matmul(
         A tensor of the shape that `torch.matmul` gives. Autocast and gradients are as in `linear`.
     """
     out = multiply(a, *right_operand(a, b), bias, out_dtype, None)
-    return out.squeeze(-1) if len(b.shape) == 1 else out
+    rank = b.codes.ndim if isinstance(b, QTensor) else b.ndim  # a QTensor's shape takes longer
+    return out.squeeze(-1) if rank == 1 else out
 
 
 def right_operand(a: Tensor | QTensor, b: Tensor | QTensor) -> tuple[Operand, bool]:

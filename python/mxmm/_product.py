@@ -13,7 +13,7 @@ from mxmm._quantize import check_devices, quantize
 # What the op takes for each side: codes or dense values, scales, global scale and format id.
 Operand = tuple[Tensor, Tensor | None, Tensor | None, int]
 
-_op = torch.ops.mxmm._linear.default
+_op = torch.ops.mxmm._linear_forward.default
 _FROZEN = (
     "mxmm.linear and mxmm.matmul have no gradient for {}, which requires one; detach it, or "
     "multiply by it outside the call"
@@ -40,13 +40,46 @@ def product(
             function = _TransformedProduct
     elif needs_gradient(x[0], x[1], x[2], w[0], w[1], w[2], bias):
         function = _Product
-    if function is None:
-        return _launch(x, w, bias, transposed, activations, out_format, plan)
-    out: Tensor = function.apply(*x, *w, bias, transposed, activations, out_format, plan)
+    out: Tensor
+    if _is_exporting() and function is not _TransformedProduct:
+        out = _exported(x, w, bias, transposed, activations, out_format)
+    elif function is not None:
+        out = function.apply(*x, *w, bias, transposed, activations, out_format, plan)
+    else:
+        out = launch(x, w, bias, transposed, activations, out_format, plan)
     return out
 
 
-def _launch(
+def _is_exporting() -> bool:
+    return torch.compiler.is_exporting()
+
+
+# Traced, torch 2.11's is_exporting() is true under torch.compile too. This mark has it called
+# instead, as torch.compiler.assume_constant_result would, but without importing the compiler.
+_is_exporting._dynamo_marked_constant = True  # type: ignore[attr-defined]
+
+
+def _exported(
+    x: Operand,
+    w: Operand,
+    bias: Tensor | None,
+    transposed: bool,
+    activations: str | None,
+    out_format: int,
+) -> Tensor:
+    """The product as one of the ops in _export.py, since a gradient may be asked for later."""
+    if activations is None:
+        out: Tensor = torch.ops.mxmm._linear.default(*x, *w, bias, out_format, None, transposed)
+    elif op_quantizes(activations, transposed):
+        out = torch.ops.mxmm._linear.default(*x, *w, bias, out_format, None, False, True)
+    else:
+        out = torch.ops.mxmm._linear_activations.default(
+            *x, *w, bias, transposed, activations, out_format
+        )
+    return out
+
+
+def launch(
     x: Operand,
     w: Operand,
     bias: Tensor | None,
@@ -55,16 +88,24 @@ def _launch(
     out_format: int,
     plan: list[int] | None,
 ) -> Tensor:
+    """`product`, unseen by autograd."""
     fp8_activations = False
     if activations is not None:
-        x, fp8_activations = quantized_before_op(x, activations)
-    out: Tensor = _op(*x, *w, bias, transposed, fp8_activations, out_format, plan)
+        x, fp8_activations = quantized_before_op(x, activations, transposed)
+    out: Tensor = _op(*x, *w, bias, out_format, plan, transposed, fp8_activations)
     return out
 
 
-def quantized_before_op(x: Operand, activations: str | None) -> tuple[Operand, bool]:
+def op_quantizes(activations: str, transposed: bool) -> bool:
+    """Whether the op can do this quantising itself."""
+    return activations == "fp8" and not transposed
+
+
+def quantized_before_op(
+    x: Operand, activations: str | None, transposed: bool
+) -> tuple[Operand, bool]:
     """The x to give the op, and whether the op is to quantise it."""
-    if activations is None or activations == "fp8":
+    if activations is None or op_quantizes(activations, transposed):
         return x, activations is not None
     return _quantized(x[0], activations), False
 
@@ -89,7 +130,8 @@ def _gradient(grad: Tensor, other: Operand, transposed: bool, out_format: int) -
     return product(_dense(grad), other, None, transposed, None, out_format)
 
 
-def _remember(ctx: Any, args: tuple[Any, ...]) -> None:
+def remember(ctx: Any, args: tuple[Any, ...]) -> None:
+    """Saves what `backward` needs of `product`'s arguments, with each operand spread over four."""
     x, w = args[:4], args[4:8]
     bias, ctx.transposed, ctx.activations = args[8:11]
     ctx.formats, ctx.batched = (x[3], w[3]), w[0].ndim > 2
@@ -111,10 +153,10 @@ def _remember(ctx: Any, args: tuple[Any, ...]) -> None:
     ctx.save_for_backward(*saved)
 
 
-def _backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
+def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
     """This is `product` again, on the same bytes, so it can be differentiated in turn."""
     saved, (x_format, w_format) = ctx.saved_tensors, ctx.formats
-    grads: list[Tensor | None] = [None] * 13
+    grads: list[Tensor | None] = [None] * len(ctx.needs_input_grad)
     for at, shape, dtype, reason in ctx.refusals:
         grads[at] = refused_gradient(grad, shape, dtype, reason)
     if saved[3] is not None:
@@ -131,10 +173,10 @@ class _Product(torch.autograd.Function):
 
     @staticmethod
     def forward(ctx: Any, *args: Any) -> Tensor:
-        _remember(ctx, args)
-        return _launch(args[:4], args[4:8], *args[8:])
+        remember(ctx, args)
+        return launch(args[:4], args[4:8], *args[8:])
 
-    backward = staticmethod(_backward)
+    backward = staticmethod(backward)
 
 
 class _TransformedProduct(torch.autograd.Function):
@@ -144,13 +186,13 @@ class _TransformedProduct(torch.autograd.Function):
 
     @staticmethod
     def forward(*args: Any) -> Tensor:
-        return _launch(args[:4], args[4:8], *args[8:])
+        return launch(args[:4], args[4:8], *args[8:])
 
     @staticmethod
     def setup_context(ctx: Any, inputs: tuple[Any, ...], output: Tensor) -> None:
-        _remember(ctx, inputs)
+        remember(ctx, inputs)
 
-    backward = staticmethod(_backward)
+    backward = staticmethod(backward)
 
 
 def _untracked(operand: Operand) -> bool:
@@ -173,8 +215,7 @@ def _weight_gradient(ctx: Any, grad: Tensor, x: Operand, w_format: int) -> Tenso
     return gradient.mT if ctx.transposed else gradient
 
 
-@torch.library.register_fake("mxmm::_linear")
-def _(
+def _fake(
     x: Tensor,
     x_scales: Tensor | None,
     x_global_scale: Tensor | None,
@@ -184,12 +225,14 @@ def _(
     w_global_scale: Tensor | None,
     w_format: int,
     bias: Tensor | None,
-    transposed: bool,
-    fp8_activations: bool,
     out_format: int,
     plan: Sequence[int] | None,
+    transposed: bool = False,
+    fp8_activations: bool = False,
 ) -> Tensor:
     check_devices(x, "x", w=w, w_scales=w_scales, w_global_scale=w_global_scale, bias=bias)
+    if x.ndim == 0:
+        raise RuntimeError("x is a scalar; it needs at least one dimension")
     x_k = FORMATS[x_format].columns(x.shape[-1])
     n, w_k = w.shape[-2], FORMATS[w_format].columns(w.shape[-1])
     if transposed:
@@ -199,3 +242,7 @@ def _(
     if isinstance(x_k, int) and isinstance(w_k, int) and x_k != w_k:
         raise RuntimeError(f"x has K = {x_k} but w has K = {w_k}")
     return x.new_empty((*x.shape[:-1], n), dtype=FORMATS[out_format].code_dtype)
+
+
+torch.library.register_fake("mxmm::_linear", _fake)
+torch.library.register_fake("mxmm::_linear_forward", _fake)

@@ -11,7 +11,6 @@ from torch import Tensor
 from torch.utils import _pytree as pytree
 
 from mxmm import _indexing
-from mxmm._autograd import forward_only, needs_gradient
 from mxmm._formats import PACKED, Format, dense_id, packed_format
 
 PARTS = ("codes", "scales", "global_scale")
@@ -232,13 +231,9 @@ class QTensor:
                 global_scale = flatten_global_scale(global_scale, codes)
             codes = codes.flatten(0, -3)
             scales = None if scales is None else scales.flatten(0, -3)
-        op = torch.ops.mxmm._dequantize.default
-        args = (codes, scales, global_scale, PACKED[self.format].id, out_format)
-        out: Tensor
-        if needs_gradient(scales, global_scale):
-            out = forward_only("QTensor.dequantize", op, *args)
-        else:
-            out = op(*args)
+        out: Tensor = torch.ops.mxmm._dequantize.default(
+            codes, scales, global_scale, PACKED[self.format].id, out_format
+        )
         if self.codes.ndim > 3:
             out = out.unflatten(0, self.codes.shape[:-2])
         return out.mT if self.transposed else out

@@ -5,6 +5,7 @@ from typing import Literal
 import torch
 from torch import Tensor
 
+from mxmm._autograd import below_autograd, forward_only, needs_gradient
 from mxmm._formats import FORMATS, Format, dense_id, packed_format
 from mxmm._qtensor import QTensor, check_global_scale, flatten_global_scale
 
@@ -128,3 +129,12 @@ def _(
     check_devices(codes, "codes", scales=scales, global_scale=global_scale)
     shape = (*codes.shape[:-1], FORMATS[format].columns(codes.shape[-1]))
     return codes.new_empty(shape, dtype=FORMATS[out_format].code_dtype)
+
+
+# On the op and not in QTensor.dequantize, so that an exported program raises too.
+@torch.library.impl("mxmm::_dequantize", "Autograd")
+def _(codes: Tensor, scales: Tensor | None, global_scale: Tensor | None, *formats: int) -> Tensor:
+    op, args = torch.ops.mxmm._dequantize.default, (codes, scales, global_scale, *formats)
+    if needs_gradient(scales, global_scale):
+        return forward_only("QTensor.dequantize", below_autograd, op, *args)
+    return below_autograd(op, *args)

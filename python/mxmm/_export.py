@@ -1,0 +1,65 @@
+"""The ops that an exported program holds for a product, with their backward.
+
+torch.export records ops, not the autograd functions around them. These take a pass through Python
+on each call, so eager and compiled code use `_linear_forward` instead.
+"""
+
+from collections.abc import Callable
+from functools import partial
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from mxmm._autograd import below_autograd, needs_gradient
+from mxmm._product import backward, launch, remember
+
+_linear = torch.ops.mxmm._linear.default.op
+_ROUNDED = "mxmm::_linear_activations"
+
+
+class _Recorded(torch.autograd.Function):
+    """Takes the arguments of `_Product` up to `activations`, then the op's call."""
+
+    @staticmethod
+    def forward(ctx: Any, *args: Any) -> Tensor:
+        remember(ctx, args)
+        out: Tensor = args[-1]()
+        return out
+
+    backward = staticmethod(backward)
+
+
+def _tracked(
+    op: Callable[..., Tensor], args: tuple[Any, ...], transposed: bool, activations: str | None
+) -> Tensor:
+    if not needs_gradient(args[0], args[1], args[2], args[4], args[5], args[6], args[8]):
+        return below_autograd(op, *args)
+    apply: Callable[..., Tensor] = _Recorded.apply
+    return apply(*args[:9], transposed, activations, partial(below_autograd, op, *args))
+
+
+@torch.library.impl("mxmm::_linear", "Autograd")
+def _(*args: Any) -> Tensor:
+    # The dispatcher leaves out trailing arguments that have their defaults.
+    transposed, fp8_activations = (*args[11:], False, False)[:2]
+    return _tracked(_linear, args, transposed, "fp8" if fp8_activations else None)
+
+
+# Quantising x in ops of its own would cut it off from its gradient.
+torch.library.define(
+    _ROUNDED,
+    "(Tensor x, Tensor? x_scales, Tensor? x_global_scale, int x_format, Tensor w, "
+    "Tensor? w_scales, Tensor? w_global_scale, int w_format, Tensor? bias, bool transposed, "
+    "str activations, int out_format) -> Tensor",
+)
+
+
+@torch.library.impl(_ROUNDED, "default")
+def _(*args: Any) -> Tensor:
+    return launch(args[:4], args[4:8], args[8], args[9], args[10], args[11], None)
+
+
+@torch.library.impl(_ROUNDED, "Autograd")
+def _(*args: Any) -> Tensor:
+    return _tracked(torch.ops.mxmm._linear_activations.default, args, args[9], args[10])
