@@ -1,0 +1,67 @@
+#include <cudaTypedefs.h>
+
+#include <stdexcept>
+#include <string>
+
+#include "kernels/hopper/host.h"
+#include "kernels/launch.cuh"
+
+namespace mxmm::hopper {
+namespace {
+
+// Asked for by name, so that the module loads without a driver.
+PFN_cuTensorMapEncodeTiled_v12000 encoder() {
+  static void* const found = [] {
+    void* function = nullptr;
+#if CUDART_VERSION >= 12050
+    cuda::check(cudaGetDriverEntryPointByVersion("cuTensorMapEncodeTiled", &function, 12000,
+                                                 cudaEnableDefault));
+#else
+    cuda::check(cudaGetDriverEntryPoint("cuTensorMapEncodeTiled", &function, cudaEnableDefault));
+#endif
+    if (function == nullptr) throw std::runtime_error("mxmm: the driver is too old for this GPU");
+    return function;
+  }();
+  return reinterpret_cast<PFN_cuTensorMapEncodeTiled_v12000>(found);
+}
+
+// The codes as [matrix][row][byte], in swizzled boxes.
+CUtensorMap tensor_map(const Matrix& matrix, int planes, int box_row_bytes, int box_rows) {
+  const View& view = matrix.codes;
+  const auto whole = [](int64_t value) { return static_cast<cuuint64_t>(value); };
+  const cuuint64_t sizes[] = {whole(matrix.columns * info(matrix.format).code_bits / 8),
+                              whole(matrix.rows), whole(matrix.batches * planes)};
+  const cuuint64_t strides[] = {whole(view.row_stride), whole(view.batch_stride / planes)};
+  const cuuint32_t box[] = {static_cast<cuuint32_t>(box_row_bytes),
+                            static_cast<cuuint32_t>(box_rows), 1};
+  const cuuint32_t steps[] = {1, 1, 1};
+  CUtensorMap map;
+  const CUresult status = encoder()(
+      &map, CU_TENSOR_MAP_DATA_TYPE_UINT8, 3, view.data, sizes, strides, box, steps,
+      CU_TENSOR_MAP_INTERLEAVE_NONE,
+      box_row_bytes == 128 ? CU_TENSOR_MAP_SWIZZLE_128B : CU_TENSOR_MAP_SWIZZLE_64B,
+      CU_TENSOR_MAP_L2_PROMOTION_L2_256B, CU_TENSOR_MAP_FLOAT_OOB_FILL_NONE);
+  if (status != CUDA_SUCCESS) {
+    throw std::runtime_error("mxmm: the driver refused a tensor map, with error " +
+                             std::to_string(status));
+  }
+  return map;
+}
+
+}  // namespace
+
+Arguments make_arguments(const Job& job, const Shape& shape, int box_row_bytes, int box_rows) {
+  const LinearParams& params = job.params;
+  const bool has_out_map = params.out.format != Format::kFp32 && params.n() % 8 == 0;
+  return {tensor_map(params.x, job.planes, kChunkRowBytes, shape.tokens / job.deal.pair),
+          tensor_map(params.w, 1, box_row_bytes, box_rows),
+          has_out_map ? tensor_map(params.out, 1, 2 * kGroupRows, kOutBoxTokens) : CUtensorMap{},
+          params,
+          job.layout,
+          Schedule(params, shape, job.deal, job.planes),
+          static_cast<float4*>(job.partial_sums),
+          job.planes,
+          has_out_map};
+}
+
+}  // namespace mxmm::hopper

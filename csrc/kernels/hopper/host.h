@@ -1,0 +1,25 @@
+// The parts of a Hopper launch that don't depend on the kernel's instance.
+#pragma once
+
+#include "kernels/hopper/pipeline.cuh"
+#include "kernels/hopper/row_order.cuh"
+#include "kernels/runtime.h"
+
+namespace mxmm::hopper {
+
+struct Job {
+  const LinearParams& params;
+  Layout layout;
+  Deal deal;
+  int planes;
+  bool overlap;
+  void* partial_sums;
+};
+
+Arguments make_arguments(const Job& job, const Shape& shape, int box_row_bytes, int box_rows);
+
+// Adds the shared tiles' partial sums in the order of K, and finishes their outputs.
+void sum_partials(const cuda::Queue& queue, const Arguments& args, const Shape& shape,
+                  RowOrder order, bool overlap);
+
+}  // namespace mxmm::hopper

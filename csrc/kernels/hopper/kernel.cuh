@@ -1,0 +1,123 @@
+// The Hopper kernel: persistent blocks, one to an SM, each a tile of 128 or 256 weight rows by 32
+// to 256 tokens at a time.
+//
+//   producer warps                    consumer warpgroups, 64 rows each
+//   x        -> ring of x stages ---------------------------------\
+//   codes    \                                                     wgmma -> boxes -> output
+//   scales   -> ring of weight stages -> decode into registers ---/      \-> partial sums
+//   tickets  -> which tile comes next, with its global scales and bias
+//
+// Weights are wgmma's register operand, so they are decoded once and never stored in 16 bits, and
+// tokens are its width, so a tile can be as narrow as the batch.
+#pragma once
+
+#include <type_traits>
+
+#include "kernels/hopper/across.cuh"
+#include "kernels/hopper/along.cuh"
+#include "kernels/hopper/host.h"
+#include "kernels/hopper/main_loop.cuh"
+#include "kernels/hopper/producers.cuh"
+#include "kernels/hopper/store.cuh"
+#include "kernels/launch.cuh"
+
+namespace mxmm::hopper {
+
+template <typename C>
+constexpr bool kFolds = C::Element::kBits == 8 && C::W::Element::kBits == 4;
+
+template <typename C>
+using OperandOf = std::conditional_t<
+    C::kTransposed, AcrossOperand<C>,
+    std::conditional_t<C::Element::kBits == C::W::Element::kBits, PlainOperand<C>,
+                       std::conditional_t<kFolds<C>, FoldingOperand<C>, WideningOperand<C>>>>;
+
+// A block starts with an even share of the SM's registers for each thread. Where the sums need
+// more, the producers hand theirs over.
+template <typename C>
+struct Registers {
+  static constexpr int kEven = 65536 / C::kThreads / 8 * 8;
+  static constexpr bool kMove = C::kTokens / 2 + (C::kPromotes ? 112 : 80) > kEven;
+  static constexpr int kProducer = C::kWarpgroups == 2 ? 40 : 32;
+  static constexpr int kConsumer = (kEven + (kEven - kProducer) / C::kWarpgroups) / 8 * 8;
+};
+
+template <typename C>
+__device__ void consume(const Arguments& args, uint32_t shared, Rings<C> rings) {
+  using Operand = OperandOf<C>;
+  Operand operand = [&] {
+    if constexpr (kFolds<C>) {
+      return Operand(shared + args.layout.table_offset);
+    } else {
+      return Operand();
+    }
+  }();
+  MainLoop<C, Operand> loop(rings, args.schedule.deal().pair);
+  for (;; rings.tickets.advance()) {
+    rings.tickets.wait_until_full();
+    // The shuffle shows the compiler that the count is the same in all lanes.
+    const int x_stages = __shfl_sync(~0U, rings.ticket().x_stages, 0);
+    if (x_stages == 0) break;
+    operand.aim(args, rings.ticket());
+    float sums[C::kTokens / 2];
+    loop.run(operand, x_stages, sums);
+    Store<C, Operand>::run(args, shared, rings.ticket(), sums);
+    __syncwarp();
+    ptx::arrive(rings.tickets.empty(), threadIdx.x % 32 == 0);
+  }
+  Store<C, Operand>::drain();
+}
+
+template <typename C>
+__global__ void __launch_bounds__(C::kThreads, 1)
+    hopper_kernel(const __grid_constant__ Arguments args) {
+  extern __shared__ __align__(1024) uint8_t hopper_shared[];
+  const auto shared = static_cast<uint32_t>(__cvta_generic_to_shared(hopper_shared));
+  const int warp = __shfl_sync(~0U, threadIdx.x / 32, 0);
+  const int pair = args.schedule.deal().pair;
+  constexpr int kWarps = C::kConsumers / 32;
+  const Rings<C> rings(shared, args.layout);
+  if (warp == 0) {
+    rings.x.init(C::X::kHasScales ? 33 : 1, kWarps * pair);
+    rings.w.init(C::W::kHasScales ? 33 : 1, kWarps);
+    rings.tickets.init(32, kWarps);
+    ptx::publish_barriers();
+  }
+  if constexpr (kFolds<C>) FoldingOperand<C>::fill_table(shared + args.layout.table_offset);
+  ptx::release_successor();
+  __syncthreads();
+  if (pair > 1) {
+    ptx::arrive_at_cluster();
+    ptx::wait_for_cluster();
+  }
+
+  if (warp < kWarps) {
+    if constexpr (Registers<C>::kMove) ptx::grow_registers<Registers<C>::kConsumer>();
+    consume<C>(args, shared, rings);
+  } else {
+    if constexpr (Registers<C>::kMove) ptx::shrink_registers<Registers<C>::kProducer>();
+    if (warp == kWarps) {
+      produce_x<C>(args, rings.x);
+    } else if (warp == kWarps + 1) {
+      produce_codes<C>(args, rings.w);
+    } else if (warp == kWarps + 2) {
+      produce_tickets<C>(args, rings);
+    } else if constexpr (C::W::kHasScales) {
+      produce_scales<C>(args, rings.w);
+    }
+  }
+}
+
+template <typename C>
+void launch(const cuda::Queue& queue, const Job& job) {
+  const Arguments args = make_arguments(job, C::kShape, C::kBoxRowBytes, C::kBoxRows);
+  const Deal& deal = job.deal;
+  cuda::launch<hopper_kernel<C>>(
+      queue, {int64_t{deal.workers} * deal.pair, C::kThreads, job.layout.bytes, job.overlap, deal.pair},
+      args);
+  if (args.schedule.shared_tiles() > 0) {
+    sum_partials(queue, args, C::kShape, OperandOf<C>::kOrder, job.overlap);
+  }
+}
+
+}  // namespace mxmm::hopper

@@ -1,0 +1,62 @@
+// An operand turns weight stages into wgmma's register operand, a chunk (four wgmmas) at a time:
+//
+//   aim      takes note of a segment's ticket
+//   begin    of a stage that has just arrived
+//   decode   gives the stage's chunk `index`, and with Config::kPromotes the factors for its sums
+//
+// Its sums lack a factor of kFactor, and its fragment rows are the outputs that kOrder says.
+#pragma once
+
+#include <cstdint>
+#include <type_traits>
+
+#include "kernels/hopper/pipeline.cuh"
+#include "kernels/hopper/row_order.cuh"
+#include "kernels/warp/unpack.cuh"
+#include "ptx/shared.cuh"
+
+namespace mxmm::hopper {
+
+struct Fragments {
+  uint32_t a[4][4];  // [step][2 x half of the step's K + which of the lane's two rows]
+  float scale[2];
+};
+
+// With g = lane / 4, a lane's fragment rows are this and this + 8.
+__device__ __forceinline__ int fragment_row() { return threadIdx.x / 32 * 16 + threadIdx.x % 32 / 4; }
+
+// Byte `byte` of a row of 128 under the copy engine's swizzle.
+__device__ __forceinline__ uint32_t swizzled(int row, int byte) {
+  return row * 128 + (byte ^ row % 8 * 16);
+}
+
+// Where a stage holds the scales of its stored row `row`. Stages begin at multiples of 4 rows and
+// of 4 bytes, so the skew is the same in all.
+template <typename C>
+__device__ uint32_t scale_row_offset(const Arguments& args, const Ticket<C>& ticket, int row) {
+  uint32_t skew = 0;
+  if constexpr (C::W::Scale::kBits == 8) {
+    skew = (ticket.scale_skew + row * static_cast<uint32_t>(args.params.w.scales.row_stride)) % 4;
+  }
+  return C::kCodeBytes + row * args.layout.scale_pitch + skew;
+}
+
+// An e4m3 scale makes up the e2m1 deficit too, all but the 2^7 that would make 448 overflow.
+template <typename W>
+constexpr int kHeadroom = std::is_same_v<typename W::Scale, E4M3> ? 7 : 0;
+
+// Two e4m3 scales, from the low 16 bits, as multipliers for unpacked e2m1 codes.
+template <typename W, typename Element>
+__device__ uint32_t e4m3_multipliers(uint32_t bytes) {
+  return cuda::multiply_pairs<Element>(
+      cuda::unpack_fp8<E4M3, Element>(bytes, 0),
+      cuda::power_of_two_pair<Element>(cuda::kE2m1Deficit<Element> - kHeadroom<W>));
+}
+
+// Two e8m0 scales, one in each half, as bf16; see unpack_e8m0.
+__device__ __forceinline__ uint32_t unpack_e8m0_pair(uint32_t halves) {
+  const auto floored = cuda::as_pair<__nv_bfloat162>(__vmaxu2(halves << 7, 0x00400040));
+  return cuda::as_bits(__hfma2(floored, cuda::as_pair<__nv_bfloat162>(0), floored));
+}
+
+}  // namespace mxmm::hopper

@@ -1,0 +1,126 @@
+// What the warps of a Hopper block share: the kernel's arguments and three rings in shared memory.
+#pragma once
+
+#include <cuda.h>
+
+#include <cstdint>
+
+#include "kernels/epilogue.cuh"
+#include "kernels/hopper/schedule.cuh"
+#include "ptx/barrier.cuh"
+#include "ptx/wgmma.cuh"
+
+namespace mxmm::hopper {
+
+struct Arguments {
+  CUtensorMap x_map, w_map, out_map;
+  LinearParams params;
+  Layout layout;
+  Schedule schedule;
+  float4* partial_sums;
+  int planes;
+  bool has_out_map;  // the copy engine takes 16-bit outputs whose rows are whole 16 bytes
+};
+
+template <typename XFormat, typename WFormat, bool Transposed, int Tokens, int Rows>
+struct Config {
+  using X = XFormat;
+  using W = WFormat;
+  using Element = typename X::Element;
+  static constexpr Shape kShape{kInfo<X>, kInfo<W>, Transposed, Tokens, Rows};
+  static constexpr bool kTransposed = Transposed;
+  static constexpr int kTokens = Tokens;
+  static constexpr int kRows = Rows;
+  static constexpr int kWarpgroups = Rows / kGroupRows;  // of consumers; producers come after them
+  static constexpr int kConsumers = kWarpgroups * ptx::kWarpgroupThreads;
+  static constexpr int kThreads = kConsumers + ptx::kWarpgroupThreads;
+
+  static constexpr int kChunkK = kShape.chunk_k();
+  static constexpr int kChunkBytes = Tokens * kChunkRowBytes;
+  static constexpr int kStageK = kShape.stage_k();
+  static constexpr int kStageChunks = kShape.stage_chunks();
+  static constexpr int kXChunks = kShape.x_chunks();
+  static constexpr int kCodeBytes = Rows * kChunkRowBytes;
+  static constexpr int kScaleRows = kShape.scale_rows();
+  static constexpr int kScaleBytes = kShape.scale_bytes();
+  static constexpr int kOutBoxes = kShape.out_boxes();
+  static constexpr int kTicketBytes = kShape.ticket_bytes();
+  static constexpr bool kPromotes = kShape.promotes();
+
+  // A weight stage as boxes. Transposed, its stored rows run along K and it spans Rows columns.
+  static constexpr int kAcrossBytes = Rows * W::Element::kBits / 8;
+  static constexpr int kBoxRowBytes = Transposed && kAcrossBytes < 128 ? kAcrossBytes : 128;
+  static constexpr int kBoxRows = Transposed ? kStageK : Rows;
+  static constexpr int kBoxes = kCodeBytes / (kBoxRowBytes * kBoxRows);
+};
+
+// All that consumers need to know of a segment, so that they hold no scheduler in registers and
+// never wait for global memory.
+template <typename C>
+struct Ticket {
+  int x_stages;  // 0 after the last segment
+  int slot;
+  int scale_skew;  // the address of the matrix's first scale, modulo 4
+  cuda::Work work;
+  cuda::OutputColumn columns[C::kRows];
+  float token_scales[C::kTokens];
+};
+
+// A warp's place in a ring. Each stage has a barrier that opens when it is full, and one that opens
+// when every consumer warp has left it.
+class Ring {
+ public:
+  static constexpr int kBarriersBytes = 2 * ptx::kBarrierBytes;
+
+  __device__ Ring(uint32_t first_stage, int stage_bytes, uint32_t barriers, int stages)
+      : first_stage_(first_stage), stage_bytes_(stage_bytes), barriers_(barriers), stages_(stages) {}
+
+  __device__ void init(int producers, int consumers) const {
+    const int lane = threadIdx.x % 32;
+    if (lane >= stages_) return;
+    ptx::init_barrier(barriers_ + lane * kBarriersBytes, producers);
+    ptx::init_barrier(barriers_ + lane * kBarriersBytes + ptx::kBarrierBytes, consumers);
+  }
+
+  __device__ uint32_t stage() const { return first_stage_ + index_ * stage_bytes_; }
+  __device__ uint32_t full() const { return barriers_ + index_ * kBarriersBytes; }
+  __device__ uint32_t empty() const { return full() + ptx::kBarrierBytes; }
+  __device__ void wait_until_full() const { ptx::wait_for_phase(full(), parity_); }
+  __device__ void wait_until_empty() const { ptx::wait_for_phase(empty(), parity_ ^ 1); }
+
+  __device__ void advance() {
+    const bool wraps = ++index_ == stages_;
+    index_ = wraps ? 0 : index_;
+    parity_ ^= wraps ? 1 : 0;
+  }
+
+ private:
+  uint32_t first_stage_, stage_bytes_, barriers_;
+  int stages_, index_ = 0;
+  uint32_t parity_ = 0;
+};
+
+template <typename C>
+struct Rings {
+  __device__ Rings(uint32_t shared, const Layout& layout)
+      : x(shared, layout.x_stage_bytes, shared + layout.barriers_offset, layout.x_stages),
+        w(shared + layout.w_offset, layout.w_stage_bytes,
+          x.full() + layout.x_stages * Ring::kBarriersBytes, layout.w_stages),
+        tickets(shared + layout.tickets_offset, C::kTicketBytes,
+                w.full() + layout.w_stages * Ring::kBarriersBytes, kTickets) {
+    static_assert(sizeof(Ticket<C>) == C::kTicketBytes);
+  }
+
+  __device__ Ticket<C>& ticket() const {
+    return *static_cast<Ticket<C>*>(__cvta_shared_to_generic(tickets.stage()));
+  }
+
+  Ring x, w, tickets;
+};
+
+// Where a token's block scale lies in its stage: a lane's four of every 16 tokens are together.
+__device__ __forceinline__ int token_scale_offset(int token) {
+  return (token / 16 * 16 + token % 8 / 2 * 4 + token / 8 % 2 * 2 + token % 2) * 4;
+}
+
+}  // namespace mxmm::hopper

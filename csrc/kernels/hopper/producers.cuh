@@ -1,0 +1,213 @@
+// The four producer warps. Each walks the schedule on its own and fills one thing, so that a wait
+// for one ring never holds up another.
+#pragma once
+
+#include <cstdint>
+
+#include "kernels/hopper/pipeline.cuh"
+#include "ptx/grid.cuh"
+#include "ptx/tensor_copy.cuh"
+
+namespace mxmm::hopper {
+
+// Consumers skip what the last weight stage of a segment has past K.
+template <typename C>
+__device__ int x_stages_of(const Arguments& args, const Segment& segment) {
+  constexpr int kPerStep = C::kStageChunks / C::kXChunks;
+  const int plane_steps = args.schedule.plane_steps();
+  const int in_plane = ceil_div<int>(args.params.k(), C::kXChunks * C::kChunkK);
+  const bool ends_plane = segment.end_step == plane_steps || segment.end_step == 2 * plane_steps;
+  return (segment.end_step - segment.first_step) * kPerStep -
+         (ends_plane ? plane_steps * kPerStep - in_plane : 0);
+}
+
+// Each block of a pair fetches half of the tokens for both.
+template <typename C>
+__device__ void produce_x(const Arguments& args, Ring ring) {
+  const int lane = threadIdx.x % 32;
+  if (!C::X::kHasScales && lane > 0) return;
+  const int pair = args.schedule.deal().pair;
+  const int plane_chunks = args.schedule.plane_steps() * C::kStageChunks;
+  Schedule::Cursor cursor(args.schedule);
+  const int own = cursor.rank() * C::kTokens / 2;
+  ptx::prefetch_map(args.x_map);
+  for (Segment segment; cursor.next(segment);) {
+    const cuda::Work& work = segment.work;
+    int chunk = segment.first_step * C::kStageChunks;
+    int matrix = work.batch * args.planes;
+    int left = x_stages_of<C>(args, segment);
+    ptx::wait_for_predecessor();
+#pragma unroll 1
+    for (; left > 0; --left, chunk += C::kXChunks, ring.advance()) {
+      if (chunk >= plane_chunks) chunk -= plane_chunks, ++matrix;
+      ring.wait_until_empty();
+      if (lane == 0) {
+        ptx::expect_bytes(ring.full(), C::kXChunks * C::kChunkBytes);
+#pragma unroll
+        for (int i = 0; i < C::kXChunks; ++i) {
+          const uint32_t to = ring.stage() + i * C::kChunkBytes + own * kChunkRowBytes;
+          const ptx::Corner at{(chunk + i) * kChunkRowBytes, work.first_token + own, matrix};
+          if (pair == 1) {
+            ptx::load_box(to, args.x_map, at, ring.full());
+          } else {
+            ptx::multicast_box(to, args.x_map, at, ring.full(), 0b11);
+          }
+        }
+      }
+      if constexpr (C::X::kHasScales) {
+        const View& scales = args.params.x.scales;
+        const uint8_t* from =
+            scales.row(work.batch, work.first_token + lane) + chunk * scales.column_stride;
+        const uint32_t to = ring.stage() + C::kChunkBytes + token_scale_offset(lane);
+#pragma unroll
+        for (int i = 0; i < C::kTokens; i += 32, from += 32 * scales.row_stride) {
+          if (i + lane < work.tokens) ptx::copy_small<4>(to + 4 * i, from, 4);
+        }
+        ptx::arrive_after_copies(ring.full());
+      }
+    }
+  }
+  // The other block's consumers still arrive on these barriers, so this block must stay.
+  for (int i = 0; pair > 1 && i < args.layout.x_stages; ++i, ring.advance()) {
+    ring.wait_until_empty();
+  }
+}
+
+// The stored row and column at which a step's stage begins.
+template <typename C>
+__device__ int2 stage_origin(const Arguments& args, const Segment& segment, int step) {
+  const int plane_steps = args.schedule.plane_steps();
+  const int k = (step < plane_steps ? step : step - plane_steps) * C::kStageK;
+  return C::kTransposed ? int2{k, segment.work.first_row} : int2{segment.work.first_row, k};
+}
+
+template <typename C>
+__device__ void produce_codes(const Arguments& args, Ring ring) {
+  if (threadIdx.x % 32 > 0) return;
+  const auto corner = [&](const Segment& segment, int step, int box) {
+    const int2 origin = stage_origin<C>(args, segment, step);
+    return ptx::Corner{origin.y / 8 * C::W::Element::kBits + box * C::kBoxRowBytes, origin.x,
+                       segment.work.batch};
+  };
+  Schedule::Cursor cursor(args.schedule);
+  int prefetch = args.schedule.deal().prefetch;
+  ptx::prefetch_map(args.w_map);
+  for (Segment segment; cursor.next(segment); prefetch = 0) {
+    // The previous kernel may still be writing the weights, which L2 will notice.
+#pragma unroll 1
+    for (int i = 0; i < min(prefetch, segment.end_step - segment.first_step) * C::kBoxes; ++i) {
+      ptx::prefetch_box(args.w_map,
+                        corner(segment, segment.first_step + i / C::kBoxes, i % C::kBoxes));
+    }
+    ptx::wait_for_predecessor();
+#pragma unroll 1
+    for (int step = segment.first_step; step < segment.end_step; ++step, ring.advance()) {
+      ring.wait_until_empty();
+      ptx::expect_bytes(ring.full(), C::kCodeBytes);
+#pragma unroll
+      for (int box = 0; box < C::kBoxes; ++box) {
+        ptx::load_box(ring.stage() + box * C::kCodeBytes / C::kBoxes, args.w_map,
+                      corner(segment, step, box), ring.full());
+      }
+    }
+  }
+}
+
+// Scale rows are too short and too loosely aligned for the copy engine, so a lane copies each.
+// Past the matrix a stage gets zeros: a stray NaN scale would not be cancelled by zero codes.
+template <typename C>
+__device__ void produce_scales(const Arguments& args, Ring ring) {
+  using W = typename C::W;
+  constexpr int kBytes = C::kScaleBytes;
+  constexpr int kOneScale = W::Scale::kBits / 8;
+  const Matrix& w = args.params.w;
+  const int lane = threadIdx.x % 32;
+  const int pitch = args.layout.scale_pitch;
+  const int row_bytes = ceil_div<int>(w.columns, W::kBlock) * kOneScale;
+  // A stage lies within one row of fp8_block's scales.
+  const bool shared = kOneScale == 4 && w.format == Fp8Block::kId;
+  const int64_t stride = shared ? 0 : w.scales.row_stride;
+  Schedule::Cursor cursor(args.schedule);
+  bool prefetch = args.schedule.deal().prefetch > 0;
+  const auto for_each_row = [&](const Segment& segment, int step, const auto& action) {
+    const int2 origin = stage_origin<C>(args, segment, step);
+    const int byte = origin.y / W::kBlock * kOneScale;
+    const uint8_t* from =
+        w.scales.row(segment.work.batch, shared ? origin.x / Fp8Block::kBlockRows : origin.x) +
+        lane * stride + byte;
+    const int rows_left = static_cast<int>(w.rows) - origin.x - lane;
+#pragma unroll
+    for (int i = 0; i < C::kScaleRows; i += 32, from += 32 * stride) {
+      if (shared && i > 0 && i % Fp8Block::kBlockRows == 0) from += w.scales.row_stride;
+      action(i, from, i < rows_left ? max(row_bytes - byte, 0) : 0);
+    }
+  };
+
+  for (Segment segment; cursor.next(segment); prefetch = false) {
+    if (prefetch) {
+      for_each_row(segment, segment.first_step, [](int, const uint8_t* from, int bytes_left) {
+        if (bytes_left > 0) ptx::prefetch_line(from);
+      });
+    }
+    ptx::wait_for_predecessor();
+#pragma unroll 1
+    for (int step = segment.first_step; step < segment.end_step; ++step, ring.advance()) {
+      const uint32_t to = ring.stage() + C::kCodeBytes + lane * pitch;
+      ring.wait_until_empty();
+      if (kOneScale == 4 || pitch == kBytes) {
+        for_each_row(segment, step, [&](int i, const uint8_t* from, int bytes_left) {
+          ptx::copy_small<kBytes>(to + i * kBytes, from, min(bytes_left, kBytes));
+        });
+      } else {
+        for_each_row(segment, step, [&](int i, const uint8_t* from, int bytes_left) {
+          const int skew = static_cast<int>(reinterpret_cast<uintptr_t>(from) % 4);
+          const int wanted = bytes_left > 0 ? min(bytes_left, kBytes) + skew : 0;
+#pragma unroll
+          for (int at = 0; at <= kBytes; at += 4) {
+            ptx::copy_small<4>(to + i * (kBytes + 4) + at, from - skew + at,
+                               min(max(wanted - at, 0), 4));
+          }
+        });
+      }
+      ptx::arrive_after_copies(ring.full());
+    }
+  }
+}
+
+template <typename C>
+__device__ void produce_tickets(const Arguments& args, Rings<C> rings) {
+  const LinearParams& params = args.params;
+  const int lane = threadIdx.x % 32;
+  Schedule::Cursor cursor(args.schedule);
+  if (args.has_out_map) ptx::prefetch_map(args.out_map);
+  for (bool more = true; more; rings.tickets.advance()) {
+    Segment segment{};
+    more = cursor.next(segment);
+    const cuda::Work& work = segment.work;
+    Ticket<C>& ticket = rings.ticket();
+    rings.tickets.wait_until_empty();
+    if (lane == 0) {
+      ticket.x_stages = more ? x_stages_of<C>(args, segment) : 0;
+      ticket.slot = segment.slot;
+      ticket.scale_skew = reinterpret_cast<uintptr_t>(params.w.scales.row(work.batch, 0)) % 4;
+      ticket.work = work;
+    }
+    // Consumers write to global memory only once they hold a ticket, so they need no wait.
+    ptx::wait_for_predecessor();
+    if (segment.slot == kWholeTile && work.rows > 0) {
+#pragma unroll 4
+      for (int i = 0; i < C::kRows; i += 32) {
+        ticket.columns[i + lane] = {params, work.batch,
+                                    work.first_row + min(i + lane, work.rows - 1)};
+      }
+#pragma unroll 4
+      for (int i = 0; i < C::kTokens; i += 32) {
+        ticket.token_scales[i + lane] =
+            params.x.global(work.batch, work.first_token + min(i + lane, work.tokens - 1));
+      }
+    }
+    ptx::arrive(rings.tickets.full());
+  }
+}
+
+}  // namespace mxmm::hopper

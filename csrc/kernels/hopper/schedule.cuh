@@ -1,0 +1,114 @@
+// Carries out a Deal: which tiles, and which part of K, each worker gets.
+//
+//   tiles:    | 0 | 1 | 2 | 3 | 4       | 5       | 6       |      4 workers, all of them sharers
+//   worker:   | 0 | 1 | 2 | 3 | 0    | 1  | 1  | 2  | 2 | 3    |
+//   slot:                     | 0    | 1  | 2  | 3  | 4 | 5    |   worker + shared tile
+#pragma once
+
+#include <cstdint>
+
+#include "kernels/scheduler.cuh"
+#include "plan/hopper_geometry.h"
+
+namespace mxmm::hopper {
+
+constexpr int kWholeTile = -1;
+
+// A block's part of a tile. A step is one weight stage; each plane of x has its own run of them.
+struct Segment {
+  cuda::Work work;  // `rows` is 0 or less where a pair's second block lies past the end
+  int first_step, end_step;
+  int slot;  // where the partial sums go, or kWholeTile
+};
+
+class Schedule {
+ public:
+  Schedule(const LinearParams& params, const Shape& shape, const Deal& deal, int planes)
+      : tiles_(params, shape.tokens, shape.rows * deal.pair, deal.band),
+        deal_(deal),
+        block_rows_(shape.rows),
+        plane_steps_(static_cast<int>(ceil_div<int64_t>(params.k(), shape.stage_k()))),
+        steps_(plane_steps_ * planes),
+        shared_tiles_(deal.sharers > 0 ? tiles_.blocks() % deal.workers : 0),
+        whole_tiles_(tiles_.blocks() - shared_tiles_) {}
+
+  __host__ __device__ const Deal& deal() const { return deal_; }
+  __host__ __device__ int shared_tiles() const { return shared_tiles_; }
+  __device__ int plane_steps() const { return plane_steps_; }
+
+  // For the block that is `rank` in its worker.
+  __device__ cuda::Work shared_work(int tile, int rank) const {
+    return work(whole_tiles_ + tile, rank);
+  }
+  __device__ int first_slot(int tile, int rank) const {
+    return slot(sharer_of(tile * steps_), tile, rank);
+  }
+  __device__ int last_slot(int tile, int rank) const {
+    return slot(sharer_of((tile + 1) * steps_ - 1), tile, rank);
+  }
+
+  // Walks through this block's segments.
+  class Cursor {
+   public:
+    __device__ explicit Cursor(const Schedule& schedule)
+        : schedule_(schedule),
+          tile_(worker()),
+          step_(schedule.share_start(worker())),
+          end_(schedule.share_start(worker() + 1)) {}
+
+    __device__ bool next(Segment& segment) {
+      const Schedule& all = schedule_;
+      uint32_t tile = tile_;
+      if (tile < all.whole_tiles_) {
+        segment = {{}, 0, static_cast<int>(all.steps_), kWholeTile};
+        tile_ += all.deal_.workers;
+      } else if (step_ < end_) {
+        const uint32_t shared = step_ / all.steps_;
+        const int first = step_ - shared * all.steps_;
+        const int count = min(end_ - step_, all.steps_ - first);
+        segment = {{}, first, first + count, all.slot(worker(), shared, rank())};
+        step_ += count;
+        tile = all.whole_tiles_ + shared;
+      } else {
+        return false;
+      }
+      segment.work = all.work(tile, rank());
+      return true;
+    }
+
+    __device__ int rank() const { return blockIdx.x & (schedule_.deal_.pair - 1); }
+
+   private:
+    __device__ int worker() const { return blockIdx.x >> (schedule_.deal_.pair - 1); }
+
+    const Schedule& schedule_;
+    uint32_t tile_, step_, end_;
+  };
+
+ private:
+  __device__ cuda::Work work(uint32_t tile, int rank) const {
+    cuda::Work work = tiles_.work(tile);
+    work.first_row += rank * block_rows_;
+    work.rows = min(work.rows - rank * block_rows_, block_rows_);
+    return work;
+  }
+
+  // Steps are counted through all the shared tiles. The planner keeps these products in range.
+  __device__ uint32_t share_start(int worker) const {
+    if (shared_tiles_ == 0) return 0;
+    return min(worker, deal_.sharers) * shared_tiles_ * steps_ / deal_.sharers;
+  }
+  __device__ int sharer_of(uint32_t step) const {
+    return ((step + 1) * deal_.sharers - 1) / (shared_tiles_ * steps_);
+  }
+  __device__ int slot(int worker, int tile, int rank) const {
+    return (worker + tile) * deal_.pair + rank;
+  }
+
+  cuda::TileScheduler tiles_;
+  Deal deal_;
+  int block_rows_, plane_steps_;
+  uint32_t steps_, shared_tiles_, whole_tiles_;
+};
+
+}  // namespace mxmm::hopper

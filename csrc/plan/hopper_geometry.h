@@ -1,0 +1,107 @@
+// The Hopper kernel's tiles and shared memory. The kernel and the planner both read them from here.
+#pragma once
+
+#include <algorithm>
+#include <cstdint>
+
+#include "formats/formats.h"
+
+namespace mxmm::hopper {
+
+constexpr int kChunkRowBytes = 128;  // of each token: what four wgmmas sum over
+constexpr int kGroupRows = 64;       // of the weight, for each consumer warpgroup
+constexpr int kOutBoxTokens = 32;
+constexpr int kOutBoxBytes = kOutBoxTokens * kGroupRows * 2;
+constexpr int kMinStages = 2;
+constexpr int kMaxStages = 8;
+constexpr int kTickets = 2;
+constexpr int kTicketHeadBytes = 32;
+constexpr int kFoldEntries = 20;  // a block 19 binades below its neighbour rounds to zeros
+
+#ifndef LAB_OUT
+#define LAB_OUT 128
+#endif
+#ifndef LAB_SPAN
+#define LAB_SPAN 2
+#endif
+
+// What a kernel is compiled for. "Rows" are outputs: the weight's columns when it is transposed.
+struct Shape {
+  FormatInfo x;
+  FormatInfo w;
+  bool transposed;
+  int tokens;
+  int rows;
+
+  constexpr int chunk_k() const { return kChunkRowBytes * 8 / x.code_bits; }
+  // A weight stage holds 128 bytes for each row.
+  constexpr int stage_k() const { return kChunkRowBytes * 8 / w.code_bits; }
+  constexpr int stage_chunks() const { return stage_k() / chunk_k(); }
+
+  // Whether each chunk is summed apart and then added in fp32: FP8 tensor cores keep too few bits,
+  // and no 16-bit operand holds code x fp32 scale.
+  constexpr bool promotes() const {
+    return x.code_bits == 8 || (w.scale_bits == 32 && !transposed);
+  }
+  // Chunks in a stage of x. With few tokens, one would be over before its barriers are.
+  constexpr int x_chunks() const {
+    return tokens <= 64 && !promotes() ? std::min(LAB_SPAN, stage_chunks()) : 1;
+  }
+
+  // The stored rows that a weight stage takes scales from, and the bytes that it takes of each.
+  constexpr int scale_rows() const { return transposed ? stage_k() : rows; }
+  constexpr int scale_bytes() const {
+    return (transposed ? rows : stage_k()) / w.block * w.scale_bits / 8;
+  }
+
+  // Boxes of output that each warpgroup can have on their way.
+  constexpr int out_boxes() const {
+    return std::min(tokens, LAB_OUT * 128 / std::max(rows, 128)) / kOutBoxTokens;
+  }
+  constexpr int ticket_bytes() const { return kTicketHeadBytes + rows * 8 + tokens * 4; }
+};
+
+// [x stages][weight stages][output boxes][tickets][fold table][barriers]. A stage is its codes and
+// then their scales; swizzled boxes begin at multiples of 1024.
+struct Layout {
+  int x_stages, x_stage_bytes;
+  int w_stages, w_stage_bytes, w_offset;
+  // Scale rows that begin at any byte (MXFP4 has 90 a row at K = 2880) take one word more.
+  int scale_pitch;
+  int out_offset, tickets_offset, table_offset, barriers_offset;
+  int bytes;
+};
+
+constexpr Layout make_layout(const Shape& shape, int x_stages, int w_stages, bool scales_aligned) {
+  const auto padded = [](int bytes) { return ceil_div(bytes, 1024) * 1024; };
+  Layout layout{};
+  layout.x_stages = x_stages;
+  layout.x_stage_bytes =
+      padded(shape.tokens * (shape.x_chunks() * kChunkRowBytes + shape.x.scale_bits / 8));
+  layout.w_stages = w_stages;
+  layout.scale_pitch = shape.scale_bytes() + (scales_aligned || shape.w.scale_bits != 8 ? 0 : 4);
+  layout.w_stage_bytes =
+      padded(shape.rows * kChunkRowBytes + shape.scale_rows() * layout.scale_pitch);
+  layout.w_offset = x_stages * layout.x_stage_bytes;
+  layout.out_offset = layout.w_offset + w_stages * layout.w_stage_bytes;
+  layout.tickets_offset =
+      layout.out_offset + shape.rows / kGroupRows * shape.out_boxes() * kOutBoxBytes;
+  layout.table_offset = layout.tickets_offset + kTickets * shape.ticket_bytes();
+  layout.barriers_offset = layout.table_offset + kFoldEntries * 8;
+  layout.bytes = layout.barriers_offset + (x_stages + w_stages + kTickets) * 16;
+  return layout;
+}
+
+// How the tiles are dealt. A worker is a block, or a pair of them with the same tokens and
+// neighbouring rows. Workers take whole tiles in turn. With `sharers`, the tiles of the last,
+// incomplete round are instead cut along K into that many even shares, whose partial sums a second
+// kernel adds in a fixed order.
+struct Deal {
+  int pair = 1;  // blocks in a worker
+  int workers = 0;
+  int sharers = 0;
+  int band = 1;  // token tiles that are taken before the next rows, so that they share both in L2
+  int prefetch = 0;  // weight stages fetched into L2 while waiting for the previous kernel
+};
+
+}  // namespace mxmm::hopper

@@ -1,0 +1,57 @@
+// Barriers in shared memory (mbarrier), which count arrivals and bytes. Only for sm_90 and later.
+#pragma once
+
+#include <cstdint>
+
+namespace mxmm::ptx {
+
+constexpr int kBarrierBytes = 8;
+
+__device__ __forceinline__ void init_barrier(uint32_t barrier, int arrivals) {
+  asm volatile("mbarrier.init.shared::cta.b64 [%0], %1;" ::"r"(barrier), "r"(arrivals) : "memory");
+}
+
+// Between init_barrier and the meeting after which other blocks or the copy engine may use it.
+__device__ __forceinline__ void publish_barriers() {
+  asm volatile("fence.mbarrier_init.release.cluster;" ::: "memory");
+}
+
+// Arrives, and keeps the barrier shut until that many more bytes have come. Some may have already.
+__device__ __forceinline__ void expect_bytes(uint32_t barrier, int bytes) {
+  asm volatile("mbarrier.arrive.expect_tx.shared::cta.b64 _, [%0], %1;" ::"r"(barrier), "r"(bytes)
+               : "memory");
+}
+
+// The predicate spares main loops a branch.
+__device__ __forceinline__ void arrive(uint32_t barrier, bool wanted = true) {
+  asm volatile(
+      "{.reg .pred w; setp.ne.b32 w, %1, 0; @w mbarrier.arrive.shared::cta.b64 _, [%0];}" ::"r"(
+          barrier),
+      "r"(static_cast<int>(wanted))
+      : "memory");
+}
+
+// The same for an address from cluster_address.
+__device__ __forceinline__ void arrive_in_cluster(uint32_t barrier, bool wanted) {
+  asm volatile(
+      "{.reg .pred w; setp.ne.b32 w, %1, 0; @w mbarrier.arrive.shared::cluster.b64 _, [%0];}" ::"r"(
+          barrier),
+      "r"(static_cast<int>(wanted))
+      : "memory");
+}
+
+// Arrives once this thread's cp.async copies so far have landed.
+__device__ __forceinline__ void arrive_after_copies(uint32_t barrier) {
+  asm volatile("cp.async.mbarrier.arrive.noinc.shared::cta.b64 [%0];" ::"r"(barrier) : "memory");
+}
+
+// Returns once the phase of this parity is over. A new barrier counts as past one of parity 1.
+__device__ __forceinline__ void wait_for_phase(uint32_t barrier, uint32_t parity) {
+  asm volatile(
+      "{.reg .pred open; again: mbarrier.try_wait.parity.shared::cta.b64 open, [%0], %1;"
+      "@!open bra again;}" ::"r"(barrier),
+      "r"(parity)
+      : "memory");
+}
+
+}  // namespace mxmm::ptx

@@ -1,0 +1,76 @@
+// The copy engine (TMA): boxes of a tensor to and from shared memory. Only for sm_90 and later.
+#pragma once
+
+#include <cuda.h>
+
+#include <cstdint>
+
+namespace mxmm::ptx {
+
+// Where a box begins. What lies outside the tensor reads as zeros and is not written.
+struct Corner {
+  int byte, row, matrix;
+};
+
+__device__ __forceinline__ void prefetch_map(const CUtensorMap& map) {
+  asm volatile("prefetch.tensormap [%0];" ::"l"(&map) : "memory");
+}
+
+// Into L2 only.
+__device__ __forceinline__ void prefetch_box(const CUtensorMap& map, Corner at) {
+  asm volatile("cp.async.bulk.prefetch.tensor.3d.L2.global [%0, {%1, %2, %3}];" ::"l"(&map),
+               "r"(at.byte), "r"(at.row), "r"(at.matrix)
+               : "memory");
+}
+
+__device__ __forceinline__ void prefetch_line(const void* at) {
+  asm volatile("prefetch.global.L2 [%0];" ::"l"(at) : "memory");
+}
+
+__device__ __forceinline__ void load_box(uint32_t to, const CUtensorMap& map, Corner at,
+                                         uint32_t barrier) {
+  asm volatile(
+      "cp.async.bulk.tensor.3d.shared::cluster.global.mbarrier::complete_tx::bytes "
+      "[%0], [%1, {%2, %3, %4}], [%5];" ::"r"(to),
+      "l"(&map), "r"(at.byte), "r"(at.row), "r"(at.matrix), "r"(barrier)
+      : "memory");
+}
+
+// To the same place, and counted on the same barrier, in each block of the mask.
+__device__ __forceinline__ void multicast_box(uint32_t to, const CUtensorMap& map, Corner at,
+                                              uint32_t barrier, uint16_t blocks) {
+  asm volatile(
+      "cp.async.bulk.tensor.3d.shared::cluster.global.mbarrier::complete_tx::bytes"
+      ".multicast::cluster [%0], [%1, {%2, %3, %4}], [%5], %6;" ::"r"(to),
+      "l"(&map), "r"(at.byte), "r"(at.row), "r"(at.matrix), "r"(barrier), "h"(blocks)
+      : "memory");
+}
+
+// Each thread that wrote part of a box calls this before the threads meet and one stores it.
+__device__ __forceinline__ void show_to_copy_engine() {
+  asm volatile("fence.proxy.async.shared::cta;" ::: "memory");
+}
+
+__device__ __forceinline__ void store_box(const CUtensorMap& map, Corner at, uint32_t from) {
+  asm volatile(
+      "cp.async.bulk.tensor.3d.global.shared::cta.bulk_group [%0, {%1, %2, %3}], [%4];"
+      "cp.async.bulk.commit_group;" ::"l"(&map),
+      "r"(at.byte), "r"(at.row), "r"(at.matrix), "r"(from)
+      : "memory");
+}
+
+// Waits until all but this thread's last Pending stores have been read from shared memory.
+template <int Pending>
+__device__ __forceinline__ void wait_for_box_reads() {
+  asm volatile("cp.async.bulk.wait_group.read %0;" ::"n"(Pending) : "memory");
+}
+
+// Copies Bytes (4, 8 or 16, and aligned to that) through L1, reading `wanted` and zeroing the rest.
+template <int Bytes>
+__device__ __forceinline__ void copy_small(uint32_t to, const void* from, int wanted) {
+  asm volatile("cp.async.ca.shared.global.L2::128B [%0], [%1], %2, %3;" ::"r"(to), "l"(from),
+               "n"(Bytes), "r"(wanted)
+               : "memory");
+}
+
+}  // namespace mxmm::ptx
