@@ -19,13 +19,14 @@ struct Work {
 // weight rows, so that the blocks in flight share both operands in L2.
 class TileScheduler {
  public:
-  TileScheduler(const LinearParams& params, int tile_tokens, int tile_rows)
+  TileScheduler(const LinearParams& params, int tile_tokens, int tile_rows, int band = kBand)
       : tokens_(static_cast<int>(params.x.rows)),
         rows_(static_cast<int>(params.n())),
         tile_tokens_(tile_tokens),
         tile_rows_(tile_rows),
         token_tiles_(ceil_div(tokens_, tile_tokens)),
         row_tiles_(ceil_div(rows_, tile_rows)),
+        band_(band),
         blocks_(params.w.batches * token_tiles_ * row_tiles_) {}
 
   int64_t blocks() const { return blocks_; }
@@ -33,9 +34,9 @@ class TileScheduler {
   __device__ Work work(uint32_t block) const {
     const uint32_t batch = block / (token_tiles_ * row_tiles_);
     const uint32_t tile = block % (token_tiles_ * row_tiles_);
-    const uint32_t band_start = tile / (kBand * row_tiles_) * kBand;
-    const uint32_t in_band = tile % (kBand * row_tiles_);
-    const uint32_t height = min(kBand, token_tiles_ - band_start);
+    const uint32_t band_start = tile / (band_ * row_tiles_) * band_;
+    const uint32_t in_band = tile % (band_ * row_tiles_);
+    const uint32_t height = min(band_, token_tiles_ - band_start);
     const int token = (band_start + in_band % height) * tile_tokens_;
     const int row = in_band / height * tile_rows_;
     return {static_cast<int>(batch), token, min(tile_tokens_, tokens_ - token), row,
@@ -43,9 +44,9 @@ class TileScheduler {
   }
 
  private:
-  static constexpr uint32_t kBand = 16;  // token tiles; shorter bands measured no better on an H100
+  static constexpr int kBand = 16;  // token tiles; shorter bands measured no better on an H100
   int tokens_, rows_, tile_tokens_, tile_rows_;
-  uint32_t token_tiles_, row_tiles_;
+  uint32_t token_tiles_, row_tiles_, band_;
   int64_t blocks_;
 };
 

@@ -11,19 +11,6 @@ constexpr bool kHasClusters = true;
 constexpr bool kHasClusters = false;
 #endif
 
-// One thread sets up a barrier, and then the cluster meets.
-__device__ __forceinline__ void set_up_barrier(uint32_t barrier) {
-  asm volatile(
-      "mbarrier.init.shared::cta.b64 [%0], 1; fence.mbarrier_init.release.cluster;" ::"r"(barrier)
-      : "memory");
-}
-
-// One thread says after how many bytes the barrier opens. Some may have arrived already.
-__device__ __forceinline__ void expect_bytes(uint32_t barrier, int bytes) {
-  asm volatile("mbarrier.arrive.expect_tx.shared::cta.b64 _, [%0], %1;" ::"r"(barrier), "r"(bytes)
-               : "memory");
-}
-
 // The two halves of a meeting of all the cluster's threads.
 __device__ __forceinline__ void arrive_at_cluster() {
   asm volatile("barrier.cluster.arrive.relaxed.aligned;" ::: "memory");
@@ -31,6 +18,12 @@ __device__ __forceinline__ void arrive_at_cluster() {
 
 __device__ __forceinline__ void wait_for_cluster() {
   asm volatile("barrier.cluster.wait.aligned;" ::: "memory");
+}
+
+// The same place in the shared memory of the cluster's block `rank`.
+__device__ __forceinline__ uint32_t cluster_address(int rank, uint32_t at) {
+  asm("mapa.shared::cluster.u32 %0, %0, %1;" : "+r"(at) : "r"(rank));
+  return at;
 }
 
 // Stores to the shared memory of the cluster's block `rank`, and counts the bytes on its barrier.

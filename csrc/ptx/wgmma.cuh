@@ -112,6 +112,22 @@ __device__ __forceinline__ void pin(uint32_t (&values)[Count]) {
   for (uint32_t& value : values) asm volatile("" : "+r"(value)::"memory");
 }
 
+// The reverse of a transposing ldmatrix: lane 4g + t gives column g of rows 2t and 2t + 1.
+__device__ __forceinline__ void stmatrix_transposed(uint32_t at, const uint4& v) {
+  asm volatile("stmatrix.sync.aligned.m8n8.x4.trans.shared.b16 [%0], {%1,%2,%3,%4};" ::"r"(at),
+               "r"(v.x), "r"(v.y), "r"(v.z), "r"(v.w)
+               : "memory");
+}
+
+__device__ __forceinline__ uint4 ldmatrix_transposed(uint32_t at) {
+  uint4 v;
+  asm volatile("ldmatrix.sync.aligned.m8n8.x4.trans.shared.b16 {%0,%1,%2,%3}, [%4];"
+               : "=r"(v.x), "=r"(v.y), "=r"(v.z), "=r"(v.w)
+               : "r"(at)
+               : "memory");
+  return v;
+}
+
 // Barrier 0 is __syncthreads'.
 __device__ __forceinline__ void meet_warpgroup(int warpgroup) {
   asm volatile("bar.sync %0, %1;" ::"r"(warpgroup + 1), "n"(kWarpgroupThreads) : "memory");

@@ -9,6 +9,7 @@
 #include "kernels/epilogue.cuh"
 #include "kernels/scheduler.cuh"
 #include "plan/geometry.h"
+#include "ptx/barrier.cuh"
 #include "ptx/cluster.cuh"
 #include "ptx/shared.cuh"
 
@@ -26,7 +27,10 @@ class Reducer {
       : barrier_(inbox), split_log2_(ptx::kHasClusters ? split_log2 : 0) {
     if constexpr (ptx::kHasClusters) {
       if (split_log2 == 0) return;
-      if (threadIdx.x == 0) ptx::set_up_barrier(barrier_);
+      if (threadIdx.x == 0) {
+        ptx::init_barrier(barrier_, 1);
+        ptx::publish_barriers();
+      }
       ptx::arrive_at_cluster();
     }
   }

@@ -37,31 +37,32 @@ class MainLoop {
  private:
   // The tensor cores keep the sums. Each chunk is decoded while the one before it is multiplied.
   __device__ void run_direct(Operand& operand, int left, Sums& sums) {
-    constexpr int kUnroll = C::kStageChunks > 2 ? C::kStageChunks : 2;
+    // Dense weights need no decoding, and a stage of them is one chunk.
+    constexpr int kInFlight = C::kStageChunks > 1 ? 1 : 0;
     Fragments fragments[2];
-    uint32_t last_x = 0;
-    bool has_last = false;
+    uint32_t last_x = 0;  // the barrier of the stage of x that was taken last; none yet
     ptx::pin(sums);
 #pragma unroll 1
-    while (left > 0) {
+    do {
 #pragma unroll
-      for (int i = 0; i < kUnroll; ++i) {
+      for (int i = 0; i < C::kStageChunks; ++i) {
+        // Stopping after an odd number would make ptxas fear for the fragments in flight, and wait
+        // after every wgmma.
+        if (i > 0 && i % C::kLeastChunks == 0 && left == 0) break;
         const int chunk = i % C::kXChunks;
-        if (i > 0 && chunk == 0 && left == 0) break;
-        decode(operand, i % C::kStageChunks, fragments[i % 2]);
+        decode(operand, i, fragments[i % 2]);
         if (chunk == 0) x_.wait_until_full();
         multiply(fragments[i % 2], chunk * C::kChunkBytes, true, sums);
-        if (i % C::kStageChunks == C::kStageChunks - 1) release_w();
-        ptx::wait_for_wgmmas<1>();
-        if (chunk == 0) release_x(last_x, has_last);
+        ptx::wait_for_wgmmas<kInFlight>();
+        if (chunk == 0) release_x(last_x, i > 0 || last_x != 0);
         if (chunk == C::kXChunks - 1) {
           last_x = x_.empty();
-          has_last = true;
           x_.advance();
-          if (--left == 0 && i % C::kStageChunks != C::kStageChunks - 1) release_w();
+          --left;
         }
       }
-    }
+      release_w();
+    } while (left > 0);
     ptx::wait_for_wgmmas<0>();
     ptx::pin(sums);
     release_x(last_x, true);
@@ -100,8 +101,8 @@ class MainLoop {
         }
         if (C::X::kHasScales) release_x(x_.empty(), true);
         x_.advance();
-        if (i == C::kStageChunks - 1 || left == 0) release_w();
       }
+      release_w();
     }
   }
 

@@ -46,6 +46,7 @@ struct Config {
   static constexpr int kOutBoxes = kShape.out_boxes();
   static constexpr int kTicketBytes = kShape.ticket_bytes();
   static constexpr bool kPromotes = kShape.promotes();
+  static constexpr int kLeastChunks = kPromotes || kStageChunks == 1 ? 1 : 2;  // see MainLoop
 
   // A weight stage as boxes. Transposed, its stored rows run along K and it spans Rows columns.
   static constexpr int kAcrossBytes = Rows * W::Element::kBits / 8;

@@ -15,7 +15,8 @@ template <typename C>
 __device__ int x_stages_of(const Arguments& args, const Segment& segment) {
   constexpr int kPerStep = C::kStageChunks / C::kXChunks;
   const int plane_steps = args.schedule.plane_steps();
-  const int in_plane = ceil_div<int>(args.params.k(), C::kXChunks * C::kChunkK);
+  const int in_plane = ceil_div<int>(args.params.k(), C::kLeastChunks * C::kChunkK) *
+                       (C::kLeastChunks / C::kXChunks);
   const bool ends_plane = segment.end_step == plane_steps || segment.end_step == 2 * plane_steps;
   return (segment.end_step - segment.first_step) * kPerStep -
          (ends_plane ? plane_steps * kPerStep - in_plane : 0);
