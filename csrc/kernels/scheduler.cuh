@@ -1,8 +1,10 @@
 // Schedulers say which outputs a block computes; the main loops know nothing else about the grid.
 #pragma once
 
+#include <algorithm>
 #include <cstdint>
 
+#include "kernels/divisor.cuh"
 #include "plan/geometry.h"
 #include "plan/params.h"
 
@@ -25,28 +27,30 @@ class TileScheduler {
         tile_tokens_(tile_tokens),
         tile_rows_(tile_rows),
         token_tiles_(ceil_div(tokens_, tile_tokens)),
-        row_tiles_(ceil_div(rows_, tile_rows)),
-        band_(band),
-        blocks_(params.w.batches * token_tiles_ * row_tiles_) {}
+        matrix_tiles_(token_tiles_ * ceil_div(rows_, tile_rows)),
+        height_(std::min<uint32_t>(band, token_tiles_)),
+        last_height_(token_tiles_ % height_.value()),
+        band_tiles_(height_.value() * ceil_div(rows_, tile_rows)),
+        blocks_(params.w.batches * token_tiles_ * ceil_div(rows_, tile_rows)) {}
 
   int64_t blocks() const { return blocks_; }
 
   __device__ Work work(uint32_t block) const {
-    const uint32_t batch = block / (token_tiles_ * row_tiles_);
-    const uint32_t tile = block % (token_tiles_ * row_tiles_);
-    const uint32_t band_start = tile / (band_ * row_tiles_) * band_;
-    const uint32_t in_band = tile % (band_ * row_tiles_);
-    const uint32_t height = min(band_, token_tiles_ - band_start);
-    const int token = (band_start + in_band % height) * tile_tokens_;
-    const int row = in_band / height * tile_rows_;
-    return {static_cast<int>(batch), token, min(tile_tokens_, tokens_ - token), row,
-            min(tile_rows_, rows_ - row)};
+    const uint32_t tile = matrix_tiles_.remainder(block);
+    const uint32_t band_start = band_tiles_.quotient(tile) * height_.value();
+    const uint32_t in_band = band_tiles_.remainder(tile);
+    const Divisor height = band_start + height_.value() <= token_tiles_ ? height_ : last_height_;
+    const int token = (band_start + height.remainder(in_band)) * tile_tokens_;
+    const int row = height.quotient(in_band) * tile_rows_;
+    return {static_cast<int>(matrix_tiles_.quotient(block)), token,
+            min(tile_tokens_, tokens_ - token), row, min(tile_rows_, rows_ - row)};
   }
 
  private:
   static constexpr int kBand = 16;  // token tiles; shorter bands measured no better on an H100
   int tokens_, rows_, tile_tokens_, tile_rows_;
-  uint32_t token_tiles_, row_tiles_, band_;
+  uint32_t token_tiles_;
+  Divisor matrix_tiles_, height_, last_height_, band_tiles_;
   int64_t blocks_;
 };
 

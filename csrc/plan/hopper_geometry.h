@@ -5,6 +5,7 @@
 #include <cstdint>
 
 #include "formats/formats.h"
+#include "plan/device.h"
 
 namespace mxmm::hopper {
 
@@ -20,9 +21,6 @@ constexpr int kFoldEntries = 20;  // a block 19 binades below its neighbour roun
 
 #ifndef LAB_OUT
 #define LAB_OUT 128
-#endif
-#ifndef LAB_SPAN
-#define LAB_SPAN 2
 #endif
 
 // What a kernel is compiled for. "Rows" are outputs: the weight's columns when it is transposed.
@@ -45,7 +43,7 @@ struct Shape {
   }
   // Chunks in a stage of x. With few tokens, one would be over before its barriers are.
   constexpr int x_chunks() const {
-    return tokens <= 64 && !promotes() ? std::min(LAB_SPAN, stage_chunks()) : 1;
+    return tokens <= 64 && !promotes() ? std::min(2, stage_chunks()) : 1;
   }
 
   // The stored rows that a weight stage takes scales from, and the bytes that it takes of each.
@@ -58,6 +56,8 @@ struct Shape {
   constexpr int out_boxes() const {
     return std::min(tokens, LAB_OUT * 128 / std::max(rows, 128)) / kOutBoxTokens;
   }
+  // Whether a block of the summing kernel finds registers beside this kernel's.
+  constexpr bool leaves_registers() const { return tokens <= 64 && rows == 128; }
   constexpr int ticket_bytes() const { return kTicketHeadBytes + rows * 8 + tokens * 4; }
 };
 
@@ -88,8 +88,18 @@ constexpr Layout make_layout(const Shape& shape, int x_stages, int w_stages, boo
       layout.out_offset + shape.rows / kGroupRows * shape.out_boxes() * kOutBoxBytes;
   layout.table_offset = layout.tickets_offset + kTickets * shape.ticket_bytes();
   layout.barriers_offset = layout.table_offset + kFoldEntries * 8;
-  layout.bytes = layout.barriers_offset + (x_stages + w_stages + kTickets) * 16;
+  layout.bytes = layout.barriers_offset + (x_stages + w_stages + 2 * kTickets) * 16;
   return layout;
+}
+
+// The kernel that adds partial sums. Where it fits beside the main one, it is ready when that ends,
+// and the next main kernel starts up and prefetches while it works.
+constexpr int kSummingThreads = 512;
+constexpr int kSummingPitch = kGroupRows + 4;  // a fragment's stores fall into different banks
+constexpr int kSummingBytes = kSummingThreads / 128 * 8 * kSummingPitch * 4;
+
+constexpr bool leaves_room(const Layout& layout, const Device& device) {
+  return layout.bytes + kSummingBytes + 3 * 1024 <= device.shared_bytes_per_sm;
 }
 
 // How the tiles are dealt. A worker is a block, or a pair of them with the same tokens and

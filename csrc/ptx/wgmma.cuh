@@ -119,15 +119,6 @@ __device__ __forceinline__ void stmatrix_transposed(uint32_t at, const uint4& v)
                : "memory");
 }
 
-__device__ __forceinline__ uint4 ldmatrix_transposed(uint32_t at) {
-  uint4 v;
-  asm volatile("ldmatrix.sync.aligned.m8n8.x4.trans.shared.b16 {%0,%1,%2,%3}, [%4];"
-               : "=r"(v.x), "=r"(v.y), "=r"(v.z), "=r"(v.w)
-               : "r"(at)
-               : "memory");
-  return v;
-}
-
 // Barrier 0 is __syncthreads'.
 __device__ __forceinline__ void meet_warpgroup(int warpgroup) {
   asm volatile("bar.sync %0, %1;" ::"r"(warpgroup + 1), "n"(kWarpgroupThreads) : "memory");

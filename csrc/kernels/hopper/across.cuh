@@ -50,14 +50,14 @@ class AcrossOperand {
     if constexpr (W::kDense) {
 #pragma unroll
       for (int step = 0; step < 4; ++step) {
-        const uint4 v = ptx::ldmatrix_transposed(stage + codes_ + step * 16 * C::kBoxRowBytes);
+        const uint4 v = ptx::ldmatrix<true>(stage + codes_ + step * 16 * C::kBoxRowBytes);
         to.a[step][0] = v.x, to.a[step][1] = v.y, to.a[step][2] = v.z, to.a[step][3] = v.w;
       }
     } else {
 #pragma unroll
       for (int half = 0; half < 2; ++half) {
         const int row = index * C::kChunkK + half * 32;
-        const uint4 v = ptx::ldmatrix_transposed(stage + codes_ + row * C::kBoxRowBytes);
+        const uint4 v = ptx::ldmatrix<true>(stage + codes_ + row * C::kBoxRowBytes);
         const uint32_t words[4] = {v.x, v.y, v.z, v.w};
         const uint32_t own = own_scales(stage + row * pitch_);
 #pragma unroll

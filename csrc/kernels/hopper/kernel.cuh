@@ -21,6 +21,9 @@
 #include "kernels/hopper/store.cuh"
 #include "kernels/launch.cuh"
 
+#ifndef LAB_REG
+#define LAB_REG 24
+#endif
 namespace mxmm::hopper {
 
 template <typename C>
@@ -38,7 +41,8 @@ template <typename C>
 struct Registers {
   static constexpr int kEven = 65536 / C::kThreads / 8 * 8;
   static constexpr bool kMove = C::kTokens / 2 + (C::kPromotes ? 112 : 80) > kEven;
-  static constexpr int kProducer = C::kWarpgroups == 2 ? 40 : 32;
+  static constexpr int kProducer = C::kWarpgroups > 2 ? 32 : C::kPromotes && C::kTokens == 256 ? LAB_REG : 40;
+  static constexpr int kBoundThreads = C::kShape.leaves_registers() ? 512 : C::kThreads;
   static constexpr int kConsumer = (kEven + (kEven - kProducer) / C::kWarpgroups) / 8 * 8;
 };
 
@@ -61,6 +65,7 @@ __device__ void consume(const Arguments& args, uint32_t shared, Rings<C> rings) 
     operand.aim(args, rings.ticket());
     float sums[C::kTokens / 2];
     loop.run(operand, x_stages, sums);
+    rings.ticket_arrays().wait_until_full();
     Store<C, Operand>::run(args, shared, rings.ticket(), sums);
     __syncwarp();
     ptx::arrive(rings.tickets.empty(), threadIdx.x % 32 == 0);
@@ -68,21 +73,31 @@ __device__ void consume(const Arguments& args, uint32_t shared, Rings<C> rings) 
   Store<C, Operand>::drain();
 }
 
+// Every launch finds its arguments in no cache, and each warp would miss them one after another.
+__device__ __forceinline__ void warm_arguments(const Arguments& args, int warp, uint32_t scratch) {
+  constexpr int kFirst = offsetof(Arguments, params) / 64;
+  constexpr int kLines = sizeof(Arguments) / 64 - kFirst;
+#ifndef LAB_COLD
+  // The store only keeps the load alive.
+  ptx::store_shared(scratch + 4 * threadIdx.x,
+                    reinterpret_cast<const uint32_t*>(&args)[(kFirst + warp % kLines) * 16]);
+#endif
+  if (threadIdx.x == 32) ptx::prefetch_map(args.x_map);
+  if (threadIdx.x == 64) ptx::prefetch_map(args.w_map);
+  if (threadIdx.x == 96 && args.has_out_map) ptx::prefetch_map(args.out_map);
+}
+
 template <typename C>
-__global__ void __launch_bounds__(C::kThreads, 1)
+__global__ void __launch_bounds__(Registers<C>::kBoundThreads, 1)
     hopper_kernel(const __grid_constant__ Arguments args) {
   extern __shared__ __align__(1024) uint8_t hopper_shared[];
   const auto shared = static_cast<uint32_t>(__cvta_generic_to_shared(hopper_shared));
   const int warp = __shfl_sync(~0U, threadIdx.x / 32, 0);
+  warm_arguments(args, warp, shared + args.layout.out_offset);
   const int pair = args.schedule.deal().pair;
   constexpr int kWarps = C::kConsumers / 32;
   const Rings<C> rings(shared, args.layout);
-  if (warp == 0) {
-    rings.x.init(C::X::kHasScales ? 33 : 1, kWarps * pair);
-    rings.w.init(C::W::kHasScales ? 33 : 1, kWarps);
-    rings.tickets.init(32, kWarps);
-    ptx::publish_barriers();
-  }
+  rings.init(warp, pair);
   if constexpr (kFolds<C>) FoldingOperand<C>::fill_table(shared + args.layout.table_offset);
   ptx::release_successor();
   __syncthreads();

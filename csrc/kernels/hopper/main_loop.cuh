@@ -91,13 +91,15 @@ class MainLoop {
           }
           const int done = slice - (kParts - 1);
           if (done < 0) continue;
+          TokenScales<kSlice> token_scales;
+          load_token_scales(done * kSlice, token_scales);
           if (slice < kSlices) {
             ptx::wait_for_wgmmas<kParts - 1>();
           } else {
             ptx::wait_for_wgmmas<0>();
           }
           if (!C::X::kHasScales && done == kSlices - 1) release_x(x_.empty(), true);
-          promote(parts[done % kParts], done * kSlice, fragments.scale, sums);
+          promote(parts[done % kParts], done * kSlice, fragments.scale, token_scales, sums);
         }
         if (C::X::kHasScales) release_x(x_.empty(), true);
         x_.advance();
@@ -106,23 +108,32 @@ class MainLoop {
     }
   }
 
+  // Those of a lane's tokens in a slice.
+  template <int Slice>
+  using TokenScales = float4[Slice / 16];
+
+  template <int Count>
+  __device__ void load_token_scales(int first_token, float4 (&scales)[Count]) const {
+#pragma unroll
+    for (int j = 0; j < Count && C::X::kHasScales; ++j) {
+      scales[j] = ptx::load_shared<float4>(x_.stage() + C::kChunkBytes + first_token * 4 + j * 64 +
+                                           threadIdx.x % 4 * 16);
+    }
+  }
+
   template <int Count>
   __device__ void promote(float (&part)[Count], int first_token, const float (&row_scales)[2],
-                          Sums& sums) const {
+                          const float4 (&token_scales)[Count / 8], Sums& sums) const {
     ptx::pin(part);
 #pragma unroll
-    for (int j = 0; j < Count; j += 8) {
-      float4 v{1, 1, 1, 1};
+    for (int i = 0; i < Count; ++i) {
+      float& sum = sums[first_token / 2 + i];
+      float scale = row_scales[i / 2 % 2];
       if constexpr (C::X::kHasScales) {
-        v = ptx::load_shared<float4>(x_.stage() + C::kChunkBytes + (first_token + 2 * j) * 4 +
-                                     threadIdx.x % 4 * 16);
+        const float4& v = token_scales[i / 8];
+        scale *= i / 4 % 2 ? (i % 2 ? v.w : v.z) : (i % 2 ? v.y : v.x);
       }
-      const float token_scales[4] = {v.x, v.y, v.z, v.w};
-#pragma unroll
-      for (int i = 0; i < 8; ++i) {
-        float& sum = sums[first_token / 2 + j + i];
-        sum = fmaf(part[j + i], row_scales[i / 2 % 2] * token_scales[i / 4 * 2 + i % 2], sum);
-      }
+      sum = C::W::kHasScales ? fmaf(part[i], scale, sum) : sum + part[i];
     }
     // Otherwise the additions sink below the next wgmmas, which then need new registers.
 #pragma unroll

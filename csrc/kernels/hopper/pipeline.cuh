@@ -56,7 +56,7 @@ struct Config {
 };
 
 // All that consumers need to know of a segment, so that they hold no scheduler in registers and
-// never wait for global memory.
+// never wait for global memory. The two arrays come later than the rest, on a barrier of their own.
 template <typename C>
 struct Ticket {
   int x_stages;  // 0 after the last segment
@@ -76,11 +76,13 @@ class Ring {
   __device__ Ring(uint32_t first_stage, int stage_bytes, uint32_t barriers, int stages)
       : first_stage_(first_stage), stage_bytes_(stage_bytes), barriers_(barriers), stages_(stages) {}
 
-  __device__ void init(int producers, int consumers) const {
-    const int lane = threadIdx.x % 32;
-    if (lane >= stages_) return;
-    ptx::init_barrier(barriers_ + lane * kBarriersBytes, producers);
-    ptx::init_barrier(barriers_ + lane * kBarriersBytes + ptx::kBarrierBytes, consumers);
+  // Counts `index` down by this ring's stages, and sets up the one that it names, if any.
+  __device__ void init(int& index, int producers, int consumers) const {
+    if (index >= 0 && index < stages_) {
+      ptx::init_barrier(barriers_ + index * kBarriersBytes, producers);
+      ptx::init_barrier(barriers_ + index * kBarriersBytes + ptx::kBarrierBytes, consumers);
+    }
+    index -= stages_;
   }
 
   __device__ uint32_t stage() const { return first_stage_ + index_ * stage_bytes_; }
@@ -88,6 +90,12 @@ class Ring {
   __device__ uint32_t empty() const { return full() + ptx::kBarrierBytes; }
   __device__ void wait_until_full() const { ptx::wait_for_phase(full(), parity_); }
   __device__ void wait_until_empty() const { ptx::wait_for_phase(empty(), parity_ ^ 1); }
+
+  __device__ Ring shifted(int barrier_bytes) const {
+    Ring ring = *this;
+    ring.barriers_ += barrier_bytes;
+    return ring;
+  }
 
   __device__ void advance() {
     const bool wraps = ++index_ == stages_;
@@ -112,9 +120,27 @@ struct Rings {
     static_assert(sizeof(Ticket<C>) == C::kTicketBytes);
   }
 
+  // A warp sets barriers up one after another whatever its lanes do, so all warps share the work.
+  __device__ void init(int warp, int pair) const {
+    constexpr int kWarps = C::kConsumers / 32;
+    if (threadIdx.x % 32 > 0) return;
+#pragma unroll
+    for (int first = 0; first < 2 * (kMaxStages + kTickets); first += C::kThreads / 32) {
+      int index = first + warp;
+      x.init(index, C::X::kHasScales ? 33 : 1, kWarps * pair);
+      w.init(index, C::W::kHasScales ? 33 : 1, kWarps);
+      tickets.init(index, 1, kWarps);
+      ticket_arrays().init(index, 32, 1);
+    }
+    ptx::publish_barriers();
+  }
+
   __device__ Ticket<C>& ticket() const {
     return *static_cast<Ticket<C>*>(__cvta_shared_to_generic(tickets.stage()));
   }
+
+  // The arrays' barriers follow the tickets', and turn with them.
+  __device__ Ring ticket_arrays() const { return tickets.shifted(kTickets * Ring::kBarriersBytes); }
 
   Ring x, w, tickets;
 };

@@ -31,7 +31,6 @@ __device__ void produce_x(const Arguments& args, Ring ring) {
   const int plane_chunks = args.schedule.plane_steps() * C::kStageChunks;
   Schedule::Cursor cursor(args.schedule);
   const int own = cursor.rank() * C::kTokens / 2;
-  ptx::prefetch_map(args.x_map);
   for (Segment segment; cursor.next(segment);) {
     const cuda::Work& work = segment.work;
     int chunk = segment.first_step * C::kStageChunks;
@@ -92,7 +91,6 @@ __device__ void produce_codes(const Arguments& args, Ring ring) {
   };
   Schedule::Cursor cursor(args.schedule);
   int prefetch = args.schedule.deal().prefetch;
-  ptx::prefetch_map(args.w_map);
   for (Segment segment; cursor.next(segment); prefetch = 0) {
     // The previous kernel may still be writing the weights, which L2 will notice.
 #pragma unroll 1
@@ -180,7 +178,6 @@ __device__ void produce_tickets(const Arguments& args, Rings<C> rings) {
   const LinearParams& params = args.params;
   const int lane = threadIdx.x % 32;
   Schedule::Cursor cursor(args.schedule);
-  if (args.has_out_map) ptx::prefetch_map(args.out_map);
   for (bool more = true; more; rings.tickets.advance()) {
     Segment segment{};
     more = cursor.next(segment);
@@ -192,22 +189,23 @@ __device__ void produce_tickets(const Arguments& args, Rings<C> rings) {
       ticket.slot = segment.slot;
       ticket.scale_skew = reinterpret_cast<uintptr_t>(params.w.scales.row(work.batch, 0)) % 4;
       ticket.work = work;
+      ptx::arrive(rings.tickets.full());
     }
-    // Consumers write to global memory only once they hold a ticket, so they need no wait.
+    // Consumers write to global memory only what they made from stages, so they need no wait.
     ptx::wait_for_predecessor();
     if (segment.slot == kWholeTile && work.rows > 0) {
-#pragma unroll 4
+#pragma unroll 2
       for (int i = 0; i < C::kRows; i += 32) {
         ticket.columns[i + lane] = {params, work.batch,
                                     work.first_row + min(i + lane, work.rows - 1)};
       }
-#pragma unroll 4
+#pragma unroll 2
       for (int i = 0; i < C::kTokens; i += 32) {
         ticket.token_scales[i + lane] =
             params.x.global(work.batch, work.first_token + min(i + lane, work.tokens - 1));
       }
     }
-    ptx::arrive(rings.tickets.full());
+    ptx::arrive(rings.ticket_arrays().full());
   }
 }
 

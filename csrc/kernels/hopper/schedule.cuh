@@ -30,7 +30,9 @@ class Schedule {
         plane_steps_(static_cast<int>(ceil_div<int64_t>(params.k(), shape.stage_k()))),
         steps_(plane_steps_ * planes),
         shared_tiles_(deal.sharers > 0 ? tiles_.blocks() % deal.workers : 0),
-        whole_tiles_(tiles_.blocks() - shared_tiles_) {}
+        whole_tiles_(tiles_.blocks() - shared_tiles_),
+        shared_steps_(shared_tiles_ * steps_.value()),
+        sharers_(deal.sharers) {}
 
   __host__ __device__ const Deal& deal() const { return deal_; }
   __host__ __device__ int shared_tiles() const { return shared_tiles_; }
@@ -41,10 +43,10 @@ class Schedule {
     return work(whole_tiles_ + tile, rank);
   }
   __device__ int first_slot(int tile, int rank) const {
-    return slot(sharer_of(tile * steps_), tile, rank);
+    return slot(sharer_of(tile * steps_.value()), tile, rank);
   }
   __device__ int last_slot(int tile, int rank) const {
-    return slot(sharer_of((tile + 1) * steps_ - 1), tile, rank);
+    return slot(sharer_of((tile + 1) * steps_.value() - 1), tile, rank);
   }
 
   // Walks through this block's segments.
@@ -60,12 +62,12 @@ class Schedule {
       const Schedule& all = schedule_;
       uint32_t tile = tile_;
       if (tile < all.whole_tiles_) {
-        segment = {{}, 0, static_cast<int>(all.steps_), kWholeTile};
+        segment = {{}, 0, static_cast<int>(all.steps_.value()), kWholeTile};
         tile_ += all.deal_.workers;
       } else if (step_ < end_) {
-        const uint32_t shared = step_ / all.steps_;
-        const int first = step_ - shared * all.steps_;
-        const int count = min(end_ - step_, all.steps_ - first);
+        const uint32_t shared = all.steps_.quotient(step_);
+        const int first = all.steps_.remainder(step_);
+        const int count = min(end_ - step_, all.steps_.value() - first);
         segment = {{}, first, first + count, all.slot(worker(), shared, rank())};
         step_ += count;
         tile = all.whole_tiles_ + shared;
@@ -95,11 +97,10 @@ class Schedule {
 
   // Steps are counted through all the shared tiles. The planner keeps these products in range.
   __device__ uint32_t share_start(int worker) const {
-    if (shared_tiles_ == 0) return 0;
-    return min(worker, deal_.sharers) * shared_tiles_ * steps_ / deal_.sharers;
+    return sharers_.quotient(min(worker, deal_.sharers) * shared_steps_.value());
   }
   __device__ int sharer_of(uint32_t step) const {
-    return ((step + 1) * deal_.sharers - 1) / (shared_tiles_ * steps_);
+    return shared_steps_.quotient((step + 1) * deal_.sharers - 1);
   }
   __device__ int slot(int worker, int tile, int rank) const {
     return (worker + tile) * deal_.pair + rank;
@@ -108,7 +109,9 @@ class Schedule {
   cuda::TileScheduler tiles_;
   Deal deal_;
   int block_rows_, plane_steps_;
-  uint32_t steps_, shared_tiles_, whole_tiles_;
+  cuda::Divisor steps_;
+  uint32_t shared_tiles_, whole_tiles_;
+  cuda::Divisor shared_steps_, sharers_;
 };
 
 }  // namespace mxmm::hopper

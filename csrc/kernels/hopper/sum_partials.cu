@@ -7,63 +7,79 @@
 namespace mxmm::hopper {
 namespace {
 
-constexpr int kThreads = ptx::kWarpgroupThreads;
-constexpr int kPitch = kGroupRows + 4;  // a fragment's stores fall into different banks
 constexpr int kInFlight = 4;
 
-// A block takes what one warpgroup stored for 8 tokens, and turns it to [token][row].
-__global__ void __launch_bounds__(kThreads)
+struct Tiles {
+  const float4* partial_sums;
+  int slot_size;  // in float4s
+  int warpgroups_log2;
+  cuda::Divisor parts;  // blocks for each tile
+  RowOrder order;
+};
+
+// A warpgroup takes what one consumer warpgroup stored for 8 tokens, and turns it to [token][row].
+__global__ void __launch_bounds__(kSummingThreads, 4)
     sum_partials_kernel(const __grid_constant__ LinearParams params,
-                        const __grid_constant__ Schedule schedule, const float4* partial_sums,
-                        uint32_t warpgroups, uint32_t octets, int slot_size, RowOrder order) {
-  extern __shared__ float turned[];
+                        const __grid_constant__ Schedule schedule, const Tiles tiles) {
+  extern __shared__ float all_turned[];
   ptx::release_successor();
   const int pair = schedule.deal().pair;
-  const int warpgroup = blockIdx.x % warpgroups;
-  const int octet = blockIdx.x / warpgroups % octets;
-  const int tile = blockIdx.x / warpgroups / octets / pair;
-  const int rank = blockIdx.x / warpgroups / octets % pair;
+  const int tile = tiles.parts.quotient(blockIdx.x) >> (pair - 1);
+  const int rank = tiles.parts.quotient(blockIdx.x) & (pair - 1);
   const cuda::Work work = schedule.shared_work(tile, rank);
   const int first_slot = schedule.first_slot(tile, rank);
   const int last_slot = schedule.last_slot(tile, rank);
-  const int row = warpgroup * kGroupRows + threadIdx.x % kGroupRows;
-  const int token = 8 * octet + threadIdx.x / kGroupRows * 4;
-  const float4* from = partial_sums + (octet * warpgroups + warpgroup) * kThreads + threadIdx.x;
+
+  const int warpgroup = threadIdx.x / ptx::kWarpgroupThreads;
+  const int thread = threadIdx.x % ptx::kWarpgroupThreads;
+  const int first_row = (warpgroup & ((1 << tiles.warpgroups_log2) - 1)) * kGroupRows;
+  const int row = first_row + thread % kGroupRows;
+  float* turned = all_turned + warpgroup * 8 * kSummingPitch;
   ptx::wait_for_predecessor();
-  if (warpgroup * kGroupRows >= work.rows || 8 * octet >= work.tokens) return;
+  if (first_row >= work.rows) return;
 
   const cuda::OutputColumn column(params, work.batch, work.first_row + min(row, work.rows - 1));
-  float token_scales[4];
-#pragma unroll
-  for (int i = 0; i < 4; ++i) {
-    token_scales[i] = params.x.global(work.batch, work.first_token + min(token + i, work.tokens - 1));
-  }
-  float sums[4] = {};
+  constexpr int kUnits = kSummingThreads / ptx::kWarpgroupThreads;
 #pragma unroll 1
-  for (int slot = first_slot; slot <= last_slot; slot += kInFlight * pair) {
-    float4 parts[kInFlight] = {};
+  for (int unit = tiles.parts.remainder(blockIdx.x) * kUnits + warpgroup;;
+       unit += tiles.parts.value() * kUnits) {
+    const int first_token = (unit >> tiles.warpgroups_log2) * 8;
+    if (first_token >= work.tokens) break;
+    // A warp finishes four tokens, and gets their scales from four of its lanes.
+    const int token = first_token + thread / kGroupRows * 4;
+    const float token_scale =
+        params.x.global(work.batch, work.first_token + min(token + thread % 4, work.tokens - 1));
+    const float4* from = tiles.partial_sums + unit * ptx::kWarpgroupThreads + thread;
+    float sums[4] = {};
+#pragma unroll 1
+    for (int slot = first_slot; slot <= last_slot; slot += kInFlight * pair) {
+      float4 parts[kInFlight] = {};
 #pragma unroll
-    for (int i = 0; i < kInFlight; ++i) {
-      if (slot + i * pair <= last_slot) parts[i] = __ldcg(from + (slot + i * pair) * slot_size);
+      for (int i = 0; i < kInFlight; ++i) {
+        const int at = slot + i * pair;
+        if (at <= last_slot) parts[i] = __ldcg(from + at * tiles.slot_size);
+      }
+#pragma unroll
+      for (const float4& part : parts) {
+        sums[0] += part.x, sums[1] += part.y, sums[2] += part.z, sums[3] += part.w;
+      }
     }
+    ptx::meet_warpgroup(warpgroup);  // the last unit has been read
 #pragma unroll
-    for (const float4& part : parts) {
-      sums[0] += part.x, sums[1] += part.y, sums[2] += part.z, sums[3] += part.w;
+    for (int i = 0; i < 4; ++i) {
+      turned[(thread % 4 * 2 + i % 2) * kSummingPitch + output_row(tiles.order, thread, i / 2)] =
+          sums[i];
     }
-  }
+    ptx::meet_warpgroup(warpgroup);
+    uint8_t* to =
+        cuda::output_address(params.out, work.batch, work.first_token + token, work.first_row + row);
 #pragma unroll
-  for (int i = 0; i < 4; ++i) {
-    turned[(threadIdx.x % 4 * 2 + i % 2) * kPitch + output_row(order, threadIdx.x, i / 2)] = sums[i];
-  }
-  __syncthreads();
-#pragma unroll
-  for (int i = 0; i < 4; ++i) {
-    if (row >= work.rows || token + i >= work.tokens) break;
-    const float sum = turned[(token % 8 + i) * kPitch + row % kGroupRows];
-    cuda::store_output(params.out.format,
-                       cuda::output_address(params.out, work.batch, work.first_token + token + i,
-                                            work.first_row + row),
-                       column.finish(params, sum, token_scales[i]));
+    for (int i = 0; i < 4; ++i, to += params.out.codes.row_stride) {
+      const float value =
+          column.finish(params, turned[(token % 8 + i) * kSummingPitch + row % kGroupRows],
+                        __shfl_sync(~0U, token_scale, i));
+      if (row < work.rows && token + i < work.tokens) cuda::store_output(params.out.format, to, value);
+    }
   }
 }
 
@@ -71,13 +87,21 @@ __global__ void __launch_bounds__(kThreads)
 
 void sum_partials(const cuda::Queue& queue, const Arguments& args, const Shape& shape,
                   RowOrder order, bool overlap) {
-  const uint32_t warpgroups = shape.rows / kGroupRows;
-  const uint32_t octets = ceil_div<int64_t>(std::min<int64_t>(shape.tokens, args.params.x.rows), 8);
-  const int64_t blocks =
-      int64_t{args.schedule.shared_tiles()} * args.schedule.deal().pair * octets * warpgroups;
-  cuda::launch<sum_partials_kernel>(queue, {blocks, kThreads, 8 * kPitch * sizeof(float), overlap},
-                                    args.params, args.schedule, args.partial_sums, warpgroups,
-                                    octets, shape.tokens * shape.rows / 4, order);
+  const Device& device = *queue.device;
+  const int tiles = args.schedule.shared_tiles() * args.schedule.deal().pair;
+  const int warpgroups = shape.rows / kGroupRows;
+  const auto octets = ceil_div<int>(std::min<int64_t>(shape.tokens, args.params.x.rows), 8);
+  const int parts = std::clamp(device.sms / tiles, 1,
+                               ceil_div(octets * warpgroups * ptx::kWarpgroupThreads, kSummingThreads));
+  // Blocks that have to wait for room would all crowd into the first SMs that come free, unless
+  // each asks for more than half of one.
+  const bool fits_beside = shape.leaves_registers() && leaves_room(args.layout, device);
+  const int shared_bytes = fits_beside ? kSummingBytes : device.shared_bytes_per_sm / 2;
+  cuda::launch<sum_partials_kernel>(
+      queue, {int64_t{tiles} * parts, kSummingThreads, shared_bytes, overlap}, args.params,
+      args.schedule,
+      Tiles{args.partial_sums, shape.tokens * shape.rows / 4, __builtin_ctz(warpgroups),
+            cuda::Divisor(parts), order});
 }
 
 }  // namespace mxmm::hopper
