@@ -10,35 +10,52 @@
 
 namespace mxmm::cuda {
 
-// What the outputs of one weight row share. The bias stays as raw bits until it is used, so that a
-// kernel can load this early without waiting for it.
+// Stays as raw bits until it is used, so that a kernel can load it early without waiting for it.
+class Bias {
+ public:
+  Bias() = default;
+
+  __device__ Bias(const LinearParams& params, int row) {
+    const View& bias = params.bias.codes;
+    if (bias.data == nullptr) return;
+    const uint8_t* at = bias.data + row * bias.column_stride;
+    if (params.bias.format == Format::kFp32) {
+      bits_ = *reinterpret_cast<const uint32_t*>(at);
+    } else {
+      bits_ = *reinterpret_cast<const uint16_t*>(at);
+    }
+  }
+
+  __device__ float value(const LinearParams& params) const {
+    const Format format = params.bias.format;
+    return format == Format::kFp16 ? __half2float(__ushort_as_half(bits_))
+                                   : __uint_as_float(format == Format::kBf16 ? bits_ << 16 : bits_);
+  }
+
+ private:
+  uint32_t bits_ = 0;
+};
+
+__device__ __forceinline__ float finish_sum(float sum, float row_scale, float token_scale,
+                                            float bias) {
+  return __fmaf_rn(sum * row_scale, token_scale, bias);
+}
+
+// What the outputs of one weight row share.
 class OutputColumn {
  public:
   OutputColumn() = default;
 
   __device__ OutputColumn(const LinearParams& params, int batch, int row)
-      : scale_(params.w.global(batch, row)) {
-    const View& bias = params.bias.codes;
-    if (bias.data == nullptr) return;
-    const uint8_t* at = bias.data + row * bias.column_stride;
-    if (params.bias.format == Format::kFp32) {
-      bias_ = *reinterpret_cast<const uint32_t*>(at);
-    } else {
-      bias_ = *reinterpret_cast<const uint16_t*>(at);
-    }
-  }
+      : scale_(params.w.global(batch, row)), bias_(params, row) {}
 
   __device__ float finish(const LinearParams& params, float sum, float token_scale) const {
-    const Format format = params.bias.format;
-    const float bias = format == Format::kFp16
-                           ? __half2float(__ushort_as_half(bias_))
-                           : __uint_as_float(format == Format::kBf16 ? bias_ << 16 : bias_);
-    return __fmaf_rn(sum * scale_, token_scale, bias);
+    return finish_sum(sum, scale_, token_scale, bias_.value(params));
   }
 
  private:
   float scale_ = 1.0F;
-  uint32_t bias_ = 0;
+  Bias bias_;
 };
 
 __device__ __forceinline__ uint32_t narrow_pair(Format format, float low, float high) {

@@ -11,17 +11,12 @@ namespace mxmm::hopper {
 
 constexpr int kChunkRowBytes = 128;  // of each token: what four wgmmas sum over
 constexpr int kGroupRows = 64;       // of the weight, for each consumer warpgroup
-constexpr int kOutBoxTokens = 32;
-constexpr int kOutBoxBytes = kOutBoxTokens * kGroupRows * 2;
 constexpr int kMinStages = 2;
 constexpr int kMaxStages = 8;
 constexpr int kTickets = 2;
 constexpr int kTicketHeadBytes = 32;
 constexpr int kFoldEntries = 20;  // a block 19 binades below its neighbour rounds to zeros
 
-#ifndef LAB_OUT
-#define LAB_OUT 128
-#endif
 
 // What a kernel is compiled for. "Rows" are outputs: the weight's columns when it is transposed.
 struct Shape {
@@ -52,27 +47,37 @@ struct Shape {
     return (transposed ? rows : stage_k()) / w.block * w.scale_bits / 8;
   }
 
-  // Boxes of output that each warpgroup can have on their way.
-  constexpr int out_boxes() const {
-    return std::min(tokens, LAB_OUT * 128 / std::max(rows, 128)) / kOutBoxTokens;
-  }
+  // With 128 x 128 scales the operands change places, so that what the kernel calls tokens are
+  // weight rows. A thread then needs 2 + 2 scales for a chunk, rather than 1 + 64.
+  constexpr bool swapped() const { return x.block_rows > 1; }
+
+  // Outputs leave in boxes, of which each warpgroup can have two on their way.
+  constexpr int out_box_tokens() const { return tokens % 64 == 0 && rows == 128 ? 64 : 32; }
+  constexpr int out_box_bytes() const { return out_box_tokens() * kGroupRows * 2; }
+  constexpr int out_boxes() const { return std::min(tokens / out_box_tokens(), 2); }
+
+  // Whether blocks of a cluster can split K; larger tiles have no room for the inbox.
+  constexpr bool can_gather() const { return tokens <= 128 && rows == 128; }
   // Whether a block of the summing kernel finds registers beside this kernel's.
   constexpr bool leaves_registers() const { return tokens <= 64 && rows == 128; }
-  constexpr int ticket_bytes() const { return kTicketHeadBytes + rows * 8 + tokens * 4; }
+  constexpr int ticket_bytes() const { 
+    return kTicketHeadBytes + (rows + tokens + (swapped() ? tokens : rows)) * 4;
+  }
 };
 
-// [x stages][weight stages][output boxes][tickets][fold table][barriers]. A stage is its codes and
+// [x stages][weight stages][output boxes][inbox][tickets][fold table][barriers]. A stage is its codes and
 // then their scales; swizzled boxes begin at multiples of 1024.
 struct Layout {
   int x_stages, x_stage_bytes;
   int w_stages, w_stage_bytes, w_offset;
   // Scale rows that begin at any byte (MXFP4 has 90 a row at K = 2880) take one word more.
   int scale_pitch;
-  int out_offset, tickets_offset, table_offset, barriers_offset;
+  int out_offset, inbox_offset, tickets_offset, table_offset, barriers_offset;
   int bytes;
 };
 
-constexpr Layout make_layout(const Shape& shape, int x_stages, int w_stages, bool scales_aligned) {
+constexpr Layout make_layout(const Shape& shape, int x_stages, int w_stages, int cluster,
+                             bool scales_aligned) {
   const auto padded = [](int bytes) { return ceil_div(bytes, 1024) * 1024; };
   Layout layout{};
   layout.x_stages = x_stages;
@@ -84,11 +89,12 @@ constexpr Layout make_layout(const Shape& shape, int x_stages, int w_stages, boo
       padded(shape.rows * kChunkRowBytes + shape.scale_rows() * layout.scale_pitch);
   layout.w_offset = x_stages * layout.x_stage_bytes;
   layout.out_offset = layout.w_offset + w_stages * layout.w_stage_bytes;
-  layout.tickets_offset =
-      layout.out_offset + shape.rows / kGroupRows * shape.out_boxes() * kOutBoxBytes;
+  layout.inbox_offset =
+      layout.out_offset + shape.rows / kGroupRows * shape.out_boxes() * shape.out_box_bytes();
+  layout.tickets_offset = layout.inbox_offset + (cluster - 1) * shape.tokens * kGroupRows * 4;
   layout.table_offset = layout.tickets_offset + kTickets * shape.ticket_bytes();
   layout.barriers_offset = layout.table_offset + kFoldEntries * 8;
-  layout.bytes = layout.barriers_offset + (x_stages + w_stages + 2 * kTickets) * 16;
+  layout.bytes = layout.barriers_offset + (x_stages + w_stages + 2 * kTickets + 1) * 16;
   return layout;
 }
 
@@ -105,13 +111,17 @@ constexpr bool leaves_room(const Layout& layout, const Device& device) {
 // How the tiles are dealt. A worker is a block, or a pair of them with the same tokens and
 // neighbouring rows. Workers take whole tiles in turn. With `sharers`, the tiles of the last,
 // incomplete round are instead cut along K into that many even shares, whose partial sums a second
-// kernel adds in a fixed order.
+// kernel adds in a fixed order. If every tile has `cluster` sharers of its own, they form a cluster
+// and add the sums themselves.
 struct Deal {
   int pair = 1;  // blocks in a worker
   int workers = 0;
   int sharers = 0;
   int band = 1;  // token tiles that are taken before the next rows, so that they share both in L2
   int prefetch = 0;  // weight stages fetched into L2 while waiting for the previous kernel
+  int cluster = 1;
+
+  constexpr bool needs_summing() const { return sharers > 0 && cluster == 1; }
 };
 
 }  // namespace mxmm::hopper

@@ -22,21 +22,28 @@ __device__ __forceinline__ void expect_bytes(uint32_t barrier, int bytes) {
                : "memory");
 }
 
-// The predicate spares main loops a branch.
-__device__ __forceinline__ void arrive(uint32_t barrier, bool wanted = true) {
+__device__ __forceinline__ void arrive(uint32_t barrier) {
+  asm volatile("mbarrier.arrive.shared::cta.b64 _, [%0];" ::"r"(barrier) : "memory");
+}
+
+// Arrives once for the whole warp, which meets first.
+__device__ __forceinline__ void arrive_as_warp(uint32_t barrier) {
   asm volatile(
-      "{.reg .pred w; setp.ne.b32 w, %1, 0; @w mbarrier.arrive.shared::cta.b64 _, [%0];}" ::"r"(
-          barrier),
-      "r"(static_cast<int>(wanted))
+      "{.reg .pred one; elect.sync _|one, -1; @one mbarrier.arrive.shared::cta.b64 _, [%0];}" ::"r"(
+          barrier)
       : "memory");
 }
 
-// The same for an address from cluster_address.
-__device__ __forceinline__ void arrive_in_cluster(uint32_t barrier, bool wanted) {
+// The same if `wanted`, and with `both` also on the barrier at `other`, an address in the cluster.
+// Predicates spare main loops the branches.
+__device__ __forceinline__ void arrive_as_warp(uint32_t barrier, uint32_t other, bool wanted,
+                                               bool both) {
   asm volatile(
-      "{.reg .pred w; setp.ne.b32 w, %1, 0; @w mbarrier.arrive.shared::cluster.b64 _, [%0];}" ::"r"(
+      "{.reg .pred one; elect.sync _|one, -1;"
+      "setp.ne.and.b32 one, %2, 0, one; @one mbarrier.arrive.shared::cta.b64 _, [%0];"
+      "setp.ne.and.b32 one, %3, 0, one; @one mbarrier.arrive.shared::cluster.b64 _, [%1];}" ::"r"(
           barrier),
-      "r"(static_cast<int>(wanted))
+      "r"(other), "r"(static_cast<int>(wanted)), "r"(static_cast<int>(both))
       : "memory");
 }
 

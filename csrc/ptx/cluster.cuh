@@ -20,6 +20,12 @@ __device__ __forceinline__ void wait_for_cluster() {
   asm volatile("barrier.cluster.wait.aligned;" ::: "memory");
 }
 
+__device__ __forceinline__ int cluster_rank() {
+  int rank;
+  asm("mov.u32 %0, %%cluster_ctarank;" : "=r"(rank));
+  return rank;
+}
+
 // The same place in the shared memory of the cluster's block `rank`.
 __device__ __forceinline__ uint32_t cluster_address(int rank, uint32_t at) {
   asm("mapa.shared::cluster.u32 %0, %0, %1;" : "+r"(at) : "r"(rank));

@@ -54,4 +54,19 @@ __device__ __forceinline__ uint4 ldmatrix(uint32_t at) {
   return v;
 }
 
+// The reverse of ldmatrix. Only for sm_90 and later.
+template <bool Transposed>
+__device__ __forceinline__ void stmatrix(uint32_t at, const uint4& v) {
+#define MXMM_STMATRIX(MODE)                                                                       \
+  asm volatile("stmatrix.sync.aligned.m8n8.x4" MODE ".shared.b16 [%0], {%1,%2,%3,%4};" ::"r"(at), \
+               "r"(v.x), "r"(v.y), "r"(v.z), "r"(v.w)                                             \
+               : "memory")
+  if constexpr (Transposed) {
+    MXMM_STMATRIX(".trans");
+  } else {
+    MXMM_STMATRIX("");
+  }
+#undef MXMM_STMATRIX
+}
+
 }  // namespace mxmm::ptx

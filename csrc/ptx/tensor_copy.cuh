@@ -46,8 +46,8 @@ __device__ __forceinline__ void multicast_box(uint32_t to, const CUtensorMap& ma
       : "memory");
 }
 
-// Each thread that wrote part of a box calls this before the threads meet and one stores it.
-__device__ __forceinline__ void show_to_copy_engine() {
+// Puts this thread's accesses to shared memory before those that the copy engine is then given.
+__device__ __forceinline__ void fence_copy_engine() {
   asm volatile("fence.proxy.async.shared::cta;" ::: "memory");
 }
 

@@ -100,28 +100,19 @@ __device__ __forceinline__ void wait_for_wgmmas() {
 }
 
 // Keeps the compiler from moving uses of these registers across the fence or wait next to it.
-template <int Count>
-__device__ __forceinline__ void pin(float (&values)[Count]) {
+__device__ __forceinline__ void pin(float& value) { asm volatile("" : "+f"(value)::"memory"); }
+__device__ __forceinline__ void pin(uint32_t& value) { asm volatile("" : "+r"(value)::"memory"); }
+
+template <typename T, int Count>
+__device__ __forceinline__ void pin(T (&values)[Count]) {
 #pragma unroll
-  for (float& value : values) asm volatile("" : "+f"(value)::"memory");
+  for (T& value : values) pin(value);
 }
 
-template <int Count>
-__device__ __forceinline__ void pin(uint32_t (&values)[Count]) {
-#pragma unroll
-  for (uint32_t& value : values) asm volatile("" : "+r"(value)::"memory");
-}
-
-// The reverse of a transposing ldmatrix: lane 4g + t gives column g of rows 2t and 2t + 1.
-__device__ __forceinline__ void stmatrix_transposed(uint32_t at, const uint4& v) {
-  asm volatile("stmatrix.sync.aligned.m8n8.x4.trans.shared.b16 [%0], {%1,%2,%3,%4};" ::"r"(at),
-               "r"(v.x), "r"(v.y), "r"(v.z), "r"(v.w)
-               : "memory");
-}
-
-// Barrier 0 is __syncthreads'.
-__device__ __forceinline__ void meet_warpgroup(int warpgroup) {
-  asm volatile("bar.sync %0, %1;" ::"r"(warpgroup + 1), "n"(kWarpgroupThreads) : "memory");
+// A meeting of some of the block's warps. Up to 15 can go on at once.
+template <int Threads = kWarpgroupThreads>
+__device__ __forceinline__ void meet_threads(int meeting) {
+  asm volatile("bar.sync %0, %1;" ::"r"(meeting + 1), "n"(Threads) : "memory");
 }
 
 // A warpgroup gives registers up, or takes those that others gave up.

@@ -23,19 +23,24 @@ class PlainOperand {
 
   __device__ void begin(uint32_t) {}
 
-  __device__ void decode(uint32_t stage, int, Fragments& to) const {
+  __device__ void decode(uint32_t stage, int index, Fragments& to) const {
+    decode_half(stage, index, 0, to);
+    decode_half(stage, index, 1, to);
+  }
+
+  __device__ void decode_half(uint32_t stage, int, int half, Fragments& to) const {
 #pragma unroll
-    for (int step = 0; step < 4; ++step) {
+    for (int step = 2 * half; step < 2 * half + 2; ++step) {
       const uint4 v = ptx::ldmatrix(stage + (codes_ ^ 32 * step));
       to.a[step][0] = v.x, to.a[step][1] = v.y, to.a[step][2] = v.z, to.a[step][3] = v.w;
     }
-    to.scale[0] = to.scale[1] = 1;
-    if constexpr (C::W::kHasScales) {
-      to.scale[0] = to.scale[1] = ptx::load_shared<float>(stage + scales_);
-      if constexpr (C::W::kBlockRows == 1) {
-        to.scale[1] = ptx::load_shared<float>(stage + scales_ + 8 * sizeof(float));
-      }
+    if (C::W::kHasScales && (half == 0 || C::W::kBlockRows == 1)) {
+      to.scales[half] = ptx::load_shared<uint32_t>(stage + scales_ + half * 8 * sizeof(float));
     }
+  }
+
+  __device__ static float scale(const Fragments& of, int r) {
+    return C::W::kHasScales ? __uint_as_float(of.scales[C::W::kBlockRows == 1 ? r : 0]) : 1;
   }
 
  private:
@@ -63,24 +68,20 @@ class WideningOperand {
   __device__ void aim(const Arguments& args, const Ticket<C>& ticket) {
     const int t = threadIdx.x % 4;
     codes_ = swizzled(fragment_row(), Code::kBits == 8 ? 2 * t : 0);
-#pragma unroll
-    for (int r = 0; r < 2; ++r) {
-      scales_[r] = scale_row_offset(args, ticket, fragment_row() + 8 * r) +
-                   (kScalesCodes ? t % C::kStageChunks * kScalePairs * 2 : 0);
-    }
+    scales_ = scale_row_offset(args, ticket, fragment_row()) +
+              (kScalesCodes ? t % C::kStageChunks * kScalePairs * 2 : 0);
+    eight_rows_ = 8 * args.layout.scale_pitch;
   }
 
   __device__ void begin(uint32_t stage) {
 #pragma unroll
     for (int r = 0; r < 2; ++r) {
-      const uint32_t at = stage + scales_[r];
+      const uint32_t at = stage + scales_ + r * eight_rows_;
       if constexpr (std::is_same_v<Scale, E4M3>) {
         own_[r][0] = e4m3_multipliers<W, Element>(ptx::load_shared<uint16_t>(at));
         own_[r][1] = e4m3_multipliers<W, Element>(ptx::load_shared<uint16_t>(at + 2));
       } else if constexpr (std::is_same_v<Scale, E8M0>) {
         own_[r][0] = ptx::load_shared<uint8_t>(at) + (ptx::load_shared<uint8_t>(at + 1) << 16);
-      } else if constexpr (W::kHasScales) {
-        own_[r][0] = ptx::load_shared<uint32_t>(at);
       }
     }
     if constexpr (kHasShortcut) {
@@ -103,19 +104,25 @@ class WideningOperand {
       for (int i = 0; i < kScalePairs && kScalesCodes; ++i) {
         scales[r][i] = __shfl_sync(~0U, own_[r][i], index, 4);
       }
-      if constexpr (C::kPromotes) to.scale[r] = __uint_as_float(own_[r][0]);
       unpack_row(stage + r * 8 * kChunkRowBytes, index, r, to);
     }
     if constexpr (kHasShortcut) {
-      if (!small_) scale(to, [](int, int) { return cuda::power_of_two_pair<Element>(kDeficit); });
+      if (!small_) multiply(to, [](int, int) { return cuda::power_of_two_pair<Element>(kDeficit); });
     }
     if constexpr (kScalesCodes) {
-      scale(to, [&](int step, int r) {
+      multiply(to, [&](int step, int r) {
         const int block = step * 16 / W::kBlock;
         return cuda::broadcast_half<Element>(scales[r][block / 2], block % 2);
       });
     }
   }
+
+  __device__ void decode_half(uint32_t stage, int index, int r, Fragments& to) const {
+    to.scales[r] = ptx::load_shared<uint32_t>(stage + scales_ + r * eight_rows_);
+    unpack_row(stage + r * 8 * kChunkRowBytes, index, r, to);
+  }
+
+  __device__ static float scale(const Fragments& of, int r) { return __uint_as_float(of.scales[r]); }
 
  private:
   __device__ void unpack_row(uint32_t row, int index, int r, Fragments& to) const {
@@ -159,7 +166,7 @@ class WideningOperand {
   }
 
   template <typename Factor>
-  __device__ static void scale(Fragments& fragments, const Factor& factor) {
+  __device__ static void multiply(Fragments& fragments, const Factor& factor) {
 #pragma unroll
     for (int i = 0; i < 16; ++i) {
       uint32_t& pair = fragments.a[i / 4][i % 4];
@@ -167,7 +174,7 @@ class WideningOperand {
     }
   }
 
-  uint32_t codes_, scales_[2];
+  uint32_t codes_, scales_, eight_rows_;
   uint32_t own_[2][kScalePairs];
   bool small_ = true;
 };
@@ -181,7 +188,7 @@ class FoldingOperand {
 
  public:
   static constexpr RowOrder kOrder = RowOrder::kPlain;
-  static constexpr float kFactor = 1;
+  static constexpr float kFactor = 1.0F / (1 << kLift);
 
   // Entry d holds the eight magnitudes for a block that lies d binades below the largest.
   __device__ static void fill_table(uint32_t table) {
@@ -195,43 +202,43 @@ class FoldingOperand {
   __device__ void aim(const Arguments& args, const Ticket<C>& ticket) {
     const int t = threadIdx.x % 4;
     codes_ = swizzled(fragment_row(), 16 * t);
-#pragma unroll
-    for (int r = 0; r < 2; ++r) {
-      scales_[r] = scale_row_offset(args, ticket, fragment_row() + 8 * r) + t;
-    }
+    scales_ = scale_row_offset(args, ticket, fragment_row()) + t;
+    eight_rows_ = 8 * args.layout.scale_pitch;
   }
 
   __device__ void begin(uint32_t) {}
 
-  __device__ void decode(uint32_t stage, int index, Fragments& to) const {
-    // One row in each half.
-    const uint32_t own = ptx::load_shared<uint8_t>(stage + scales_[0] + 4 * index) +
-                         (ptx::load_shared<uint8_t>(stage + scales_[1] + 4 * index) << 16);
-    uint32_t largest = __vmaxu2(own, __shfl_xor_sync(~0U, own, 1));
-    largest = __vmaxu2(largest, __shfl_xor_sync(~0U, largest, 2));
-    const uint32_t below = __vminu2(largest - own, (kFoldEntries - 1) * 0x10001);
-    const uint32_t scales = unpack_e8m0_pair(largest);
+  __device__ void decode_half(uint32_t stage, int index, int r, Fragments& to) {
+    const auto v = ptx::load_shared<uint4>(stage + r * 8 * kChunkRowBytes + (codes_ ^ 64 * index));
+    if (r == 0) {
+      // One row in each half.
+      const uint32_t own = ptx::load_shared<uint8_t>(stage + scales_ + 4 * index) +
+                           (ptx::load_shared<uint8_t>(stage + eight_rows_ + scales_ + 4 * index) << 16);
+      uint32_t largest = __vmaxu2(own, __shfl_xor_sync(~0U, own, 1));
+      largest = __vmaxu2(largest, __shfl_xor_sync(~0U, largest, 2));
+      below_ = __vminu2(largest - own, (kFoldEntries - 1) * 0x10001) * 8;
+      to.scales[0] = unpack_e8m0_pair(largest);
+    }
+    const auto entry = ptx::load_shared<uint2>(table_ + (r ? below_ >> 16 : below_ & 0xffff));
+    const uint32_t words[4] = {v.x, v.y, v.z, v.w};
 #pragma unroll
-    for (int r = 0; r < 2; ++r) {
-      to.scale[r] = __uint_as_float(r ? scales & 0xffff0000 : scales << 16) / (1 << kLift);
-      const auto v = ptx::load_shared<uint4>(stage + r * 8 * kChunkRowBytes + (codes_ ^ 64 * index));
-      const auto entry = ptx::load_shared<uint2>(table_ + (r ? below >> 16 : below & 0xffff) * 8);
-      const uint32_t words[4] = {v.x, v.y, v.z, v.w};
+    for (int step = 0; step < 4; ++step) {
+      const uint32_t magnitudes = words[step] & 0x77777777;
 #pragma unroll
-      for (int step = 0; step < 4; ++step) {
-        const uint32_t magnitudes = words[step] & 0x77777777;
-#pragma unroll
-        for (int half = 0; half < 2; ++half) {
-          const uint32_t signs = ptx::prmt(words[step] << 4, words[step], half ? 0x7362 : 0x5140);
-          to.a[step][2 * half + r] = ptx::select_bits(
-              0x80808080, signs, ptx::prmt(entry.x, entry.y, magnitudes >> 16 * half));
-        }
+      for (int half = 0; half < 2; ++half) {
+        const uint32_t signs = ptx::prmt(words[step] << 4, words[step], half ? 0x7362 : 0x5140);
+        to.a[step][2 * half + r] = ptx::select_bits(
+            0x80808080, signs, ptx::prmt(entry.x, entry.y, magnitudes >> 16 * half));
       }
     }
   }
 
+  __device__ static float scale(const Fragments& of, int r) {
+    return __uint_as_float(r ? of.scales[0] & 0xffff0000 : of.scales[0] << 16);
+  }
+
  private:
-  uint32_t table_, codes_, scales_[2];
+  uint32_t table_, codes_, scales_, eight_rows_, below_;
 };
 
 }  // namespace mxmm::hopper

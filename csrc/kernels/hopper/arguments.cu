@@ -2,6 +2,7 @@
 
 #include <stdexcept>
 #include <string>
+#include <utility>
 
 #include "kernels/hopper/host.h"
 #include "kernels/launch.cuh"
@@ -51,17 +52,23 @@ CUtensorMap tensor_map(const Matrix& matrix, int planes, int box_row_bytes, int 
 }  // namespace
 
 Arguments make_arguments(const Job& job, const Shape& shape, int box_row_bytes, int box_rows) {
-  const LinearParams& params = job.params;
+  LinearParams params = job.params;
   const bool has_out_map = params.out.format != Format::kFp32 && params.n() % 8 == 0;
-  return {tensor_map(params.x, job.planes, kChunkRowBytes, shape.tokens / job.deal.pair),
-          tensor_map(params.w, 1, box_row_bytes, box_rows),
-          has_out_map ? tensor_map(params.out, 1, 2 * kGroupRows, kOutBoxTokens) : CUtensorMap{},
-          params,
-          job.layout,
-          Schedule(params, shape, job.deal, job.planes),
-          static_cast<float4*>(job.partial_sums),
+  const CUtensorMap out_map =
+      has_out_map ? tensor_map(params.out, 1, 2 * kGroupRows, shape.out_box_tokens()) : CUtensorMap{};
+  if (shape.swapped()) {
+    std::swap(params.x, params.w);
+    std::swap(params.out.codes.row_stride, params.out.codes.column_stride);
+  }
+  return {job.layout,
           job.planes,
-          has_out_map};
+          has_out_map,
+          static_cast<float4*>(job.partial_sums),
+          Schedule(params, shape, job.deal, job.planes),
+          params,
+          tensor_map(params.x, job.planes, kChunkRowBytes, shape.tokens / job.deal.pair),
+          tensor_map(params.w, 1, box_row_bytes, box_rows),
+          out_map};
 }
 
 }  // namespace mxmm::hopper

@@ -15,15 +15,13 @@
 
 #include "kernels/hopper/across.cuh"
 #include "kernels/hopper/along.cuh"
+#include "kernels/hopper/gather.cuh"
 #include "kernels/hopper/host.h"
 #include "kernels/hopper/main_loop.cuh"
 #include "kernels/hopper/producers.cuh"
 #include "kernels/hopper/store.cuh"
 #include "kernels/launch.cuh"
 
-#ifndef LAB_REG
-#define LAB_REG 24
-#endif
 namespace mxmm::hopper {
 
 template <typename C>
@@ -40,8 +38,8 @@ using OperandOf = std::conditional_t<
 template <typename C>
 struct Registers {
   static constexpr int kEven = 65536 / C::kThreads / 8 * 8;
-  static constexpr bool kMove = C::kTokens / 2 + (C::kPromotes ? 112 : 80) > kEven;
-  static constexpr int kProducer = C::kWarpgroups > 2 ? 32 : C::kPromotes && C::kTokens == 256 ? LAB_REG : 40;
+  static constexpr bool kMove = C::kTokens / 2 + (C::kPromotes ? 128 : 80) > kEven && !C::kShape.leaves_registers();
+  static constexpr int kProducer = C::kWarpgroups > 2 ? 32 : C::kPromotes && C::kTokens == 256 ? 24 : 40;
   static constexpr int kBoundThreads = C::kShape.leaves_registers() ? 512 : C::kThreads;
   static constexpr int kConsumer = (kEven + (kEven - kProducer) / C::kWarpgroups) / 8 * 8;
 };
@@ -56,6 +54,10 @@ __device__ void consume(const Arguments& args, uint32_t shared, Rings<C> rings) 
       return Operand();
     }
   }();
+  warm_up(args.params, shared + args.layout.out_offset);
+  if (threadIdx.x == 0 && args.has_out_map) ptx::prefetch_map(args.out_map);
+  // One warpgroup's scratch words lie in another's boxes.
+  ptx::meet_threads<C::kConsumers>(C::kWarpgroups);
   MainLoop<C, Operand> loop(rings, args.schedule.deal().pair);
   for (;; rings.tickets.advance()) {
     rings.tickets.wait_until_full();
@@ -66,25 +68,18 @@ __device__ void consume(const Arguments& args, uint32_t shared, Rings<C> rings) 
     float sums[C::kTokens / 2];
     loop.run(operand, x_stages, sums);
     rings.ticket_arrays().wait_until_full();
-    Store<C, Operand>::run(args, shared, rings.ticket(), sums);
-    __syncwarp();
-    ptx::arrive(rings.tickets.empty(), threadIdx.x % 32 == 0);
+    const cuda::Work& work = rings.ticket().work;
+    bool stores = work.rows > static_cast<int>(threadIdx.x) / ptx::kWarpgroupThreads * kGroupRows;
+    if constexpr (C::kCanGather) {
+      if (stores && args.schedule.deal().cluster > 1) {
+        stores = gather<C>(args, rings.inbox, work.tokens, sums);
+      }
+    }
+    if (stores) Store<C, Operand>::run(args, shared, rings.ticket(), sums);
+    __syncwarp();  // lets ptxas keep the next main loop's counters in uniform registers
+    ptx::arrive_as_warp(rings.tickets.empty());
   }
   Store<C, Operand>::drain();
-}
-
-// Every launch finds its arguments in no cache, and each warp would miss them one after another.
-__device__ __forceinline__ void warm_arguments(const Arguments& args, int warp, uint32_t scratch) {
-  constexpr int kFirst = offsetof(Arguments, params) / 64;
-  constexpr int kLines = sizeof(Arguments) / 64 - kFirst;
-#ifndef LAB_COLD
-  // The store only keeps the load alive.
-  ptx::store_shared(scratch + 4 * threadIdx.x,
-                    reinterpret_cast<const uint32_t*>(&args)[(kFirst + warp % kLines) * 16]);
-#endif
-  if (threadIdx.x == 32) ptx::prefetch_map(args.x_map);
-  if (threadIdx.x == 64) ptx::prefetch_map(args.w_map);
-  if (threadIdx.x == 96 && args.has_out_map) ptx::prefetch_map(args.out_map);
 }
 
 template <typename C>
@@ -93,7 +88,8 @@ __global__ void __launch_bounds__(Registers<C>::kBoundThreads, 1)
   extern __shared__ __align__(1024) uint8_t hopper_shared[];
   const auto shared = static_cast<uint32_t>(__cvta_generic_to_shared(hopper_shared));
   const int warp = __shfl_sync(~0U, threadIdx.x / 32, 0);
-  warm_arguments(args, warp, shared + args.layout.out_offset);
+  if (threadIdx.x == C::kConsumers) ptx::prefetch_map(args.x_map);
+  if (threadIdx.x == C::kConsumers + 32) ptx::prefetch_map(args.w_map);
   const int pair = args.schedule.deal().pair;
   constexpr int kWarps = C::kConsumers / 32;
   const Rings<C> rings(shared, args.layout);
@@ -101,10 +97,10 @@ __global__ void __launch_bounds__(Registers<C>::kBoundThreads, 1)
   if constexpr (kFolds<C>) FoldingOperand<C>::fill_table(shared + args.layout.table_offset);
   ptx::release_successor();
   __syncthreads();
-  if (pair > 1) {
-    ptx::arrive_at_cluster();
-    ptx::wait_for_cluster();
-  }
+  // Other blocks' barriers must exist before they are used. Only a pair's producers use them.
+  const bool in_cluster = pair * args.schedule.deal().cluster > 1;
+  if (in_cluster) ptx::arrive_at_cluster();
+  if (in_cluster && (pair > 1 || warp < kWarps)) ptx::wait_for_cluster();
 
   if (warp < kWarps) {
     if constexpr (Registers<C>::kMove) ptx::grow_registers<Registers<C>::kConsumer>();
@@ -116,7 +112,7 @@ __global__ void __launch_bounds__(Registers<C>::kBoundThreads, 1)
     } else if (warp == kWarps + 1) {
       produce_codes<C>(args, rings.w);
     } else if (warp == kWarps + 2) {
-      produce_tickets<C>(args, rings);
+      produce_tickets<C>(args, rings, OperandOf<C>::kFactor);
     } else if constexpr (C::W::kHasScales) {
       produce_scales<C>(args, rings.w);
     }
@@ -128,9 +124,9 @@ void launch(const cuda::Queue& queue, const Job& job) {
   const Arguments args = make_arguments(job, C::kShape, C::kBoxRowBytes, C::kBoxRows);
   const Deal& deal = job.deal;
   cuda::launch<hopper_kernel<C>>(
-      queue, {int64_t{deal.workers} * deal.pair, C::kThreads, job.layout.bytes, job.overlap, deal.pair},
+      queue, {int64_t{deal.workers} * deal.pair, C::kThreads, job.layout.bytes, job.overlap, deal.pair * deal.cluster},
       args);
-  if (args.schedule.shared_tiles() > 0) {
+  if (deal.needs_summing()) {
     sum_partials(queue, args, C::kShape, OperandOf<C>::kOrder, job.overlap);
   }
 }

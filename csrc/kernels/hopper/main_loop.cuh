@@ -5,24 +5,22 @@
 
 #include "kernels/hopper/operand.cuh"
 #include "ptx/cluster.cuh"
-
-#ifndef LAB_SLICE
-#define LAB_SLICE 64
-#endif
+#include "ptx/tensor_copy.cuh"
 
 namespace mxmm::hopper {
 
 template <typename C, typename Operand>
 class MainLoop {
   using Sums = float[C::kTokens / 2];
+  // Fewer, wider wgmmas cost less, but 128 tokens are all that there are registers for.
+  static constexpr int kSliceTokens = C::kTokens > 128 ? C::kTokens / 2 : C::kTokens;
 
  public:
   __device__ MainLoop(Rings<C>& rings, int pair)
       : x_(rings.x),
         w_(rings.w),
-        // Lane r tells block r of the pair that this warp has left a stage of x.
-        to_peer_(ptx::cluster_address(threadIdx.x % pair, x_.full()) - x_.full()),
-        tells_peer_(threadIdx.x % 32 < pair) {}
+        to_peer_(ptx::cluster_address(~blockIdx.x & (pair - 1), x_.full()) - x_.full()),
+        has_peer_(pair > 1) {}
 
   __device__ void run(Operand& operand, int x_stages, Sums& sums) {
 #pragma unroll
@@ -69,85 +67,99 @@ class MainLoop {
   }
 
   // Each chunk is summed apart, a slice of the tokens at a time, and added to the sums under its
-  // scales while the next slice is multiplied. Decoding is hidden behind the other warpgroups.
+  // scales. A warpgroup decodes the next chunk while it waits, and adds while the other one waits.
   __device__ void run_promoting(Operand& operand, int left, Sums& sums) {
-    constexpr int kSlice = C::kTokens % LAB_SLICE == 0 ? LAB_SLICE : C::kTokens % 64 == 0 ? 64 : C::kTokens;
-    constexpr int kSlices = C::kTokens / kSlice;
-    constexpr int kParts = kSlice <= 64 && kSlices > 1 ? 2 : 1;
-    float parts[kParts][kSlice / 2] = {};
+    Fragments fragments[2];
+    float part[kSliceTokens / 2] = {};
+    decode_half(operand, 0, 0, fragments[0]);
+    decode_half(operand, 0, 1, fragments[0]);
 #pragma unroll 1
-    while (left > 0) {
-#pragma unroll
-      for (int i = 0; i < C::kStageChunks; ++i) {
-        if (i > 0 && left == 0) break;
-        Fragments fragments;
-        decode(operand, i, fragments);
-        x_.wait_until_full();
-        --left;
-#pragma unroll
-        for (int slice = 0; slice < kSlices + kParts - 1; ++slice) {
-          if (slice < kSlices) {
-            multiply(fragments, slice * kSlice * kChunkRowBytes, false, parts[slice % kParts]);
-          }
-          const int done = slice - (kParts - 1);
-          if (done < 0) continue;
-          TokenScales<kSlice> token_scales;
-          load_token_scales(done * kSlice, token_scales);
-          if (slice < kSlices) {
-            ptx::wait_for_wgmmas<kParts - 1>();
-          } else {
-            ptx::wait_for_wgmmas<0>();
-          }
-          if (!C::X::kHasScales && done == kSlices - 1) release_x(x_.empty(), true);
-          promote(parts[done % kParts], done * kSlice, fragments.scale, token_scales, sums);
-        }
-        if (C::X::kHasScales) release_x(x_.empty(), true);
-        x_.advance();
+    do {
+      promoted_chunk<0>(operand, fragments, --left > 0, part, sums);
+      if (left == 0) {
+        if (C::kStageChunks == 2) release_w();
+        break;
       }
-      release_w();
-    }
+      promoted_chunk<1>(operand, fragments, --left > 0, part, sums);
+    } while (left > 0);
   }
 
-  // Those of a lane's tokens in a slice.
-  template <int Slice>
-  using TokenScales = float4[Slice / 16];
-
-  template <int Count>
-  __device__ void load_token_scales(int first_token, float4 (&scales)[Count]) const {
+  template <int I>
+  __device__ __forceinline__ void promoted_chunk(Operand& operand, Fragments (&fragments)[2],
+                                                 bool has_next, float (&part)[kSliceTokens / 2],
+                                                 Sums& sums) {
+    constexpr int kSlices = C::kTokens / kSliceTokens;
+    x_.wait_until_full();
 #pragma unroll
-    for (int j = 0; j < Count && C::X::kHasScales; ++j) {
-      scales[j] = ptx::load_shared<float4>(x_.stage() + C::kChunkBytes + first_token * 4 + j * 64 +
-                                           threadIdx.x % 4 * 16);
+    for (int slice = 0; slice < kSlices; ++slice) {
+      multiply(fragments[I], slice * kSliceTokens * kChunkRowBytes, false, part);
+      if (has_next) {
+#pragma unroll
+        for (int half = slice; half < 2; half += kSlices) {
+          decode_half(operand, (I + 1) % C::kStageChunks, half, fragments[1 - I]);
+        }
+      }
+      float scales[2] = {Operand::scale(fragments[I], 0), Operand::scale(fragments[I], 1)};
+      float4 token_scales[kSliceTokens / 16];
+      load_token_scales(slice, scales, token_scales);
+      ptx::wait_for_wgmmas<0>();
+      if (slice == kSlices - 1) release_x(x_.empty(), true);
+      promote(part, scales, token_scales, &sums[slice * kSliceTokens / 2]);
+    }
+    x_.advance();
+  }
+
+  template <int Count>
+  __device__ void load_token_scales(int slice, float (&row_scales)[2], float4 (&to)[Count]) const {
+    const uint32_t all = x_.stage() + C::kChunkBytes;
+    if constexpr (C::kSwapped) {
+      static_assert(kSliceTokens == C::X::kBlockRows);
+      const auto scale = ptx::load_shared<float>(all + 4 * slice);
+      row_scales[0] *= scale, row_scales[1] *= scale;
+    } else if constexpr (C::X::kHasScales) {
+#pragma unroll
+      for (int j = 0; j < Count; ++j) {
+        to[j] = ptx::load_shared<float4>(all + (slice * Count + j) * 64 + threadIdx.x % 4 * 16);
+      }
     }
   }
 
   template <int Count>
-  __device__ void promote(float (&part)[Count], int first_token, const float (&row_scales)[2],
-                          const float4 (&token_scales)[Count / 8], Sums& sums) const {
+  __device__ static void promote(float (&part)[Count], const float (&row_scales)[2],
+                                 const float4 (&token_scales)[Count / 8], float* sums) {
     ptx::pin(part);
 #pragma unroll
     for (int i = 0; i < Count; ++i) {
-      float& sum = sums[first_token / 2 + i];
       float scale = row_scales[i / 2 % 2];
-      if constexpr (C::X::kHasScales) {
+      if constexpr (C::X::kHasScales && !C::kSwapped) {
         const float4& v = token_scales[i / 8];
         scale *= i / 4 % 2 ? (i % 2 ? v.w : v.z) : (i % 2 ? v.y : v.x);
       }
-      sum = C::W::kHasScales ? fmaf(part[i], scale, sum) : sum + part[i];
+      sums[i] = C::W::kHasScales ? fmaf(part[i], scale, sums[i]) : sums[i] + part[i];
+      // Otherwise the additions sink below the next wgmmas, which then need new registers.
+      ptx::pin(sums[i]);
     }
-    // Otherwise the additions sink below the next wgmmas, which then need new registers.
-#pragma unroll
-    for (int j = 0; j < Count; ++j) ptx::pin(reinterpret_cast<float (&)[1]>(sums[first_token / 2 + j]));
+  }
+
+  __device__ void begin_stage(Operand& operand) const {
+    w_.wait_until_full();
+    operand.begin(w_.stage());
   }
 
   __device__ void decode(Operand& operand, int index, Fragments& fragments) const {
-    if (index == 0) {
-      w_.wait_until_full();
-      operand.begin(w_.stage());
-    }
+    if (index == 0) begin_stage(operand);
     operand.decode(w_.stage(), index, fragments);
-#pragma unroll
-    for (auto& step : fragments.a) ptx::pin(step);
+    ptx::pin(fragments.a);
+  }
+
+  __device__ void decode_half(Operand& operand, int index, int half, Fragments& fragments) {
+    if (index == 0 && half == 0) begin_stage(operand);
+    operand.decode_half(w_.stage(), index, half, fragments);
+    if (index == C::kStageChunks - 1 && half == 1) {
+      // Nothing has used these loads yet, and the arrival could overtake them.
+      ptx::fence_copy_engine();
+      release_w();
+    }
   }
 
   template <int Count>
@@ -165,17 +177,18 @@ class MainLoop {
   }
 
   __device__ void release_w() {
-    ptx::arrive(w_.empty(), threadIdx.x % 32 == 0);
+    ptx::arrive_as_warp(w_.empty());
     w_.advance();
   }
 
+  // Each block of a pair fills half of every stage of x in both, so both must be told.
   __device__ void release_x(uint32_t barrier, bool wanted) const {
-    ptx::arrive_in_cluster(barrier + to_peer_, wanted && tells_peer_);
+    ptx::arrive_as_warp(barrier, barrier + to_peer_, wanted, has_peer_);
   }
 
   Ring &x_, &w_;
   uint32_t to_peer_;
-  bool tells_peer_;
+  bool has_peer_;
 };
 
 }  // namespace mxmm::hopper

@@ -2,7 +2,8 @@
 //
 //   aim      takes note of a segment's ticket
 //   begin    of a stage that has just arrived
-//   decode   gives the stage's chunk `index`, and with Config::kPromotes the factors for its sums
+//   decode   gives the stage's chunk `index`. With Config::kPromotes, decode_half does so in two
+//            calls, and gives the scales for the chunk's sums too
 //
 // Its sums lack a factor of kFactor, and its fragment rows are the outputs that kOrder says.
 #pragma once
@@ -19,7 +20,7 @@ namespace mxmm::hopper {
 
 struct Fragments {
   uint32_t a[4][4];  // [step][2 x half of the step's K + which of the lane's two rows]
-  float scale[2];
+  uint32_t scales[2];  // as the operand's scale() reads them
 };
 
 // With g = lane / 4, a lane's fragment rows are this and this + 8.

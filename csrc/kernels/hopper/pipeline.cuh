@@ -8,18 +8,19 @@
 #include "kernels/epilogue.cuh"
 #include "kernels/hopper/schedule.cuh"
 #include "ptx/barrier.cuh"
+#include "ptx/shared.cuh"
 #include "ptx/wgmma.cuh"
 
 namespace mxmm::hopper {
 
 struct Arguments {
-  CUtensorMap x_map, w_map, out_map;
-  LinearParams params;
   Layout layout;
-  Schedule schedule;
-  float4* partial_sums;
   int planes;
   bool has_out_map;  // the copy engine takes 16-bit outputs whose rows are whole 16 bytes
+  float4* partial_sums;
+  Schedule schedule;
+  LinearParams params;
+  CUtensorMap x_map, w_map, out_map;
 };
 
 template <typename XFormat, typename WFormat, bool Transposed, int Tokens, int Rows>
@@ -43,7 +44,11 @@ struct Config {
   static constexpr int kCodeBytes = Rows * kChunkRowBytes;
   static constexpr int kScaleRows = kShape.scale_rows();
   static constexpr int kScaleBytes = kShape.scale_bytes();
+  static constexpr int kOutBoxTokens = kShape.out_box_tokens();
+  static constexpr int kOutBoxBytes = kShape.out_box_bytes();
   static constexpr int kOutBoxes = kShape.out_boxes();
+  static constexpr bool kCanGather = kShape.can_gather();
+  static constexpr bool kSwapped = kShape.swapped();
   static constexpr int kTicketBytes = kShape.ticket_bytes();
   static constexpr bool kPromotes = kShape.promotes();
   static constexpr int kLeastChunks = kPromotes || kStageChunks == 1 ? 1 : 2;  // see MainLoop
@@ -56,15 +61,16 @@ struct Config {
 };
 
 // All that consumers need to know of a segment, so that they hold no scheduler in registers and
-// never wait for global memory. The two arrays come later than the rest, on a barrier of their own.
+// never wait for global memory. The arrays come later than the rest, on a barrier of their own.
 template <typename C>
 struct Ticket {
   int x_stages;  // 0 after the last segment
   int slot;
   int scale_skew;  // the address of the matrix's first scale, modulo 4
   cuda::Work work;
-  cuda::OutputColumn columns[C::kRows];
-  float token_scales[C::kTokens];
+  float row_scales[C::kRows];
+  float token_scales[C::kTokens];  // times the operand's kFactor
+  float biases[C::kSwapped ? C::kTokens : C::kRows];
 };
 
 // A warp's place in a ring. Each stage has a barrier that opens when it is full, and one that opens
@@ -116,7 +122,9 @@ struct Rings {
         w(shared + layout.w_offset, layout.w_stage_bytes,
           x.full() + layout.x_stages * Ring::kBarriersBytes, layout.w_stages),
         tickets(shared + layout.tickets_offset, C::kTicketBytes,
-                w.full() + layout.w_stages * Ring::kBarriersBytes, kTickets) {
+                w.full() + layout.w_stages * Ring::kBarriersBytes, kTickets),
+        inbox(shared + layout.inbox_offset, 0, tickets.full() + 2 * kTickets * Ring::kBarriersBytes,
+              1) {
     static_assert(sizeof(Ticket<C>) == C::kTicketBytes);
   }
 
@@ -125,12 +133,13 @@ struct Rings {
     constexpr int kWarps = C::kConsumers / 32;
     if (threadIdx.x % 32 > 0) return;
 #pragma unroll
-    for (int first = 0; first < 2 * (kMaxStages + kTickets); first += C::kThreads / 32) {
+    for (int first = 0; first <= 2 * (kMaxStages + kTickets); first += C::kThreads / 32) {
       int index = first + warp;
       x.init(index, C::X::kHasScales ? 33 : 1, kWarps * pair);
       w.init(index, C::W::kHasScales ? 33 : 1, kWarps);
       tickets.init(index, 1, kWarps);
       ticket_arrays().init(index, 32, 1);
+      inbox.init(index, 1, 1);
     }
     ptx::publish_barriers();
   }
@@ -142,8 +151,20 @@ struct Rings {
   // The arrays' barriers follow the tickets', and turn with them.
   __device__ Ring ticket_arrays() const { return tickets.shifted(kTickets * Ring::kBarriersBytes); }
 
-  Ring x, w, tickets;
+  Ring x, w, tickets, inbox;
 };
+
+// A launch finds its arguments in no cache. This takes the misses while there is time to spare; the
+// store to shared memory only keeps the loads alive.
+template <typename T>
+__device__ void warm_up(const T& arguments, uint32_t scratch) {
+  uint32_t all = 0;
+#pragma unroll
+  for (size_t at = 0; at < sizeof(T) + 60; at += 64) {
+    all ^= reinterpret_cast<const uint32_t*>(&arguments)[(at < sizeof(T) ? at : sizeof(T) - 4) / 4];
+  }
+  ptx::store_shared(scratch + 4 * threadIdx.x, all);
+}
 
 // Where a token's block scale lies in its stage: a lane's four of every 16 tokens are together.
 __device__ __forceinline__ int token_scale_offset(int token) {

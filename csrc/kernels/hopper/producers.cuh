@@ -22,6 +22,23 @@ __device__ int x_stages_of(const Arguments& args, const Segment& segment) {
          (ends_plane ? plane_steps * kPerStep - in_plane : 0);
 }
 
+template <typename C>
+__device__ void copy_token_scales(const Arguments& args, const cuda::Work& work, int chunk,
+                                  const Ring& ring) {
+  constexpr int kEach = C::X::kBlockRows;
+  const int lane = threadIdx.x % 32;
+  const View& scales = args.params.x.scales;
+  const uint8_t* from =
+      scales.row(work.batch, work.first_token / kEach + lane) + chunk * scales.column_stride;
+  const uint32_t to =
+      ring.stage() + C::kChunkBytes + (C::kSwapped ? 4 * lane : token_scale_offset(lane));
+#pragma unroll
+  for (int i = 0; i < C::kTokens / kEach; i += 32, from += 32 * scales.row_stride) {
+    if ((i + lane) * kEach < work.tokens) ptx::copy_small<4>(to + 4 * i, from, 4);
+  }
+  ptx::arrive_after_copies(ring.full());
+}
+
 // Each block of a pair fetches half of the tokens for both.
 template <typename C>
 __device__ void produce_x(const Arguments& args, Ring ring) {
@@ -54,17 +71,7 @@ __device__ void produce_x(const Arguments& args, Ring ring) {
           }
         }
       }
-      if constexpr (C::X::kHasScales) {
-        const View& scales = args.params.x.scales;
-        const uint8_t* from =
-            scales.row(work.batch, work.first_token + lane) + chunk * scales.column_stride;
-        const uint32_t to = ring.stage() + C::kChunkBytes + token_scale_offset(lane);
-#pragma unroll
-        for (int i = 0; i < C::kTokens; i += 32, from += 32 * scales.row_stride) {
-          if (i + lane < work.tokens) ptx::copy_small<4>(to + 4 * i, from, 4);
-        }
-        ptx::arrive_after_copies(ring.full());
-      }
+      if constexpr (C::X::kHasScales) copy_token_scales<C>(args, work, chunk, ring);
     }
   }
   // The other block's consumers still arrive on these barriers, so this block must stay.
@@ -124,7 +131,8 @@ __device__ void produce_scales(const Arguments& args, Ring ring) {
   const int pitch = args.layout.scale_pitch;
   const int row_bytes = ceil_div<int>(w.columns, W::kBlock) * kOneScale;
   // A stage lies within one row of fp8_block's scales.
-  const bool shared = kOneScale == 4 && w.format == Fp8Block::kId;
+  const bool shared = kOneScale == 4 && !C::kSwapped && w.format == Fp8Block::kId;
+  static_assert(kOneScale < 4 || C::kScaleRows == Fp8Block::kBlockRows);
   const int64_t stride = shared ? 0 : w.scales.row_stride;
   Schedule::Cursor cursor(args.schedule);
   bool prefetch = args.schedule.deal().prefetch > 0;
@@ -133,11 +141,10 @@ __device__ void produce_scales(const Arguments& args, Ring ring) {
     const int byte = origin.y / W::kBlock * kOneScale;
     const uint8_t* from =
         w.scales.row(segment.work.batch, shared ? origin.x / Fp8Block::kBlockRows : origin.x) +
-        lane * stride + byte;
+        lane * stride + (kOneScale == 4 ? byte / 4 * w.scales.column_stride : byte);
     const int rows_left = static_cast<int>(w.rows) - origin.x - lane;
 #pragma unroll
     for (int i = 0; i < C::kScaleRows; i += 32, from += 32 * stride) {
-      if (shared && i > 0 && i % Fp8Block::kBlockRows == 0) from += w.scales.row_stride;
       action(i, from, i < rows_left ? max(row_bytes - byte, 0) : 0);
     }
   };
@@ -174,7 +181,7 @@ __device__ void produce_scales(const Arguments& args, Ring ring) {
 }
 
 template <typename C>
-__device__ void produce_tickets(const Arguments& args, Rings<C> rings) {
+__device__ void produce_tickets(const Arguments& args, Rings<C> rings, float factor) {
   const LinearParams& params = args.params;
   const int lane = threadIdx.x % 32;
   Schedule::Cursor cursor(args.schedule);
@@ -193,16 +200,17 @@ __device__ void produce_tickets(const Arguments& args, Rings<C> rings) {
     }
     // Consumers write to global memory only what they made from stages, so they need no wait.
     ptx::wait_for_predecessor();
-    if (segment.slot == kWholeTile && work.rows > 0) {
-#pragma unroll 2
-      for (int i = 0; i < C::kRows; i += 32) {
-        ticket.columns[i + lane] = {params, work.batch,
-                                    work.first_row + min(i + lane, work.rows - 1)};
-      }
-#pragma unroll 2
-      for (int i = 0; i < C::kTokens; i += 32) {
-        ticket.token_scales[i + lane] =
-            params.x.global(work.batch, work.first_token + min(i + lane, work.tokens - 1));
+    if (segment.slot == kNoSlot && work.rows > 0) {
+      const auto row = [&](int i) { return work.first_row + min(i, work.rows - 1); };
+      const auto token = [&](int i) { return work.first_token + min(i, work.tokens - 1); };
+#pragma unroll 1
+      for (int i = lane; i < C::kRows || i < C::kTokens; i += 32) {
+        const float row_scale = params.w.global(work.batch, row(i));
+        const float token_scale = params.x.global(work.batch, token(i));
+        const cuda::Bias bias(params, C::kSwapped ? token(i) : row(i));
+        if (i < C::kRows) ticket.row_scales[i] = row_scale;
+        if (i < C::kTokens) ticket.token_scales[i] = token_scale * factor;
+        if (i < (C::kSwapped ? C::kTokens : C::kRows)) ticket.biases[i] = bias.value(params);
       }
     }
     ptx::arrive(rings.ticket_arrays().full());

@@ -12,13 +12,13 @@
 
 namespace mxmm::hopper {
 
-constexpr int kWholeTile = -1;
+constexpr int kNoSlot = -1;
 
 // A block's part of a tile. A step is one weight stage; each plane of x has its own run of them.
 struct Segment {
   cuda::Work work;  // `rows` is 0 or less where a pair's second block lies past the end
   int first_step, end_step;
-  int slot;  // where the partial sums go, or kWholeTile
+  int slot;  // where partial sums go for the summing kernel, or kNoSlot
 };
 
 class Schedule {
@@ -62,13 +62,14 @@ class Schedule {
       const Schedule& all = schedule_;
       uint32_t tile = tile_;
       if (tile < all.whole_tiles_) {
-        segment = {{}, 0, static_cast<int>(all.steps_.value()), kWholeTile};
+        segment = {{}, 0, static_cast<int>(all.steps_.value()), kNoSlot};
         tile_ += all.deal_.workers;
       } else if (step_ < end_) {
         const uint32_t shared = all.steps_.quotient(step_);
         const int first = all.steps_.remainder(step_);
         const int count = min(end_ - step_, all.steps_.value() - first);
-        segment = {{}, first, first + count, all.slot(worker(), shared, rank())};
+        const int slot = all.deal_.cluster > 1 ? kNoSlot : all.slot(worker(), shared, rank());
+        segment = {{}, first, first + count, slot};
         step_ += count;
         tile = all.whole_tiles_ + shared;
       } else {

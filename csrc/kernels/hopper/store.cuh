@@ -15,25 +15,17 @@ class Store {
  public:
   __device__ static void run(const Arguments& args, uint32_t shared, const Ticket<C>& ticket,
                              Sums& sums) {
-    if (ticket.work.rows <= static_cast<int>(threadIdx.x) / ptx::kWarpgroupThreads * kGroupRows) {
-      return;
-    }
-    if constexpr (Operand::kFactor != 1) {
-#pragma unroll
-      for (float& sum : sums) sum *= Operand::kFactor;
-    }
-    if (ticket.slot != kWholeTile) {
+    if (!C::kSwapped && ticket.slot != kNoSlot) {
       as_partial_sums(args, ticket, sums);
       return;
     }
-    finish(args.params, ticket, sums);
     const uint32_t boxes = shared + args.layout.out_offset;
     if (!args.has_out_map) {
-      one_by_one(args.params.out, ticket.work, sums);
+      one_by_one(args.params.out, ticket, sums);
     } else if (args.params.out.format == Format::kBf16) {
-      in_boxes<Format::kBf16>(args.out_map, boxes, ticket.work, sums);
+      in_boxes<Format::kBf16>(args.out_map, boxes, ticket, sums);
     } else {
-      in_boxes<Format::kFp16>(args.out_map, boxes, ticket.work, sums);
+      in_boxes<Format::kFp16>(args.out_map, boxes, ticket, sums);
     }
   }
 
@@ -54,84 +46,124 @@ class Store {
     const int tokens = ticket.work.tokens;
 #pragma unroll
     for (int j = 0; j < C::kTokens / 8; ++j) {
+      const auto sum = [&](int i) { return sums[4 * j + i] * Operand::kFactor; };
       if (8 * j < tokens) {
-        to[j * C::kConsumers] = {sums[4 * j], sums[4 * j + 1], sums[4 * j + 2], sums[4 * j + 3]};
+        to[j * C::kConsumers] = {sum(0), sum(1), sum(2), sum(3)};
       }
     }
   }
 
-  __device__ static void finish(const LinearParams& params, const Ticket<C>& ticket, Sums& sums) {
-    const cuda::OutputColumn columns[2] = {ticket.columns[row(0)], ticket.columns[row(1)]};
-#pragma unroll
-    for (int j = 0; j < C::kTokens / 8; ++j) {
-      const auto scales = *reinterpret_cast<const float2*>(&ticket.token_scales[8 * j + token()]);
-#pragma unroll
-      for (int i = 0; i < 4; ++i) {
-        sums[4 * j + i] = columns[i / 2].finish(params, sums[4 * j + i], i % 2 ? scales.y : scales.x);
-      }
-    }
-  }
-
-  __device__ static void one_by_one(const Matrix& out, const cuda::Work work, const Sums& sums) {
-    uint8_t* first = cuda::output_address(out, work.batch, work.first_token + token(),
-                                          work.first_row + row(0));
-    const int to_second = (row(1) - row(0)) * static_cast<int>(out.codes.column_stride);
-#pragma unroll
-    for (int j = 0; j < C::kTokens / 4; ++j) {
-      const int offset = j / 2 * 8 + j % 2;
-      uint8_t* to = first + offset * out.codes.row_stride;
+  // Applies the global scales and the bias to a lane's sums for tokens 8j to 8j + 7.
+  class Finisher {
+   public:
+    __device__ explicit Finisher(const Ticket<C>& ticket) : ticket_(ticket) {
 #pragma unroll
       for (int r = 0; r < 2; ++r) {
-        if (token() + offset < work.tokens && row(r) < work.rows) {
-          cuda::store_output(out.format, to + r * to_second, sums[j / 2 * 4 + 2 * r + j % 2]);
-        }
+        scales_[r] = ticket.row_scales[row(r)];
+        biases_[r] = C::kSwapped ? 0 : ticket.biases[row(r)];
       }
     }
-  }
 
-  // Through swizzled boxes of [token][row], which the copy engine stores while the next tile runs.
-  template <Format Out>
-  __device__ static void in_boxes(const CUtensorMap& map, uint32_t boxes, const cuda::Work work,
-                                  const Sums& sums) {
-    constexpr int kAll = C::kTokens / kOutBoxTokens;
-    const int warpgroup = threadIdx.x / ptx::kWarpgroupThreads;
-    boxes += warpgroup * C::kOutBoxes * kOutBoxBytes;
-#pragma unroll
-    for (int first = 0; first < kAll; first += C::kOutBoxes) {
-      const int count = min(C::kOutBoxes, kAll - first);
-      drain();
-      ptx::meet_warpgroup(warpgroup);
-#pragma unroll
-      for (int i = 0; i < count * kOutBoxTokens; i += 16) {
-        write_16_tokens<Out>(boxes + i * kChunkRowBytes, &sums[(first * kOutBoxTokens + i) / 2]);
-      }
-      ptx::show_to_copy_engine();
-      ptx::meet_warpgroup(warpgroup);
-      if (!leads()) continue;
-#pragma unroll
-      for (int i = 0; i < count; ++i) {
-        const ptx::Corner at{2 * (work.first_row + warpgroup * kGroupRows),
-                             work.first_token + (first + i) * kOutBoxTokens, work.batch};
-        ptx::store_box(map, at, boxes + i * kOutBoxBytes);
-      }
+    __device__ float4 operator()(const Sums& sums, int j) const {
+      const auto of_tokens = [&](const float* all) {
+        return *reinterpret_cast<const float2*>(all + 8 * j + token());
+      };
+      const float2 scales = of_tokens(ticket_.token_scales);
+      const auto value = [&](int i) {
+        float bias = biases_[i / 2];
+        if constexpr (C::kSwapped) bias = i % 2 ? of_tokens(ticket_.biases).y : of_tokens(ticket_.biases).x;
+        return cuda::finish_sum(sums[4 * j + i], scales_[i / 2], i % 2 ? scales.y : scales.x, bias);
+      };
+      return {value(0), value(1), value(2), value(3)};
     }
-  }
 
-  template <Format Out>
-  __device__ static void write_16_tokens(uint32_t to, const float* sums) {
-    if constexpr (Operand::kOrder == RowOrder::kPlain) {
-      const int lane = threadIdx.x % 32;
-      const auto pair = [&](int i) { return cuda::narrow_pair(Out, sums[2 * i], sums[2 * i + 1]); };
-      ptx::stmatrix_transposed(
-          to + swizzled(lane / 16 * 8 + lane % 8, threadIdx.x / 32 % 4 * 32 + lane / 8 % 2 * 16),
-          {pair(0), pair(1), pair(2), pair(3)});
-    } else {
+   private:
+    const Ticket<C>& ticket_;
+    float scales_[2], biases_[2];
+  };
+
+  __device__ static void one_by_one(const Matrix& out, const Ticket<C>& ticket, const Sums& sums) {
+    const Finisher finish(ticket);
+    const cuda::Work work = ticket.work;
+    const Format format = out.format;
+    const int64_t to_second = (row(1) - row(0)) * out.codes.column_stride;
+    const int tokens[2] = {row(0) < work.rows ? work.tokens - token() : 0,
+                           row(1) < work.rows ? work.tokens - token() : 0};
+    uint8_t* to = cuda::output_address(out, work.batch, work.first_token + token(),
+                                       work.first_row + row(0));
+#pragma unroll
+    for (int j = 0; j < C::kTokens / 8; ++j, to += 8 * out.codes.row_stride) {
+      const float4 v = finish(sums, j);
+      const float values[4] = {v.x, v.y, v.z, v.w};
 #pragma unroll
       for (int i = 0; i < 4; ++i) {
-        const int at = i / 2 * 4 + i % 2;
-        ptx::store_shared(
-            to + i / 2 * 8 * kChunkRowBytes + swizzled(token() + i % 2, row(0) % kGroupRows * 2),
-            cuda::narrow_pair(Out, sums[at], sums[at + 2]));
+        if (8 * j + i % 2 >= tokens[i / 2]) continue;
+        cuda::store_output(format, to + i / 2 * to_second + i % 2 * out.codes.row_stride, values[i]);
+      }
+    }
+  }
+
+  // Through two swizzled boxes in turn, which the copy engine stores while the warpgroup goes on.
+  template <Format Out>
+  __device__ static void in_boxes(const CUtensorMap& map, uint32_t boxes, const Ticket<C>& ticket,
+                                  const Sums& sums) {
+    const Finisher finish(ticket);
+    const int warpgroup = threadIdx.x / ptx::kWarpgroupThreads;
+    const int batch = ticket.work.batch;
+    const int first_row = ticket.work.first_row + warpgroup * kGroupRows;
+    const int first_token = ticket.work.first_token;
+    boxes += warpgroup * C::kOutBoxes * C::kOutBoxBytes;
+#pragma unroll
+    for (int i = 0; i < C::kTokens / C::kOutBoxTokens; ++i) {
+      const uint32_t box = boxes + i % C::kOutBoxes * C::kOutBoxBytes;
+      uint4 pairs[C::kOutBoxTokens / 16];
+#pragma unroll
+      for (int n = 0; n < C::kOutBoxTokens / 16; ++n) {
+        const int j = i * C::kOutBoxTokens / 8 + 2 * n;
+        pairs[n] = narrow<Out>(finish(sums, j), finish(sums, j + 1));
+      }
+      if (i == 0) drain();
+      if (i >= C::kOutBoxes && leads()) ptx::wait_for_box_reads<C::kOutBoxes - 1>();
+      if (i == 0 || i >= C::kOutBoxes) ptx::meet_threads(warpgroup);
+#pragma unroll
+      for (int n = 0; n < C::kOutBoxTokens / 16; ++n) write_16_tokens(box, n, pairs[n]);
+      ptx::fence_copy_engine();
+      ptx::meet_threads(warpgroup);
+      const int token = first_token + i * C::kOutBoxTokens;
+      if (leads()) {
+        ptx::store_box(map,
+                       C::kSwapped ? ptx::Corner{2 * token, first_row, batch}
+                                   : ptx::Corner{2 * first_row, token, batch},
+                       box);
+      }
+    }
+  }
+
+  // A word holds two tokens where stmatrix takes it, and otherwise two neighbouring rows.
+  template <Format Out>
+  __device__ static uint4 narrow(const float4& a, const float4& b) {
+    const auto pair = [](float low, float high) { return cuda::narrow_pair(Out, low, high); };
+    if constexpr (Operand::kOrder == RowOrder::kPlain) {
+      return {pair(a.x, a.y), pair(a.z, a.w), pair(b.x, b.y), pair(b.z, b.w)};
+    } else {
+      return {pair(a.x, a.z), pair(a.y, a.w), pair(b.x, b.z), pair(b.y, b.w)};
+    }
+  }
+
+  __device__ static void write_16_tokens(uint32_t box, int n, const uint4& pairs) {
+    const int lane = threadIdx.x % 32;
+    const int warp = threadIdx.x / 32 % 4;
+    if constexpr (C::kSwapped) {
+      ptx::stmatrix<false>(box + (swizzled(warp * 16 + lane % 16, lane / 16 * 16) ^ 32 * n), pairs);
+    } else if constexpr (Operand::kOrder == RowOrder::kPlain) {
+      const uint32_t own = swizzled(lane / 16 * 8 + lane % 8, warp * 32 + lane / 8 % 2 * 16);
+      ptx::stmatrix<true>(box + 16 * n * kChunkRowBytes + own, pairs);
+    } else {
+      const uint32_t words[4] = {pairs.x, pairs.y, pairs.z, pairs.w};
+#pragma unroll
+      for (int i = 0; i < 4; ++i) {
+        const uint32_t own = swizzled(token() + i % 2, row(0) % kGroupRows * 2);
+        ptx::store_shared(box + (16 * n + i / 2 * 8) * kChunkRowBytes + own, words[i]);
       }
     }
   }

@@ -7,7 +7,7 @@
 namespace mxmm::hopper {
 namespace {
 
-constexpr int kInFlight = 4;
+constexpr int kInFlight = 5;
 
 struct Tiles {
   const float4* partial_sums;
@@ -35,6 +35,8 @@ __global__ void __launch_bounds__(kSummingThreads, 4)
   const int first_row = (warpgroup & ((1 << tiles.warpgroups_log2) - 1)) * kGroupRows;
   const int row = first_row + thread % kGroupRows;
   float* turned = all_turned + warpgroup * 8 * kSummingPitch;
+  warm_up(params, ptx::shared_address(all_turned));
+  __syncthreads();
   ptx::wait_for_predecessor();
   if (first_row >= work.rows) return;
 
@@ -64,13 +66,13 @@ __global__ void __launch_bounds__(kSummingThreads, 4)
         sums[0] += part.x, sums[1] += part.y, sums[2] += part.z, sums[3] += part.w;
       }
     }
-    ptx::meet_warpgroup(warpgroup);  // the last unit has been read
+    ptx::meet_threads(warpgroup);  // the last unit has been read
 #pragma unroll
     for (int i = 0; i < 4; ++i) {
       turned[(thread % 4 * 2 + i % 2) * kSummingPitch + output_row(tiles.order, thread, i / 2)] =
           sums[i];
     }
-    ptx::meet_warpgroup(warpgroup);
+    ptx::meet_threads(warpgroup);
     uint8_t* to =
         cuda::output_address(params.out, work.batch, work.first_token + token, work.first_row + row);
 #pragma unroll
