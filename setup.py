@@ -21,6 +21,7 @@ from setuptools.command.build_ext import build_ext
 SOURCE = Path("csrc")
 DEFAULT_ARCHS = "8.0 8.9 9.0+PTX 12.0"
 OLDEST_ARCH = 80
+HOPPER = "sm_90a"
 # The names that torch takes in TORCH_CUDA_ARCH_LIST.
 ARCH_NAMES = {
     "kepler": "3.5",
@@ -93,6 +94,17 @@ def cuda_targets(arch_list: str, release: tuple[int, ...]) -> list[str]:
     return list(dict.fromkeys(targets))
 
 
+def targets_of(source: Path, targets: list[str]) -> list[str]:
+    """Hopper's own kernels run on no other card, not even from PTX."""
+    if SOURCE / "kernels/hopper" in source.parents:
+        return [target for target in targets if target == HOPPER]
+    return targets
+
+
+def gencode(target: str) -> str:
+    return f"-gencode=arch=compute_{target.partition('_')[2]},code={target}"
+
+
 def is_current(output: Path, command: list[str]) -> bool:
     """Whether `output` was made by this command from the files as they are now."""
     record, dependencies = output.with_suffix(".cmd"), output.with_suffix(".d")
@@ -145,8 +157,10 @@ class Build(build_ext):
             print(f"mxmm: building for {' '.join(targets)} with {nvcc}")
             device = [str(nvcc), *COMMON_FLAGS, "--expt-relaxed-constexpr"]
             device += ["-Xfatbin=-compress-all", f"-Xcompiler={','.join(HOST_FLAGS)}"]
-            device += [f"-gencode=arch=compute_{t.partition('_')[2]},code={t}" for t in targets]
-            commands = dict.fromkeys(sorted(SOURCE.rglob("*.cu")), device) | commands
+            device += ["-DMXMM_WITH_HOPPER"] * (HOPPER in targets)
+            sources = sorted(SOURCE.rglob("*.cu"))
+            own = {source: targets_of(source, targets) for source in sources}
+            commands = {s: [*device, *map(gencode, own[s])] for s in sources if own[s]} | commands
             libraries += [*cuda_library_flags(nvcc), "-lcudart_static", "-lrt", "-pthread"]
         else:
             self.warn("nvcc was not found or is turned off: building mxmm for the CPU only")

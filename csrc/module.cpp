@@ -54,18 +54,27 @@ void bind_planner(py::module_& module) {
            "w_aligned"_a = true, "scales_aligned"_a = true, "transposed"_a = false,
            "w_row_scales"_a = false, "quantizes_x"_a = false);
   py::class_<Device>(module, "Device")
-      .def(py::init<int, int, int, int>(), "arch"_a, "sms"_a, "shared_bytes"_a,
-           "shared_bytes_per_sm"_a)
+      .def(py::init<int, int, int, int, bool>(), "arch"_a, "sms"_a, "shared_bytes"_a,
+           "shared_bytes_per_sm"_a, "has_wgmma"_a = false)
       .def_readonly("arch", &Device::arch)
       .def_readonly("sms", &Device::sms)
       .def_readonly("shared_bytes", &Device::shared_bytes)
-      .def_readonly("shared_bytes_per_sm", &Device::shared_bytes_per_sm);
+      .def_readonly("shared_bytes_per_sm", &Device::shared_bytes_per_sm)
+      .def_readonly("has_wgmma", &Device::has_wgmma);
   py::enum_<Kernel>(module, "Kernel")
       .value("general", Kernel::kGeneral)
       .value("decode", Kernel::kDecode)
       .value("tile", Kernel::kTile)
       .value("transposed", Kernel::kTransposed)
-      .value("fp8_tile", Kernel::kFp8Tile);
+      .value("fp8_tile", Kernel::kFp8Tile)
+      .value("hopper", Kernel::kHopper);
+  py::class_<hopper::Deal>(module, "Deal")
+      .def_readwrite("pair", &hopper::Deal::pair)
+      .def_readwrite("workers", &hopper::Deal::workers)
+      .def_readwrite("sharers", &hopper::Deal::sharers)
+      .def_readwrite("band", &hopper::Deal::band)
+      .def_readwrite("prefetch", &hopper::Deal::prefetch)
+      .def_readwrite("cluster", &hopper::Deal::cluster);
   py::class_<Plan>(module, "Plan")
       .def(py::init(&plan_from_integers))
       .def("integers", &to_integers)
@@ -76,7 +85,10 @@ void bind_planner(py::module_& module) {
       .def_readwrite("split", &Plan::split)
       .def_readwrite("stripes", &Plan::stripes)
       .def_readwrite("prefetch_kib", &Plan::prefetch_kib)
-      .def_readwrite("lead", &Plan::lead);
+      .def_readwrite("lead", &Plan::lead)
+      .def_readwrite("rows", &Plan::rows)
+      .def_readwrite("x_stages", &Plan::x_stages)
+      .def_readwrite("deal", &Plan::deal);
   module.def("choose", &choose);
   module.def("every_plan", &every_plan);
   module.def("obstacle", &obstacle);

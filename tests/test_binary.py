@@ -74,9 +74,26 @@ def test_links_only_torch_cpu_and_the_system(imports):
 
 
 def test_every_kernel_has_an_image_for_every_target(images):
+    """Hopper's own kernels are the exception: they are there for sm_90a, and for nothing else."""
     targets = set(_C.cuda_targets.split())
-    missing = {name: targets - found.keys() for name, found in images.items()}
-    assert {name: absent for name, absent in missing.items() if absent} == {}
+    own = {name for name in images if "6hopper" in name}
+    assert bool(own) == ("sm_90a" in targets)
+    wanted = {name: {"sm_90a"} if name in own else targets for name in images}
+    assert {name: set(found) for name, found in images.items() if set(found) != wanted[name]} == {}
+
+
+def test_hopper_kernels_keep_their_wgmmas_in_flight():
+    """Where ptxas fears for a register it waits after every wgmma, and only warns."""
+    if "sm_90a" not in _C.cuda_targets:
+        pytest.skip("not built for Hopper")
+    kernels = run("cuobjdump", "-sass", "-arch", "sm_90a", _C.__file__).split("Function : ")
+    counts = {
+        text.split()[0]: (text.count("GMMA."), text.count("WARPGROUP.DEPBAR"))
+        for text in kernels
+        if "hopper_kernel" in text.partition("\n")[0]
+    }
+    assert counts
+    assert [name for name, (wgmmas, waits) in counts.items() if not 0 < waits < wgmmas] == []
 
 
 def test_kernels_keep_their_data_in_registers(images):

@@ -2,10 +2,12 @@
 
 #include <type_traits>
 
+#include "kernels/hopper/launch.h"
+
 namespace mxmm::cuda {
 
 void linear(const Queue& queue, const LinearParams& params, const Problem& problem,
-            const Plan& plan) {
+            const Plan& plan, void* partial_sums) {
   switch (plan.kernel) {
     case Kernel::kGeneral:
       launch_general(queue, params, problem, plan);
@@ -15,6 +17,9 @@ void linear(const Queue& queue, const LinearParams& params, const Problem& probl
       break;
     case Kernel::kFp8Tile:
       launch_fp8_tile(queue, params, problem, plan);
+      break;
+    case Kernel::kHopper:
+      if constexpr (hopper::kBuilt) hopper::launch(queue, params, problem, plan, partial_sums);
       break;
     case Kernel::kDecode:
     case Kernel::kTile:

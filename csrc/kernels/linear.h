@@ -10,8 +10,9 @@
 
 namespace mxmm::cuda {
 
+// `partial_sums` is a workspace of hopper::partial_sums_bytes.
 void linear(const Queue& queue, const LinearParams& params, const Problem& problem,
-            const Plan& plan);
+            const Plan& plan, void* partial_sums);
 
 void launch_general(const Queue& queue, const LinearParams& params, const Problem& problem,
                     const Plan& plan);

@@ -3,6 +3,7 @@
 #include <stdexcept>
 #include <string>
 
+#include "kernels/hopper/launch.h"
 #include "kernels/launch.cuh"
 #include "kernels/runtime.h"
 
@@ -32,9 +33,11 @@ Device describe(int index) {
                              "TORCH_CUDA_ARCH_LIST=" +
                              capability);
   }
+  bool has_wgmma = false;
+  if constexpr (hopper::kBuilt) has_wgmma = image.ptxVersion == 90 && hopper::can_load();
   return {image.ptxVersion, attribute(cudaDevAttrMultiProcessorCount, index),
           attribute(cudaDevAttrMaxSharedMemoryPerBlockOptin, index),
-          attribute(cudaDevAttrMaxSharedMemoryPerMultiprocessor, index)};
+          attribute(cudaDevAttrMaxSharedMemoryPerMultiprocessor, index), has_wgmma};
 }
 
 }  // namespace

@@ -9,6 +9,7 @@
 #include "kernels/quantize/dequantize.h"
 #include "ops/context.h"
 #include "plan/choose.h"
+#include "plan/hopper.h"
 
 namespace mxmm::ops {
 namespace {
@@ -130,7 +131,14 @@ void run_on_gpu(LinearParams& params, const Tensor& x_codes, bool fp8_activation
   }
   Stager stager(scope.queue(), x_codes, params);
   stager.stage(problem, plan);
-  if constexpr (kWithCuda) cuda::linear(scope.queue(), params, problem, plan);
+  OptionalTensor partial_sums;
+  if (const int64_t bytes = hopper::partial_sums_bytes(problem, plan); bytes > 0) {
+    partial_sums = torch::stable::new_empty(x_codes, {bytes}, ScalarType::Byte);
+  }
+  if constexpr (kWithCuda) {
+    cuda::linear(scope.queue(), params, problem, plan,
+                 partial_sums ? partial_sums->mutable_data_ptr() : nullptr);
+  }
 }
 
 }  // namespace mxmm::ops

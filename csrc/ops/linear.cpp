@@ -120,7 +120,7 @@ std::tuple<Integers, Integers> planner_input(Tensor x_codes, OptionalTensor x_sc
   const auto id = [](auto value) { return static_cast<int64_t>(value); };
   return {{id(p.x_format), id(p.w_format), p.batches, p.m, p.n, p.k, id(p.w_aligned),
            id(p.scales_aligned), id(p.transposed), id(p.w_row_scales), id(p.quantizes_x)},
-          {d.arch, d.sms, d.shared_bytes, d.shared_bytes_per_sm}};
+          {d.arch, d.sms, d.shared_bytes, d.shared_bytes_per_sm, id(d.has_wgmma)}};
 }
 
 void register_kernels(torch::stable::detail::StableLibrary& library) {

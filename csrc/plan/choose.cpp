@@ -6,6 +6,8 @@
 #include <cmath>
 #include <limits>
 
+#include "plan/choose_hopper.h"
+
 namespace mxmm {
 namespace {
 
@@ -22,6 +24,9 @@ constexpr double kTileEndPerToken = 38;
 // An SM runs blocks in pairs, and one left alone has nothing to hide its stalls.
 constexpr double kLoneBlockPenalty = 0.33;
 constexpr double kLoneWideBlockPenalty = 0.45;  // with 8 or 16 bits it waits for memory too
+// What it takes to compare these cycles with the Hopper model's.
+constexpr double kDecodeLaunch = 3000;
+constexpr double kDecodeSlowdown = 1.15;
 
 // Also from the H100. Prefetching more delays the kernel that is still running.
 constexpr int kPrefetchKib = 32;
@@ -156,13 +161,24 @@ Plan choose(const Problem& problem, const Device& device) {
     }
   };
 
+  if (!problem.transposed) {
+    if (problem.m <= 128) consider_decode(problem.m <= 8 ? 8 : 16);
+    if (problem.m > 16) consider_decode(32);
+  }
+  if (problem.m > 16 || best.kernel == Kernel::kGeneral) {
+    // Only the decode kernel's quick start can beat the Hopper kernel, on small problems.
+    const hopper::Choice choice = hopper::choose(problem, device);
+    if (std::isfinite(choice.cycles)) {
+      const double decode_cycles =
+          kDecodeLaunch + std::max(best_cycles * kDecodeSlowdown, hopper::memory_cycles(problem));
+      return problem.m <= 64 && decode_cycles < choice.cycles ? best : choice.plan;
+    }
+  }
   if (problem.transposed) {
     consider(plain_plan(Kernel::kTransposed, transposed::kTokens));
     return best;
   }
-  if (problem.m <= 128) consider_decode(problem.m <= 8 ? 8 : 16);
   if (problem.m > 16) {
-    consider_decode(32);
     for (const int tokens : {64, 128, tile::kLargeTokens})
       consider(plain_plan(Kernel::kTile, tokens));
   }
@@ -197,6 +213,7 @@ std::vector<Plan> every_plan(const Problem& problem, const Device& device) {
     plan.overlap = false;
     add(plan);
   }
+  for (const Plan& plan : hopper::every_plan(problem, device)) add(plan);
   return plans;
 }
 

@@ -8,6 +8,7 @@ struct Device {
   int sms = 0;                  // multiprocessors
   int shared_bytes = 0;         // the most that one block may ask for
   int shared_bytes_per_sm = 0;  // each resident block also takes 1 KiB of this
+  bool has_wgmma = false;       // the kernels for sm_90a were built, and load
 
   // Kernels built as PTX for an older card lack these on a newer one too.
   constexpr bool has_overlapped_launch() const { return arch >= 90; }

@@ -17,7 +17,6 @@ constexpr int kTickets = 2;
 constexpr int kTicketHeadBytes = 32;
 constexpr int kFoldEntries = 20;  // a block 19 binades below its neighbour rounds to zeros
 
-
 // What a kernel is compiled for. "Rows" are outputs: the weight's columns when it is transposed.
 struct Shape {
   FormatInfo x;
@@ -36,6 +35,8 @@ struct Shape {
   constexpr bool promotes() const {
     return x.code_bits == 8 || (w.scale_bits == 32 && !transposed);
   }
+  // MXFP4 on FP8 tensor cores; see FoldingOperand.
+  constexpr bool folds() const { return x.code_bits == 8 && w.code_bits == 4; }
   // Chunks in a stage of x. With few tokens, one would be over before its barriers are.
   constexpr int x_chunks() const {
     return tokens <= 64 && !promotes() ? std::min(2, stage_chunks()) : 1;
@@ -60,13 +61,13 @@ struct Shape {
   constexpr bool can_gather() const { return tokens <= 128 && rows == 128; }
   // Whether a block of the summing kernel finds registers beside this kernel's.
   constexpr bool leaves_registers() const { return tokens <= 64 && rows == 128; }
-  constexpr int ticket_bytes() const { 
+  constexpr int ticket_bytes() const {
     return kTicketHeadBytes + (rows + tokens + (swapped() ? tokens : rows)) * 4;
   }
 };
 
-// [x stages][weight stages][output boxes][inbox][tickets][fold table][barriers]. A stage is its codes and
-// then their scales; swizzled boxes begin at multiples of 1024.
+// [x stages][weight stages][output boxes][inbox][tickets][fold table][barriers]. A stage is its
+// codes and then their scales; swizzled boxes begin at multiples of 1024.
 struct Layout {
   int x_stages, x_stage_bytes;
   int w_stages, w_stage_bytes, w_offset;

@@ -4,6 +4,8 @@
 #include <sstream>
 #include <stdexcept>
 
+#include "plan/hopper.h"
+
 namespace mxmm {
 namespace {
 
@@ -72,7 +74,13 @@ Format x_format_of(const Problem& problem, const Plan& plan) {
     const auto fits_fp16 = [](Format f) { return f != Format::kBf16 && holds(Format::kFp16, f); };
     return fits_fp16(x) && fits_fp16(w) && !problem.w_row_scales ? Format::kFp16 : Format::kBf16;
   }
-  if (info(x).dense() || has_kernel(plan.kernel, plan.tokens, x, w)) return x;
+  if (plan.kernel == Kernel::kHopper) {
+    if (hopper::takes(x, w, false, problem.quantizes_x)) return x;
+    if (x == Format::kFp16) return Format::kBf16;
+  } else if (has_kernel(plan.kernel, plan.tokens, x, w)) {
+    return x;
+  }
+  if (info(x).dense()) return x;
   if (info(w).dense()) return holds(w, x) ? w : x;
   // FP8 weights widen to fp16 in fewer instructions than to bf16.
   if (holds(Format::kFp16, x) && holds(Format::kFp16, w)) return Format::kFp16;
@@ -87,8 +95,9 @@ bool scales_x(const Problem& problem, const Plan& plan) {
   return problem.transposed && problem.w_row_scales && plan.kernel != Kernel::kGeneral;
 }
 
-RowLayout x_layout_of(const Problem& /*problem*/, const Plan& /*plan*/) {
-  return RowLayout::kPlain;
+RowLayout x_layout_of(const Problem& problem, const Plan& plan) {
+  const bool folds = plan.kernel == Kernel::kHopper && hopper::shape_of(problem, plan).folds();
+  return folds ? RowLayout::kInterleaved : RowLayout::kPlain;
 }
 
 int min_stages_of(const Plan& plan) {
@@ -109,6 +118,7 @@ Stage stage_of(const Problem& problem, const Plan& plan) {
 
 int shared_bytes_of(const Problem& problem, const Plan& plan) {
   if (plan.kernel == Kernel::kGeneral) return 0;
+  if (plan.kernel == Kernel::kHopper) return hopper::layout_of(problem, plan).bytes;
   if (plan.kernel == Kernel::kTransposed) return transposed::kSharedBytes;
   if (plan.kernel == Kernel::kFp8Tile) return fp8_tile::shared_bytes(plan.tokens, plan.stages);
   const Stage stage = stage_of(problem, plan);
@@ -120,25 +130,31 @@ int shared_bytes_of(const Problem& problem, const Plan& plan) {
 }
 
 const char* obstacle(const Problem& problem, const Device& device, const Plan& plan) {
-  if (!has_kernel(plan.kernel, plan.tokens, x_format_of(problem, plan), problem.w_format)) {
+  const bool is_hopper = plan.kernel == Kernel::kHopper;
+  if (!is_hopper &&
+      !has_kernel(plan.kernel, plan.tokens, x_format_of(problem, plan), problem.w_format)) {
     return "no such kernel multiplies these formats exactly";
   }
   if (plan.kernel == Kernel::kGeneral) return nullptr;
-  if (problem.transposed != (plan.kernel == Kernel::kTransposed)) {
+  if (!is_hopper && problem.transposed != (plan.kernel == Kernel::kTransposed)) {
     return "that kernel sums in the weight's other direction";
   }
   if (problem.k == 0 || problem.k > kMaxMmaK) return "K is 0 or above 2^28";
   if (!problem.w_aligned) {
     return "the weight's rows are not contiguous, aligned multiples of 16 bytes";
   }
-  const char* reason = plan.kernel == Kernel::kDecode ? decode_obstacle(problem, device, plan)
-                                                      : tile_obstacle(device, plan);
+  const char* reason = is_hopper                        ? hopper::obstacle(problem, device, plan)
+                       : plan.kernel == Kernel::kDecode ? decode_obstacle(problem, device, plan)
+                                                        : tile_obstacle(device, plan);
   if (reason != nullptr) return reason;
   return shared_bytes_of(problem, plan) > device.shared_bytes ? "it needs too much shared memory"
                                                               : nullptr;
 }
 
 std::string describe(const Problem& problem, const Plan& plan) {
+  if (plan.kernel == Kernel::kHopper) {
+    return hopper::describe(problem, plan) + describe_staging(problem, plan);
+  }
   std::ostringstream text;
   if (plan.kernel == Kernel::kGeneral) {
     text << "general: fp32 without tensor cores, tiles of " << plan.tokens << " tokens x "
@@ -169,7 +185,15 @@ std::vector<int64_t> to_integers(const Plan& plan) {
           plan.split,
           plan.stripes,
           plan.prefetch_kib,
-          plan.lead};
+          plan.lead,
+          plan.rows,
+          plan.x_stages,
+          plan.deal.pair,
+          plan.deal.workers,
+          plan.deal.sharers,
+          plan.deal.band,
+          plan.deal.prefetch,
+          plan.deal.cluster};
 }
 
 Plan plan_from_integers(const std::vector<int64_t>& integers) {
@@ -179,7 +203,17 @@ Plan plan_from_integers(const std::vector<int64_t>& integers) {
     throw std::invalid_argument("plan is malformed; pass one that the planner made, or none");
   }
   const auto at = [&](size_t i) { return static_cast<int>(integers[i]); };
-  return {static_cast<Kernel>(at(0)), at(1), at(2), at(3) != 0, at(4), at(5), at(6), at(7)};
+  return {static_cast<Kernel>(at(0)),
+          at(1),
+          at(2),
+          at(3) != 0,
+          at(4),
+          at(5),
+          at(6),
+          at(7),
+          at(8),
+          at(9),
+          {at(10), at(11), at(12), at(13), at(14), at(15)}};
 }
 
 }  // namespace mxmm

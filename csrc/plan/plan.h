@@ -8,6 +8,7 @@
 #include "formats/formats.h"
 #include "plan/device.h"
 #include "plan/geometry.h"
+#include "plan/hopper_geometry.h"
 
 namespace mxmm {
 
@@ -28,8 +29,8 @@ struct Problem {
   bool quantizes_x = false;
 };
 
-enum class Kernel : uint8_t { kGeneral, kDecode, kTile, kTransposed, kFp8Tile };
-constexpr int kKernelCount = 5;
+enum class Kernel : uint8_t { kGeneral, kDecode, kTile, kTransposed, kFp8Tile, kHopper };
+constexpr int kKernelCount = 6;
 
 struct Plan {
   Kernel kernel = Kernel::kGeneral;
@@ -41,6 +42,10 @@ struct Plan {
   int stripes = 0;
   int prefetch_kib = 0;  // of codes, per block, while waiting for the previous kernel
   int lead = 0;          // steps before its end at which a block lets the next kernel start
+  // The Hopper kernel only, whose `stages` are those of the weights.
+  int rows = 0;
+  int x_stages = 0;
+  hopper::Deal deal;
 };
 
 // kHolds for formats known at run time.
@@ -50,7 +55,7 @@ constexpr bool holds(Format wide, Format packed) {
   });
 }
 
-// Which kernels are built: for blocks of how many tokens, with x and w in which formats.
+// Which portable kernels are built: for blocks of how many tokens, with x and w in which formats.
 constexpr bool has_kernel(Kernel kernel, int tokens, Format x, Format w) {
   if (kernel == Kernel::kGeneral) return tokens == 16 || tokens == 64;
   const bool few = kernel == Kernel::kDecode && (tokens == 8 || tokens == 16);

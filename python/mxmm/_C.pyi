@@ -31,8 +31,14 @@ class Device:
     sms: int
     shared_bytes: int
     shared_bytes_per_sm: int
+    has_wgmma: bool
     def __init__(
-        self, arch: int, sms: int, shared_bytes: int, shared_bytes_per_sm: int
+        self,
+        arch: int,
+        sms: int,
+        shared_bytes: int,
+        shared_bytes_per_sm: int,
+        has_wgmma: bool = False,
     ) -> None: ...
 
 class Kernel(Enum):
@@ -41,6 +47,15 @@ class Kernel(Enum):
     tile = 2
     transposed = 3
     fp8_tile = 4
+    hopper = 5
+
+class Deal:
+    pair: int
+    workers: int
+    sharers: int
+    band: int
+    prefetch: int
+    cluster: int
 
 class Plan:
     kernel: Kernel
@@ -51,6 +66,9 @@ class Plan:
     stripes: int
     prefetch_kib: int
     lead: int
+    rows: int
+    x_stages: int
+    deal: Deal
     def __init__(self, integers: Sequence[int]) -> None: ...
     def integers(self) -> list[int]: ...
 

@@ -62,7 +62,8 @@ class AcrossOperand {
         const uint32_t own = own_scales(stage + row * pitch_);
 #pragma unroll
         for (int i = 0; i < 4; ++i) {
-          const uint32_t scales = W::kHasScales ? __shfl_sync(~0U, own, 4 * i + threadIdx.x % 4, 16) : 0;
+          const uint32_t scales =
+              W::kHasScales ? __shfl_sync(~0U, own, 4 * i + threadIdx.x % 4, 16) : 0;
 #pragma unroll
           for (int r = 0; r < 2; ++r) {
             const uint32_t pair = unpack(words[i], r);

@@ -89,7 +89,8 @@ class WideningOperand {
       // A byte that would reach NaN's 255 carries into bit 8.
       small_ = __all_sync(~0U, (((raised[0] + 0x10001) | (raised[1] + 0x10001)) & 0x1000100) == 0);
 #pragma unroll
-      for (int r = 0; r < 2; ++r) own_[r][0] = small_ ? raised[r] << 7 : unpack_e8m0_pair(own_[r][0]);
+      for (int r = 0; r < 2; ++r)
+        own_[r][0] = small_ ? raised[r] << 7 : unpack_e8m0_pair(own_[r][0]);
     } else if constexpr (std::is_same_v<Scale, E8M0>) {
 #pragma unroll
       for (int r = 0; r < 2; ++r) own_[r][0] = unpack_e8m0_pair(own_[r][0]);
@@ -104,10 +105,14 @@ class WideningOperand {
       for (int i = 0; i < kScalePairs && kScalesCodes; ++i) {
         scales[r][i] = __shfl_sync(~0U, own_[r][i], index, 4);
       }
+      if (C::kPromotes && index == 1) {
+        to.scales[r] = ptx::load_shared<uint32_t>(stage + scales_ + r * eight_rows_);
+      }
       unpack_row(stage + r * 8 * kChunkRowBytes, index, r, to);
     }
     if constexpr (kHasShortcut) {
-      if (!small_) multiply(to, [](int, int) { return cuda::power_of_two_pair<Element>(kDeficit); });
+      if (!small_)
+        multiply(to, [](int, int) { return cuda::power_of_two_pair<Element>(kDeficit); });
     }
     if constexpr (kScalesCodes) {
       multiply(to, [&](int step, int r) {
@@ -117,12 +122,9 @@ class WideningOperand {
     }
   }
 
-  __device__ void decode_half(uint32_t stage, int index, int r, Fragments& to) const {
-    to.scales[r] = ptx::load_shared<uint32_t>(stage + scales_ + r * eight_rows_);
-    unpack_row(stage + r * 8 * kChunkRowBytes, index, r, to);
+  __device__ static float scale(const Fragments& of, int r) {
+    return __uint_as_float(of.scales[r]);
   }
-
-  __device__ static float scale(const Fragments& of, int r) { return __uint_as_float(of.scales[r]); }
 
  private:
   __device__ void unpack_row(uint32_t row, int index, int r, Fragments& to) const {
@@ -212,8 +214,9 @@ class FoldingOperand {
     const auto v = ptx::load_shared<uint4>(stage + r * 8 * kChunkRowBytes + (codes_ ^ 64 * index));
     if (r == 0) {
       // One row in each half.
-      const uint32_t own = ptx::load_shared<uint8_t>(stage + scales_ + 4 * index) +
-                           (ptx::load_shared<uint8_t>(stage + eight_rows_ + scales_ + 4 * index) << 16);
+      const uint32_t own =
+          ptx::load_shared<uint8_t>(stage + scales_ + 4 * index) +
+          (ptx::load_shared<uint8_t>(stage + eight_rows_ + scales_ + 4 * index) << 16);
       uint32_t largest = __vmaxu2(own, __shfl_xor_sync(~0U, own, 1));
       largest = __vmaxu2(largest, __shfl_xor_sync(~0U, largest, 2));
       below_ = __vminu2(largest - own, (kFoldEntries - 1) * 0x10001) * 8;

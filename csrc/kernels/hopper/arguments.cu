@@ -37,11 +37,11 @@ CUtensorMap tensor_map(const Matrix& matrix, int planes, int box_row_bytes, int 
                             static_cast<cuuint32_t>(box_rows), 1};
   const cuuint32_t steps[] = {1, 1, 1};
   CUtensorMap map;
-  const CUresult status = encoder()(
-      &map, CU_TENSOR_MAP_DATA_TYPE_UINT8, 3, view.data, sizes, strides, box, steps,
-      CU_TENSOR_MAP_INTERLEAVE_NONE,
-      box_row_bytes == 128 ? CU_TENSOR_MAP_SWIZZLE_128B : CU_TENSOR_MAP_SWIZZLE_64B,
-      CU_TENSOR_MAP_L2_PROMOTION_L2_256B, CU_TENSOR_MAP_FLOAT_OOB_FILL_NONE);
+  const CUresult status =
+      encoder()(&map, CU_TENSOR_MAP_DATA_TYPE_UINT8, 3, view.data, sizes, strides, box, steps,
+                CU_TENSOR_MAP_INTERLEAVE_NONE,
+                box_row_bytes == 128 ? CU_TENSOR_MAP_SWIZZLE_128B : CU_TENSOR_MAP_SWIZZLE_64B,
+                CU_TENSOR_MAP_L2_PROMOTION_L2_256B, CU_TENSOR_MAP_FLOAT_OOB_FILL_NONE);
   if (status != CUDA_SUCCESS) {
     throw std::runtime_error("mxmm: the driver refused a tensor map, with error " +
                              std::to_string(status));
@@ -55,18 +55,22 @@ Arguments make_arguments(const Job& job, const Shape& shape, int box_row_bytes, 
   LinearParams params = job.params;
   const bool has_out_map = params.out.format != Format::kFp32 && params.n() % 8 == 0;
   const CUtensorMap out_map =
-      has_out_map ? tensor_map(params.out, 1, 2 * kGroupRows, shape.out_box_tokens()) : CUtensorMap{};
+      has_out_map ? tensor_map(params.out, 1, 2 * kGroupRows, shape.out_box_tokens())
+                  : CUtensorMap{};
   if (shape.swapped()) {
     std::swap(params.x, params.w);
     std::swap(params.out.codes.row_stride, params.out.codes.column_stride);
   }
+  Matrix x = params.x;
+  // Interleaving spreads the last columns over a whole chunk.
+  if (shape.folds()) x.columns = row_bytes(RowLayout::kInterleaved, x.columns);
   return {job.layout,
           job.planes,
           has_out_map,
           static_cast<float4*>(job.partial_sums),
           Schedule(params, shape, job.deal, job.planes),
           params,
-          tensor_map(params.x, job.planes, kChunkRowBytes, shape.tokens / job.deal.pair),
+          tensor_map(x, job.planes, kChunkRowBytes, shape.tokens / job.deal.pair),
           tensor_map(params.w, 1, box_row_bytes, box_rows),
           out_map};
 }

@@ -4,17 +4,23 @@
 #include "kernels/hopper/pipeline.cuh"
 #include "kernels/hopper/row_order.cuh"
 #include "kernels/runtime.h"
+#include "plan/hopper.h"
 
 namespace mxmm::hopper {
 
 struct Job {
   const LinearParams& params;
+  Tile tile;
   Layout layout;
   Deal deal;
   int planes;
   bool overlap;
   void* partial_sums;
 };
+
+// False if no kernel was built for the job; see instances.
+template <typename W>
+bool launch_format(const cuda::Queue& queue, const Job& job);
 
 Arguments make_arguments(const Job& job, const Shape& shape, int box_row_bytes, int box_rows);
 

@@ -25,21 +25,21 @@
 namespace mxmm::hopper {
 
 template <typename C>
-constexpr bool kFolds = C::Element::kBits == 8 && C::W::Element::kBits == 4;
-
-template <typename C>
 using OperandOf = std::conditional_t<
     C::kTransposed, AcrossOperand<C>,
     std::conditional_t<C::Element::kBits == C::W::Element::kBits, PlainOperand<C>,
-                       std::conditional_t<kFolds<C>, FoldingOperand<C>, WideningOperand<C>>>>;
+                       std::conditional_t<C::kFolds, FoldingOperand<C>, WideningOperand<C>>>>;
 
 // A block starts with an even share of the SM's registers for each thread. Where the sums need
 // more, the producers hand theirs over.
 template <typename C>
 struct Registers {
   static constexpr int kEven = 65536 / C::kThreads / 8 * 8;
-  static constexpr bool kMove = C::kTokens / 2 + (C::kPromotes ? 128 : 80) > kEven && !C::kShape.leaves_registers();
-  static constexpr int kProducer = C::kWarpgroups > 2 ? 32 : C::kPromotes && C::kTokens == 256 ? 24 : 40;
+  static constexpr bool kMove =
+      C::kTokens / 2 + (C::kPromotes ? 128 : 80) > kEven && !C::kShape.leaves_registers();
+  static constexpr int kProducer = C::kWarpgroups > 2                  ? 32
+                                   : C::kPromotes && C::kTokens == 256 ? 24
+                                                                       : 40;
   static constexpr int kBoundThreads = C::kShape.leaves_registers() ? 512 : C::kThreads;
   static constexpr int kConsumer = (kEven + (kEven - kProducer) / C::kWarpgroups) / 8 * 8;
 };
@@ -48,7 +48,7 @@ template <typename C>
 __device__ void consume(const Arguments& args, uint32_t shared, Rings<C> rings) {
   using Operand = OperandOf<C>;
   Operand operand = [&] {
-    if constexpr (kFolds<C>) {
+    if constexpr (C::kFolds) {
       return Operand(shared + args.layout.table_offset);
     } else {
       return Operand();
@@ -94,7 +94,7 @@ __global__ void __launch_bounds__(Registers<C>::kBoundThreads, 1)
   constexpr int kWarps = C::kConsumers / 32;
   const Rings<C> rings(shared, args.layout);
   rings.init(warp, pair);
-  if constexpr (kFolds<C>) FoldingOperand<C>::fill_table(shared + args.layout.table_offset);
+  if constexpr (C::kFolds) FoldingOperand<C>::fill_table(shared + args.layout.table_offset);
   ptx::release_successor();
   __syncthreads();
   // Other blocks' barriers must exist before they are used. Only a pair's producers use them.
@@ -120,12 +120,13 @@ __global__ void __launch_bounds__(Registers<C>::kBoundThreads, 1)
 }
 
 template <typename C>
-void launch(const cuda::Queue& queue, const Job& job) {
+void launch_kernel(const cuda::Queue& queue, const Job& job) {
   const Arguments args = make_arguments(job, C::kShape, C::kBoxRowBytes, C::kBoxRows);
   const Deal& deal = job.deal;
-  cuda::launch<hopper_kernel<C>>(
-      queue, {int64_t{deal.workers} * deal.pair, C::kThreads, job.layout.bytes, job.overlap, deal.pair * deal.cluster},
-      args);
+  cuda::launch<hopper_kernel<C>>(queue,
+                                 {int64_t{deal.workers} * deal.pair, C::kThreads, job.layout.bytes,
+                                  job.overlap, deal.pair * deal.cluster},
+                                 args);
   if (deal.needs_summing()) {
     sum_partials(queue, args, C::kShape, OperandOf<C>::kOrder, job.overlap);
   }

@@ -25,7 +25,9 @@ class MainLoop {
   __device__ void run(Operand& operand, int x_stages, Sums& sums) {
 #pragma unroll
     for (float& sum : sums) sum = 0;
-    if constexpr (C::kPromotes) {
+    if constexpr (C::kPromotes && C::kLeastChunks == 2) {
+      run_promoting_stages(operand, x_stages, sums);
+    } else if constexpr (C::kPromotes) {
       run_promoting(operand, x_stages, sums);
     } else {
       run_direct(operand, x_stages, sums);
@@ -50,7 +52,7 @@ class MainLoop {
         const int chunk = i % C::kXChunks;
         decode(operand, i, fragments[i % 2]);
         if (chunk == 0) x_.wait_until_full();
-        multiply(fragments[i % 2], chunk * C::kChunkBytes, true, sums);
+        multiply(fragments[i % 2], x_.stage() + chunk * C::kChunkBytes, true, sums);
         ptx::wait_for_wgmmas<kInFlight>();
         if (chunk == 0) release_x(last_x, i > 0 || last_x != 0);
         if (chunk == C::kXChunks - 1) {
@@ -73,6 +75,7 @@ class MainLoop {
     float part[kSliceTokens / 2] = {};
     decode_half(operand, 0, 0, fragments[0]);
     decode_half(operand, 0, 1, fragments[0]);
+    stagger();
 #pragma unroll 1
     do {
       promoted_chunk<0>(operand, fragments, --left > 0, part, sums);
@@ -92,7 +95,7 @@ class MainLoop {
     x_.wait_until_full();
 #pragma unroll
     for (int slice = 0; slice < kSlices; ++slice) {
-      multiply(fragments[I], slice * kSliceTokens * kChunkRowBytes, false, part);
+      multiply(fragments[I], x_.stage() + slice * kSliceTokens * kChunkRowBytes, false, part);
       if (has_next) {
 #pragma unroll
         for (int half = slice; half < 2; half += kSlices) {
@@ -107,6 +110,59 @@ class MainLoop {
       promote(part, scales, token_scales, &sums[slice * kSliceTokens / 2]);
     }
     x_.advance();
+  }
+
+  // The same where a scale covers both chunks of a weight stage, so that they are summed together.
+  // Each chunk is decoded while only the other one is being multiplied.
+  __device__ void run_promoting_stages(Operand& operand, int left, Sums& sums) {
+    constexpr int kSlices = C::kTokens / kSliceTokens;
+    Fragments fragments[2];
+    float part[kSliceTokens / 2] = {};
+    decode(operand, 0, fragments[0]);
+    stagger();
+#pragma unroll 1
+    do {
+      left -= 2;
+      const Ring first = x_;
+      x_.advance();
+      float scales[2];
+#pragma unroll
+      for (int slice = 0; slice < kSlices; ++slice) {
+        const int offset = slice * kSliceTokens * kChunkRowBytes;
+        if (slice == 0) first.wait_until_full();
+        multiply(fragments[0], first.stage() + offset, false, part);
+        if (slice == 0) {
+          decode(operand, 1, fragments[1]);
+          scales[0] = Operand::scale(fragments[1], 0), scales[1] = Operand::scale(fragments[1], 1);
+          x_.wait_until_full();
+        }
+        multiply(fragments[1], x_.stage() + offset, true, part);
+        if (slice == 0) release_w();
+        if (slice == kSlices - 1) {
+          ptx::wait_for_wgmmas<1>();
+          release_x(first.empty(), true);
+          if (left > 0) decode(operand, 0, fragments[0]);
+        }
+        ptx::wait_for_wgmmas<0>();
+        if (slice == kSlices - 1) release_x(x_.empty(), true);
+        promote(part, scales, {}, &sums[slice * kSliceTokens / 2]);
+      }
+      x_.advance();
+    } while (left > 0);
+  }
+
+  // The tensor core takes the warpgroups' wgmmas in turn. Two that start together also end
+  // together, and it then rests while both add.
+  __device__ static void stagger() {
+#ifdef LAB_STAGGER
+    if (threadIdx.x >= ptx::kWarpgroupThreads) {
+      const auto start = static_cast<uint32_t>(clock());
+      while (static_cast<uint32_t>(clock()) - start <
+             LAB_STAGGER * kSliceTokens * C::kLeastChunks) {
+      }
+    }
+    __syncwarp();
+#endif
   }
 
   template <int Count>
@@ -135,7 +191,8 @@ class MainLoop {
         const float4& v = token_scales[i / 8];
         scale *= i / 4 % 2 ? (i % 2 ? v.w : v.z) : (i % 2 ? v.y : v.x);
       }
-      sums[i] = C::W::kHasScales ? fmaf(part[i], scale, sums[i]) : sums[i] + part[i];
+      sums[i] =
+          C::W::kHasScales || C::X::kHasScales ? fmaf(part[i], scale, sums[i]) : sums[i] + part[i];
       // Otherwise the additions sink below the next wgmmas, which then need new registers.
       ptx::pin(sums[i]);
     }
@@ -163,14 +220,13 @@ class MainLoop {
   }
 
   template <int Count>
-  __device__ void multiply(const Fragments& fragments, int x_offset, bool add,
+  __device__ void multiply(const Fragments& fragments, uint32_t x, bool add,
                            float (&sums)[Count]) const {
-    const uint64_t tokens = ptx::describe_rows(x_.stage());
+    const uint64_t tokens = ptx::describe_rows(x);
     ptx::begin_wgmmas();
 #pragma unroll
     for (int step = 0; step < 4; ++step) {
-      ptx::wgmma<typename C::Element>(sums, fragments.a[step],
-                                      ptx::advance_rows(tokens, x_offset + 32 * step),
+      ptx::wgmma<typename C::Element>(sums, fragments.a[step], ptx::advance_rows(tokens, 32 * step),
                                       add || step > 0);
     }
     ptx::commit_wgmmas();

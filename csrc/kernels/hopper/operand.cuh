@@ -19,12 +19,14 @@
 namespace mxmm::hopper {
 
 struct Fragments {
-  uint32_t a[4][4];  // [step][2 x half of the step's K + which of the lane's two rows]
+  uint32_t a[4][4];    // [step][2 x half of the step's K + which of the lane's two rows]
   uint32_t scales[2];  // as the operand's scale() reads them
 };
 
 // With g = lane / 4, a lane's fragment rows are this and this + 8.
-__device__ __forceinline__ int fragment_row() { return threadIdx.x / 32 * 16 + threadIdx.x % 32 / 4; }
+__device__ __forceinline__ int fragment_row() {
+  return threadIdx.x / 32 * 16 + threadIdx.x % 32 / 4;
+}
 
 // Byte `byte` of a row of 128 under the copy engine's swizzle.
 __device__ __forceinline__ uint32_t swizzled(int row, int byte) {

@@ -48,10 +48,12 @@ struct Config {
   static constexpr int kOutBoxBytes = kShape.out_box_bytes();
   static constexpr int kOutBoxes = kShape.out_boxes();
   static constexpr bool kCanGather = kShape.can_gather();
+  static constexpr bool kFolds = kShape.folds();
   static constexpr bool kSwapped = kShape.swapped();
   static constexpr int kTicketBytes = kShape.ticket_bytes();
   static constexpr bool kPromotes = kShape.promotes();
-  static constexpr int kLeastChunks = kPromotes || kStageChunks == 1 ? 1 : 2;  // see MainLoop
+  static constexpr int kLeastChunks =
+      Element::kBits == 8 || kStageChunks == 1 ? 1 : 2;  // see MainLoop
 
   // A weight stage as boxes. Transposed, its stored rows run along K and it spans Rows columns.
   static constexpr int kAcrossBytes = Rows * W::Element::kBits / 8;
@@ -80,7 +82,10 @@ class Ring {
   static constexpr int kBarriersBytes = 2 * ptx::kBarrierBytes;
 
   __device__ Ring(uint32_t first_stage, int stage_bytes, uint32_t barriers, int stages)
-      : first_stage_(first_stage), stage_bytes_(stage_bytes), barriers_(barriers), stages_(stages) {}
+      : first_stage_(first_stage),
+        stage_bytes_(stage_bytes),
+        barriers_(barriers),
+        stages_(stages) {}
 
   // Counts `index` down by this ring's stages, and sets up the one that it names, if any.
   __device__ void init(int& index, int producers, int consumers) const {

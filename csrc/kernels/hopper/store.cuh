@@ -71,7 +71,8 @@ class Store {
       const float2 scales = of_tokens(ticket_.token_scales);
       const auto value = [&](int i) {
         float bias = biases_[i / 2];
-        if constexpr (C::kSwapped) bias = i % 2 ? of_tokens(ticket_.biases).y : of_tokens(ticket_.biases).x;
+        if constexpr (C::kSwapped)
+          bias = i % 2 ? of_tokens(ticket_.biases).y : of_tokens(ticket_.biases).x;
         return cuda::finish_sum(sums[4 * j + i], scales_[i / 2], i % 2 ? scales.y : scales.x, bias);
       };
       return {value(0), value(1), value(2), value(3)};
@@ -89,8 +90,8 @@ class Store {
     const int64_t to_second = (row(1) - row(0)) * out.codes.column_stride;
     const int tokens[2] = {row(0) < work.rows ? work.tokens - token() : 0,
                            row(1) < work.rows ? work.tokens - token() : 0};
-    uint8_t* to = cuda::output_address(out, work.batch, work.first_token + token(),
-                                       work.first_row + row(0));
+    uint8_t* to =
+        cuda::output_address(out, work.batch, work.first_token + token(), work.first_row + row(0));
 #pragma unroll
     for (int j = 0; j < C::kTokens / 8; ++j, to += 8 * out.codes.row_stride) {
       const float4 v = finish(sums, j);
@@ -98,7 +99,8 @@ class Store {
 #pragma unroll
       for (int i = 0; i < 4; ++i) {
         if (8 * j + i % 2 >= tokens[i / 2]) continue;
-        cuda::store_output(format, to + i / 2 * to_second + i % 2 * out.codes.row_stride, values[i]);
+        cuda::store_output(format, to + i / 2 * to_second + i % 2 * out.codes.row_stride,
+                           values[i]);
       }
     }
   }

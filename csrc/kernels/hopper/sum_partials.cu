@@ -73,14 +73,15 @@ __global__ void __launch_bounds__(kSummingThreads, 4)
           sums[i];
     }
     ptx::meet_threads(warpgroup);
-    uint8_t* to =
-        cuda::output_address(params.out, work.batch, work.first_token + token, work.first_row + row);
+    uint8_t* to = cuda::output_address(params.out, work.batch, work.first_token + token,
+                                       work.first_row + row);
 #pragma unroll
     for (int i = 0; i < 4; ++i, to += params.out.codes.row_stride) {
       const float value =
           column.finish(params, turned[(token % 8 + i) * kSummingPitch + row % kGroupRows],
                         __shfl_sync(~0U, token_scale, i));
-      if (row < work.rows && token + i < work.tokens) cuda::store_output(params.out.format, to, value);
+      if (row < work.rows && token + i < work.tokens)
+        cuda::store_output(params.out.format, to, value);
     }
   }
 }
@@ -93,8 +94,9 @@ void sum_partials(const cuda::Queue& queue, const Arguments& args, const Shape& 
   const int tiles = args.schedule.shared_tiles() * args.schedule.deal().pair;
   const int warpgroups = shape.rows / kGroupRows;
   const auto octets = ceil_div<int>(std::min<int64_t>(shape.tokens, args.params.x.rows), 8);
-  const int parts = std::clamp(device.sms / tiles, 1,
-                               ceil_div(octets * warpgroups * ptx::kWarpgroupThreads, kSummingThreads));
+  const int parts =
+      std::clamp(device.sms / tiles, 1,
+                 ceil_div(octets * warpgroups * ptx::kWarpgroupThreads, kSummingThreads));
   // Blocks that have to wait for room would all crowd into the first SMs that come free, unless
   // each asks for more than half of one.
   const bool fits_beside = shape.leaves_registers() && leaves_room(args.layout, device);

@@ -1,0 +1,55 @@
+// Each file of this folder instantiates the Hopper kernels of one weight format, so they build in
+// parallel.
+#pragma once
+
+#include <type_traits>
+#include <utility>
+
+#include "kernels/hopper/kernel.cuh"
+#include "plan/hopper.h"
+
+namespace mxmm::hopper {
+
+// Launches the job's kernel if it is the one for these formats and kTiles[Index].
+template <typename X, typename W, bool Transposed, size_t Index>
+bool try_tile(const cuda::Queue& queue, const Job& job) {
+  constexpr Tile kTile = kTiles[Index];
+  if constexpr (has_tile(X::kId, W::kId, Transposed, kTile)) {
+    if (job.tile.tokens != kTile.tokens || job.tile.rows != kTile.rows) return false;
+    constexpr bool kSwapped = shape_of(X::kId, W::kId, Transposed, kTile).swapped();
+    using Left = std::conditional_t<kSwapped, W, X>;
+    using Right = std::conditional_t<kSwapped, X, W>;
+    launch_kernel<Config<Left, Right, Transposed, kTile.tokens, kTile.rows>>(queue, job);
+    return true;
+  }
+  return false;
+}
+
+template <typename X, typename W, bool Transposed, size_t... Index>
+bool try_tiles(const cuda::Queue& queue, const Job& job, std::index_sequence<Index...>) {
+  if constexpr (takes(X::kId, W::kId, Transposed, true)) {
+    if (job.params.transposed != Transposed) return false;
+    return (try_tile<X, W, Transposed, Index>(queue, job) || ...);
+  }
+  return false;
+}
+
+template <typename W>
+bool launch_format(const cuda::Queue& queue, const Job& job) {
+  constexpr auto kEach = std::make_index_sequence<kTiles.size()>();
+  return visit(job.params.x.format, [&](auto x) {
+    using X = decltype(x);
+    // Against scales for every token, it pays to know that all rows share theirs.
+    if constexpr (std::is_same_v<X, Fp8Group> && std::is_same_v<W, Fp8Group>) {
+      if (job.params.w.format == Fp8Block::kId) {
+        return try_tiles<X, Fp8Block, false>(queue, job, kEach);
+      }
+    }
+    return try_tiles<X, W, false>(queue, job, kEach) || try_tiles<X, W, true>(queue, job, kEach);
+  });
+}
+
+}  // namespace mxmm::hopper
+
+#define MXMM_INSTANTIATE_HOPPER(W) \
+  template bool mxmm::hopper::launch_format<mxmm::W>(const mxmm::cuda::Queue&, const Job&)

@@ -1,0 +1,106 @@
+#include "plan/hopper.h"
+
+#include <algorithm>
+#include <sstream>
+
+namespace mxmm::hopper {
+namespace {
+
+// The copy engine counts a row's bytes in 32 bits.
+constexpr int64_t kMaxN = int64_t{1} << 28;
+
+const char* split_obstacle(const Problem& problem, const Plan& plan, const Shape& shape) {
+  const Deal& deal = plan.deal;
+  const int64_t tiles = tiles_of(problem, shape, deal.pair);
+  if (tiles > INT32_MAX) return "there are too many tiles";
+  if (deal.cluster < 1 || deal.cluster > kMaxCluster) return "a cluster has 1 to 8 blocks";
+  if (deal.cluster > 1 && (deal.pair > 1 || !shape.can_gather() ||
+                           deal.sharers != tiles * deal.cluster || deal.workers != deal.sharers)) {
+    return "clusters that split K need one small tile each";
+  }
+  if (deal.sharers == 0) return nullptr;
+  if (shape.swapped()) return "this tile takes no split along K";
+  const int64_t shared = tiles % deal.workers;
+  const int64_t steps = shared * steps_of(problem, shape, x_planes(problem, plan));
+  if (deal.sharers < shared || deal.sharers > std::min<int64_t>(deal.workers, steps)) {
+    return "each sharer needs at least one stage and at most one tile";
+  }
+  return steps * deal.sharers >= UINT32_MAX ? "K is too long to split" : nullptr;
+}
+
+}  // namespace
+
+Shape shape_of(const Problem& problem, const Plan& plan) {
+  return shape_of(x_format_of(problem, plan), problem.w_format, problem.transposed,
+                  {plan.tokens, plan.rows});
+}
+
+Layout layout_of(const Problem& problem, const Plan& plan) {
+  return make_layout(shape_of(problem, plan), plan.x_stages, plan.stages, plan.deal.cluster,
+                     problem.scales_aligned);
+}
+
+int64_t tiles_of(const Problem& problem, const Shape& shape, int pair) {
+  const int64_t tokens = shape.swapped() ? problem.n : problem.m;
+  const int64_t rows = shape.swapped() ? problem.m : problem.n;
+  // Far more than can run either way; the cap only keeps the product in range.
+  return std::min(problem.batches * ceil_div<int64_t>(tokens, shape.tokens), int64_t{1} << 32) *
+         ceil_div<int64_t>(rows, shape.rows * pair);
+}
+
+int64_t steps_of(const Problem& problem, const Shape& shape, int planes) {
+  return ceil_div<int64_t>(problem.k, shape.stage_k()) * planes;
+}
+
+int64_t partial_sums_bytes(const Problem& problem, const Plan& plan) {
+  const Deal& deal = plan.deal;
+  if (plan.kernel != Kernel::kHopper || !deal.needs_summing()) return 0;
+  const int64_t shared = tiles_of(problem, shape_of(problem, plan), deal.pair) % deal.workers;
+  return (deal.sharers + shared - 1) * deal.pair * plan.tokens * plan.rows * 4;
+}
+
+const char* obstacle(const Problem& problem, const Device& device, const Plan& plan) {
+  if (!device.has_wgmma) return "it needs a Hopper GPU and a build for sm_90a";
+  const Format x = x_format_of(problem, plan);
+  const bool is_tile = std::any_of(kTiles.begin(), kTiles.end(), [&](Tile tile) {
+    return tile.tokens == plan.tokens && tile.rows == plan.rows;
+  });
+  if (!is_tile || !takes(x, problem.w_format, problem.transposed, problem.quantizes_x) ||
+      !has_tile(x, problem.w_format, problem.transposed, {plan.tokens, plan.rows})) {
+    return "no such kernel multiplies these formats exactly";
+  }
+  if (problem.n > kMaxN) return "N is above 2^28";
+  if (std::min(plan.stages, plan.x_stages) < kMinStages ||
+      std::max(plan.stages, plan.x_stages) > kMaxStages) {
+    return "the Hopper kernel takes 2 to 8 stages";
+  }
+  const Deal& deal = plan.deal;
+  if (deal.pair < 1 || deal.pair > 2 || deal.workers < 1 || deal.workers > device.sms / deal.pair) {
+    return "workers are one block or two, with an SM for each";
+  }
+  if (deal.band < 1 || deal.prefetch < 0 || deal.prefetch > kMaxStages) {
+    return "the band or the prefetch is out of range";
+  }
+  return split_obstacle(problem, plan, shape_of(problem, plan));
+}
+
+std::string describe(const Problem& problem, const Plan& plan) {
+  const Shape shape = shape_of(problem, plan);
+  const Deal& deal = plan.deal;
+  std::ostringstream text;
+  text << "hopper: wgmma" << (shape.x.code_bits == 8 ? " on fp8 tensor cores" : "")
+       << (shape.folds() ? " with MX exponents folded into e4m3" : "") << ", tiles of "
+       << (shape.swapped() ? plan.rows : plan.tokens) << " tokens x "
+       << (shape.swapped() ? plan.tokens : plan.rows) << (problem.transposed ? " columns" : " rows")
+       << " on " << deal.workers << (deal.pair == 2 ? " pairs of blocks" : " blocks");
+  if (deal.cluster > 1) text << ", K over clusters of " << deal.cluster;
+  if (deal.needs_summing()) {
+    text << ", K of " << tiles_of(problem, shape, deal.pair) % deal.workers << " tiles over "
+         << deal.sharers;
+  }
+  text << ", " << plan.stages << " weight stages of K = " << shape.stage_k() << " in "
+       << ceil_div(layout_of(problem, plan).bytes, 1024) << " KiB";
+  return text.str();
+}
+
+}  // namespace mxmm::hopper
