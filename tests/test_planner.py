@@ -18,11 +18,12 @@ CARDS = {
     "A100": _C.Device(80, 108, 166_912, 167_936),
     "RTX 3060": _C.Device(80, 28, 101_376, 102_400),
     "RTX 4090": _C.Device(89, 128, 101_376, 102_400),
-    "H100": _C.Device(90, 132, 232_448, 233_472),
-    "H100 slice": _C.Device(90, 14, 232_448, 233_472),
+    "H100": _C.Device(90, 132, 232_448, 233_472, has_wgmma=True),
+    "H100 from PTX": _C.Device(90, 132, 232_448, 233_472),
+    "H100 slice": _C.Device(90, 14, 232_448, 233_472, has_wgmma=True),
     "RTX 5090": _C.Device(120, 170, 101_376, 102_400),
 }
-H100 = CARDS["H100"]
+HOPPER, H100 = CARDS["H100"], CARDS["H100 from PTX"]
 every_card = pytest.mark.parametrize("card", CARDS.values(), ids=CARDS)
 
 
@@ -64,11 +65,12 @@ def test_plans_fit_the_card(card):
 @every_card
 @pytest.mark.parametrize("w", PACKED)
 def test_16_bit_activations_always_get_tensor_cores(card, w):
+    many = "hopper" if card.has_wgmma else "tile"
     for x, k, aligned in itertools.product(["bf16", "fp16"], [576, 2880, 8192], [True, False]):
         options = {"card": card, "k": k, "scales_aligned": aligned}
         assert {kernel(x, w, m, **options) for m in range(1, 17)} == {"decode"}
-        assert {kernel(x, w, m, **options) for m in range(17, 600, 13)} <= {"decode", "tile"}
-        assert kernel(x, w, 4096, **options) == "tile"
+        assert {kernel(x, w, m, **options) for m in range(17, 600, 13)} <= {"decode", many}
+        assert kernel(x, w, 4096, **options) == many
 
 
 @pytest.mark.parametrize(
@@ -226,13 +228,9 @@ def test_explain_names_the_kernel(device):
         x = torch.zeros(m, 256, dtype=dtype, device=device)
         return mxmm.explain(x, random_operand("nvfp4", (4096, 256), device)).partition(":")[0]
 
-    expected = ["decode", "tile", "general", "none"] if device == "cuda" else ["cpu"] * 4
-    assert [
-        first_word(1),
-        first_word(2048),
-        first_word(1, torch.float32),
-        first_word(0),
-    ] == expected
+    words = [first_word(1), first_word(2048), first_word(1, torch.float32), first_word(0)]
+    on_gpu = [["decode", many, "general", "none"] for many in ("tile", "hopper")]
+    assert words in (on_gpu if device == "cuda" else [["cpu"] * 4])
 
 
 def test_explain_says_why_a_call_is_slow(cuda):

@@ -48,7 +48,8 @@ def test_minilm(pretrained, device):
                 layer.register_forward_hook(
                     lambda *call, name=name, to=calls: to.append((name, *call))
                 )
-        for text, kernel in [(SHORT, "decode"), ([LONG] * (16 if device == "cuda" else 1), "tile")]:
+        many = [LONG] * (16 if device == "cuda" else 1)
+        for text, kernel in [(SHORT, "decode"), (many, ("tile", "hopper"))]:
             inputs = tokenizer(text, return_tensors="pt").to(device)
             calls.clear()
             ours, theirs = (

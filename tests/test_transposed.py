@@ -222,9 +222,10 @@ def test_graph_follows_new_operands_and_repeats_its_bits(pair, cuda):
 
 @pytest.mark.parametrize("format", FORMATS)
 def test_gpu_call_allocates_no_copy_of_the_weight(format, cuda):
-    w = random_operand(format, (8192, 4096), cuda, "row")
+    """The weight is large beside the partial sums of a split, which take up to 35 MB."""
+    w = random_operand(format, (16384, 12288), cuda, "row")
     for dtype, m in itertools.product(DTYPES, [1, 100]):
-        dy = random_operand(dtype, (m, 8192), cuda)
+        dy = random_operand(dtype, (m, 16384), cuda)
         torch.cuda.reset_peak_memory_stats()
         before = torch.cuda.memory_allocated()
         mxmm.matmul(dy, w)

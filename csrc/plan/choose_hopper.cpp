@@ -39,12 +39,19 @@ Plan with_stages(const Problem& problem, const Device& device, Plan plan) {
         make_layout(shape, plan.x_stages, plan.stages, plan.deal.cluster, problem.scales_aligned);
     return layout.bytes <= device.shared_bytes && (!beside || leaves_room(layout, device));
   };
-  plan.stages = shape.w.code_bits == 4 ? 3 : 5;
-  plan.x_stages = shape.x_chunks() == 1 && shape.tokens <= 160 ? 6 : 4;
-  while (!fits() && plan.x_stages > 4) --plan.x_stages;
-  while (!fits() && plan.stages > 3) --plan.stages;
+  plan.stages = shape.w.code_bits > 4 && shape.tokens <= 128 ? 4 : 3;
+  plan.x_stages = shape.x_chunks() == 1 ? 6 : shape.x_chunks() * shape.tokens == 256 ? 3 : 4;
   while (!fits() && plan.x_stages > 3) --plan.x_stages;
+  while (!fits() && plan.stages > 3) --plan.stages;
+  while (!fits() && plan.x_stages > kMinStages) --plan.x_stages;
   return plan;
+}
+
+// On an H100, clusters of three or more fit into 120 of its 132 SMs, which lie in groups of 16.
+int clusters_at_once(const Device& device, int size) {
+  if (size <= 2) return device.sms / size;
+  const int usable = device.sms - device.sms / 11;
+  return usable / 16 * (16 / size) + usable % 16 / size;
 }
 
 // One tile's ways to deal a problem.
@@ -76,13 +83,11 @@ class Dealer {
   }
 
   Plan clustered(int most) const {
-    // Clusters of three or more leave about one SM in eleven unused.
-    int64_t size = std::min({(device_.sms - device_.sms / 11) / tiles_, steps_, int64_t{most}});
-    if (size < 2 && 2 * tiles_ <= device_.sms && steps_ >= 2) size = 2;
-    // The inbox must leave room for the rings.
-    size = std::min<int64_t>(size, 1 + 256 / shape_.tokens);
+    auto size =
+        static_cast<int>(std::min({steps_, int64_t{most}, int64_t{1} + 512 / shape_.tokens}));
+    while (size > 1 && clusters_at_once(device_, size) < tiles_) --size;
     if (size < 2 || plan_.deal.pair > 1 || !shape_.can_gather()) return whole(most_workers());
-    return dealt(tiles_ * size, tiles_ * size, static_cast<int>(size));
+    return dealt(tiles_ * size, tiles_ * size, size);
   }
 
   double cycles(const Deal& deal) const {

@@ -16,7 +16,10 @@ const char* split_obstacle(const Problem& problem, const Plan& plan, const Shape
   if (deal.cluster < 1 || deal.cluster > kMaxCluster) return "a cluster has 1 to 8 blocks";
   if (deal.cluster > 1 && (deal.pair > 1 || !shape.can_gather() ||
                            deal.sharers != tiles * deal.cluster || deal.workers != deal.sharers)) {
-    return "clusters that split K need one small tile each";
+    return "clusters that split K need one tile of 128 rows each";
+  }
+  if ((deal.cluster - 1) * shape.sent_bytes() > layout_of(problem, plan).out_offset) {
+    return "the rings are too small for a cluster's sums";
   }
   if (deal.sharers == 0) return nullptr;
   if (shape.swapped()) return "this tile takes no split along K";

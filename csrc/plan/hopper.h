@@ -48,7 +48,7 @@ constexpr bool has_tile(Format x, Format w, bool transposed, Tile tile) {
   const Shape shape = shape_of(x, w, transposed, tile);
   const bool is_power_of_two = (tile.tokens & (tile.tokens - 1)) == 0;
   if (shape.swapped()) return true;
-  if (transposed) return tile.rows == 128 && is_power_of_two && tile.tokens >= 64;
+  if (transposed) return tile.rows == 128 && tile.tokens % 64 == 0;
   if (info(w).dense() || w == Format::kFp8E5m2) return tile.rows == 128 && is_power_of_two;
   if (!shape.promotes()) return true;
   // Scales for every token take the registers of a wider tile.

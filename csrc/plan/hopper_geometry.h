@@ -13,6 +13,7 @@ constexpr int kChunkRowBytes = 128;  // of each token: what four wgmmas sum over
 constexpr int kGroupRows = 64;       // of the weight, for each consumer warpgroup
 constexpr int kMinStages = 2;
 constexpr int kMaxStages = 8;
+constexpr int kMaxInboxBytes = 32 << 10;
 constexpr int kTickets = 2;
 constexpr int kTicketHeadBytes = 32;
 constexpr int kFoldEntries = 20;  // a block 19 binades below its neighbour rounds to zeros
@@ -39,7 +40,13 @@ struct Shape {
   constexpr bool folds() const { return x.code_bits == 8 && w.code_bits == 4; }
   // Chunks in a stage of x. With few tokens, one would be over before its barriers are.
   constexpr int x_chunks() const {
-    return tokens <= 64 && !promotes() ? std::min(2, stage_chunks()) : 1;
+    if (promotes() || tokens > 128) return 1;
+    return std::min(tokens <= 64 && rows == 128 ? 4 : 2, stage_chunks());
+  }
+
+  // The main loops for 16-bit x can stop only after an even number of chunks.
+  constexpr int least_chunks() const {
+    return x.code_bits == 8 ? 1 : std::min(stage_chunks(), std::max(2, x_chunks()));
   }
 
   // The stored rows that a weight stage takes scales from, and the bytes that it takes of each.
@@ -57,8 +64,9 @@ struct Shape {
   constexpr int out_box_bytes() const { return out_box_tokens() * kGroupRows * 2; }
   constexpr int out_boxes() const { return std::min(tokens / out_box_tokens(), 2); }
 
-  // Whether blocks of a cluster can split K; larger tiles have no room for the inbox.
-  constexpr bool can_gather() const { return tokens <= 128 && rows == 128; }
+  // Whether blocks of a cluster can split K, and what each sends to another.
+  constexpr bool can_gather() const { return rows == 128 && !swapped(); }
+  constexpr int sent_bytes() const { return tokens * kGroupRows * 4; }
   // Whether a block of the summing kernel finds registers beside this kernel's.
   constexpr bool leaves_registers() const { return tokens <= 64 && rows == 128; }
   constexpr int ticket_bytes() const {
@@ -73,7 +81,8 @@ struct Layout {
   int w_stages, w_stage_bytes, w_offset;
   // Scale rows that begin at any byte (MXFP4 has 90 a row at K = 2880) take one word more.
   int scale_pitch;
-  int out_offset, inbox_offset, tickets_offset, table_offset, barriers_offset;
+  int inbox_offset;  // 0 where the rings double as the inbox; see gather
+  int out_offset, tickets_offset, table_offset, barriers_offset;
   int bytes;
 };
 
@@ -90,9 +99,12 @@ constexpr Layout make_layout(const Shape& shape, int x_stages, int w_stages, int
       padded(shape.rows * kChunkRowBytes + shape.scale_rows() * layout.scale_pitch);
   layout.w_offset = x_stages * layout.x_stage_bytes;
   layout.out_offset = layout.w_offset + w_stages * layout.w_stage_bytes;
-  layout.inbox_offset =
+  layout.tickets_offset =
       layout.out_offset + shape.rows / kGroupRows * shape.out_boxes() * shape.out_box_bytes();
-  layout.tickets_offset = layout.inbox_offset + (cluster - 1) * shape.tokens * kGroupRows * 4;
+  if (const int inbox_bytes = (cluster - 1) * shape.sent_bytes(); inbox_bytes <= kMaxInboxBytes) {
+    layout.inbox_offset = layout.tickets_offset;
+    layout.tickets_offset += inbox_bytes;
+  }
   layout.table_offset = layout.tickets_offset + kTickets * shape.ticket_bytes();
   layout.barriers_offset = layout.table_offset + kFoldEntries * 8;
   layout.bytes = layout.barriers_offset + (x_stages + w_stages + 2 * kTickets + 1) * 16;

@@ -13,17 +13,13 @@
 namespace mxmm::ptx {
 
 constexpr int kWarpgroupThreads = 128;
+constexpr int kDescribedBytesLog2 = 4;  // adding 1 to a description moves it by 16 bytes
 
 // Describes rows of 128 bytes under the 128-byte swizzle, from `at` bytes into shared memory.
 __device__ __forceinline__ uint64_t describe_rows(uint32_t at) {
-  constexpr uint64_t kEightRows = uint64_t{1024 >> 4} << 32;
+  constexpr uint64_t kEightRows = uint64_t{1024 >> kDescribedBytesLog2} << 32;
   constexpr uint64_t kSwizzle128 = uint64_t{1} << 62;
-  return (at & 0x3ffff) >> 4 | kEightRows | kSwizzle128;
-}
-
-// The description of what lies that many bytes further.
-__device__ __forceinline__ uint64_t advance_rows(uint64_t rows, uint32_t bytes) {
-  return (rows & 0xffffffff00000000) | (static_cast<uint32_t>(rows) + (bytes >> 4));
+  return (at & 0x3ffff) >> kDescribedBytesLog2 | kEightRows | kSwizzle128;
 }
 
 // clang-format off

@@ -64,8 +64,11 @@ Arguments make_arguments(const Job& job, const Shape& shape, int box_row_bytes, 
   Matrix x = params.x;
   // Interleaving spreads the last columns over a whole chunk.
   if (shape.folds()) x.columns = row_bytes(RowLayout::kInterleaved, x.columns);
+  const int64_t idle_k = -params.k() & (shape.stage_k() - 1);
+  const int idle_chunks = static_cast<int>(idle_k) / shape.chunk_k();
   return {job.layout,
           job.planes,
+          (idle_chunks - idle_chunks % shape.least_chunks()) / shape.x_chunks(),
           has_out_map,
           static_cast<float4*>(job.partial_sums),
           Schedule(params, shape, job.deal, job.planes),

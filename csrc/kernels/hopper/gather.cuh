@@ -6,11 +6,24 @@
 
 #include "kernels/hopper/pipeline.cuh"
 #include "ptx/cluster.cuh"
+#include "ptx/shared.cuh"
 
 namespace mxmm::hopper {
 
-// Returns whether this warpgroup now holds the whole sums. A block has one segment, so its inbox
-// is filled once.
+// All threads of the cluster meet once before any sums are sent. A small inbox has its own space,
+// so they arrive as soon as its barrier exists. A large one takes the rings' place, so they arrive
+// when they are done with those, which costs about 0.25 us.
+__device__ __forceinline__ bool arrives_early(const Arguments& args) {
+  return args.layout.inbox_offset != 0;
+}
+
+__device__ __forceinline__ void finish_meeting(const Arguments& args) {
+  __syncwarp();
+  if (!arrives_early(args)) ptx::arrive_at_cluster();
+  ptx::wait_for_cluster();
+}
+
+// Returns whether this warpgroup now holds the whole sums. A block has only one segment.
 template <typename C>
 __device__ bool gather(const Arguments& args, const Ring& inbox, int tokens,
                        float (&sums)[C::kTokens / 2]) {
@@ -21,6 +34,8 @@ __device__ bool gather(const Arguments& args, const Ring& inbox, int tokens,
   const int rank = ptx::cluster_rank();
   const int thread = threadIdx.x % ptx::kWarpgroupThreads;
   uint32_t at = inbox.stage() + thread * sizeof(float4);
+  finish_meeting(args);
+  if (tokens == 0) return false;
   if (rank != owner) {
     at += (rank < owner ? rank : rank - 1) * kSenderBytes;
 #pragma unroll

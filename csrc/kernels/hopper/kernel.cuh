@@ -13,11 +13,13 @@
 
 #include <type_traits>
 
-#include "kernels/hopper/across.cuh"
-#include "kernels/hopper/along.cuh"
 #include "kernels/hopper/gather.cuh"
 #include "kernels/hopper/host.h"
 #include "kernels/hopper/main_loop.cuh"
+#include "kernels/hopper/operands/across.cuh"
+#include "kernels/hopper/operands/folding.cuh"
+#include "kernels/hopper/operands/plain.cuh"
+#include "kernels/hopper/operands/widening.cuh"
 #include "kernels/hopper/producers.cuh"
 #include "kernels/hopper/store.cuh"
 #include "kernels/launch.cuh"
@@ -54,15 +56,11 @@ __device__ void consume(const Arguments& args, uint32_t shared, Rings<C> rings) 
       return Operand();
     }
   }();
-  warm_up(args.params, shared + args.layout.out_offset);
-  if (threadIdx.x == 0 && args.has_out_map) ptx::prefetch_map(args.out_map);
-  // One warpgroup's scratch words lie in another's boxes.
-  ptx::meet_threads<C::kConsumers>(C::kWarpgroups);
   MainLoop<C, Operand> loop(rings, args.schedule.deal().pair);
   for (;; rings.tickets.advance()) {
     rings.tickets.wait_until_full();
-    // The shuffle shows the compiler that the count is the same in all lanes.
-    const int x_stages = __shfl_sync(~0U, rings.ticket().x_stages, 0);
+    // This shows ptxas that all lanes agree, so that the main loop runs on uniform registers.
+    const int x_stages = __reduce_max_sync(~0U, rings.ticket().x_stages);
     if (x_stages == 0) break;
     operand.aim(args, rings.ticket());
     float sums[C::kTokens / 2];
@@ -71,8 +69,8 @@ __device__ void consume(const Arguments& args, uint32_t shared, Rings<C> rings) 
     const cuda::Work& work = rings.ticket().work;
     bool stores = work.rows > static_cast<int>(threadIdx.x) / ptx::kWarpgroupThreads * kGroupRows;
     if constexpr (C::kCanGather) {
-      if (stores && args.schedule.deal().cluster > 1) {
-        stores = gather<C>(args, rings.inbox, work.tokens, sums);
+      if (args.schedule.deal().cluster > 1) {
+        stores = gather<C>(args, rings.inbox, stores ? work.tokens : 0, sums);
       }
     }
     if (stores) Store<C, Operand>::run(args, shared, rings.ticket(), sums);
@@ -82,40 +80,52 @@ __device__ void consume(const Arguments& args, uint32_t shared, Rings<C> rings) 
   Store<C, Operand>::drain();
 }
 
+// Barriers must exist before they are used, in the other block of a pair too.
+template <typename C>
+__device__ void meet_at_start(const Arguments& args) {
+  const Deal& deal = args.schedule.deal();
+  ptx::meet_threads<C::kThreads>(C::kWarpgroups);
+  if (deal.pair > 1 || (deal.cluster > 1 && arrives_early(args))) ptx::arrive_at_cluster();
+  if (deal.pair > 1) ptx::wait_for_cluster();
+}
+
+template <typename C>
+__device__ void produce(const Arguments& args, int role, const Rings<C>& rings) {
+  if (role < 2 && threadIdx.x % 32 == 0) ptx::prefetch_map(role == 0 ? args.x_map : args.w_map);
+  // Finding the first tile takes as long as the consumers take to set up the barriers.
+  const Schedule::Cursor cursor(args.schedule);
+  meet_at_start<C>(args);
+  if (role == 0) {
+    produce_x<C>(args, cursor, rings.x);
+  } else if (role == 1) {
+    produce_codes<C>(args, cursor, rings.w);
+  } else if (role == 2) {
+    produce_tickets<C>(args, cursor, rings, OperandOf<C>::kFactor);
+  } else if constexpr (C::W::kHasScales) {
+    produce_scales<C>(args, cursor, rings.w);
+  }
+  if (C::kCanGather && args.schedule.deal().cluster > 1) finish_meeting(args);
+}
+
 template <typename C>
 __global__ void __launch_bounds__(Registers<C>::kBoundThreads, 1)
     hopper_kernel(const __grid_constant__ Arguments args) {
   extern __shared__ __align__(1024) uint8_t hopper_shared[];
   const auto shared = static_cast<uint32_t>(__cvta_generic_to_shared(hopper_shared));
   const int warp = __shfl_sync(~0U, threadIdx.x / 32, 0);
-  if (threadIdx.x == C::kConsumers) ptx::prefetch_map(args.x_map);
-  if (threadIdx.x == C::kConsumers + 32) ptx::prefetch_map(args.w_map);
-  const int pair = args.schedule.deal().pair;
   constexpr int kWarps = C::kConsumers / 32;
   const Rings<C> rings(shared, args.layout);
-  rings.init(warp, pair);
-  if constexpr (C::kFolds) FoldingOperand<C>::fill_table(shared + args.layout.table_offset);
   ptx::release_successor();
-  __syncthreads();
-  // Other blocks' barriers must exist before they are used. Only a pair's producers use them.
-  const bool in_cluster = pair * args.schedule.deal().cluster > 1;
-  if (in_cluster) ptx::arrive_at_cluster();
-  if (in_cluster && (pair > 1 || warp < kWarps)) ptx::wait_for_cluster();
-
   if (warp < kWarps) {
+    rings.init(args.layout, warp, args.schedule.deal().pair);
+    if constexpr (C::kFolds) FoldingOperand<C>::fill_table(shared + args.layout.table_offset);
+    __syncwarp();
+    meet_at_start<C>(args);
     if constexpr (Registers<C>::kMove) ptx::grow_registers<Registers<C>::kConsumer>();
     consume<C>(args, shared, rings);
   } else {
     if constexpr (Registers<C>::kMove) ptx::shrink_registers<Registers<C>::kProducer>();
-    if (warp == kWarps) {
-      produce_x<C>(args, rings.x);
-    } else if (warp == kWarps + 1) {
-      produce_codes<C>(args, rings.w);
-    } else if (warp == kWarps + 2) {
-      produce_tickets<C>(args, rings, OperandOf<C>::kFactor);
-    } else if constexpr (C::W::kHasScales) {
-      produce_scales<C>(args, rings.w);
-    }
+    produce<C>(args, warp - kWarps, rings);
   }
 }
 

@@ -3,9 +3,8 @@
 
 #include <cstdint>
 
-#include "kernels/hopper/operand.cuh"
+#include "kernels/hopper/operands/operand.cuh"
 #include "ptx/cluster.cuh"
-#include "ptx/tensor_copy.cuh"
 
 namespace mxmm::hopper {
 
@@ -14,6 +13,7 @@ class MainLoop {
   using Sums = float[C::kTokens / 2];
   // Fewer, wider wgmmas cost less, but 128 tokens are all that there are registers for.
   static constexpr int kSliceTokens = C::kTokens > 128 ? C::kTokens / 2 : C::kTokens;
+  static constexpr int kSlices = C::kTokens / kSliceTokens;
 
  public:
   __device__ MainLoop(Rings<C>& rings, int pair)
@@ -73,53 +73,57 @@ class MainLoop {
   __device__ void run_promoting(Operand& operand, int left, Sums& sums) {
     Fragments fragments[2];
     float part[kSliceTokens / 2] = {};
-    decode_half(operand, 0, 0, fragments[0]);
-    decode_half(operand, 0, 1, fragments[0]);
-    stagger();
+    w_.wait_until_full();
+    typename Operand::Loaded loaded{};
+    operand.decode_half(w_.stage(), 0, 0, loaded, fragments[0]);
+    operand.decode_half(w_.stage(), 0, 1, loaded, fragments[0]);
+    x_.wait_until_full();
+    // The last chunk has code of its own. Were decoding optional, the old fragments would seem to
+    // be in use, and there are no other registers to decode in.
 #pragma unroll 1
-    do {
-      promoted_chunk<0>(operand, fragments, --left > 0, part, sums);
-      if (left == 0) {
-        if (C::kStageChunks == 2) release_w();
-        break;
-      }
-      promoted_chunk<1>(operand, fragments, --left > 0, part, sums);
-    } while (left > 0);
+    while (true) {
+      if (--left == 0) return promoted_chunk<0, false>(operand, fragments, part, sums);
+      promoted_chunk<0, true>(operand, fragments, part, sums);
+      if (--left == 0) return promoted_chunk<1, false>(operand, fragments, part, sums);
+      promoted_chunk<1, true>(operand, fragments, part, sums);
+    }
   }
 
-  template <int I>
+  template <int I, bool HasNext>
   __device__ __forceinline__ void promoted_chunk(Operand& operand, Fragments (&fragments)[2],
-                                                 bool has_next, float (&part)[kSliceTokens / 2],
-                                                 Sums& sums) {
-    constexpr int kSlices = C::kTokens / kSliceTokens;
-    x_.wait_until_full();
+                                                 float (&part)[kSliceTokens / 2], Sums& sums) {
+    constexpr int kNext = (I + 1) % C::kStageChunks;
+    typename Operand::Loaded loaded;
+    const Ring x = x_;
+    x_.advance();
 #pragma unroll
     for (int slice = 0; slice < kSlices; ++slice) {
-      multiply(fragments[I], x_.stage() + slice * kSliceTokens * kChunkRowBytes, false, part);
-      if (has_next) {
+      multiply(fragments[I], x.stage() + slice * kSliceTokens * kChunkRowBytes, false, part);
+      if (slice == 0 && (kNext == 0 || !HasNext)) release_w();
+      if constexpr (HasNext) {
+        if (slice == 0 && kNext == 0) w_.wait_until_full();
+        // As a branch, this wait also keeps ptxas from decoding between the wgmmas.
+        if (slice == kSlices - 1) x_.wait_until_full();
 #pragma unroll
         for (int half = slice; half < 2; half += kSlices) {
-          decode_half(operand, (I + 1) % C::kStageChunks, half, fragments[1 - I]);
+          operand.decode_half(w_.stage(), kNext, half, loaded, fragments[1 - I]);
         }
       }
       float scales[2] = {Operand::scale(fragments[I], 0), Operand::scale(fragments[I], 1)};
       float4 token_scales[kSliceTokens / 16];
-      load_token_scales(slice, scales, token_scales);
+      load_token_scales(x.stage(), slice, scales, token_scales);
       ptx::wait_for_wgmmas<0>();
-      if (slice == kSlices - 1) release_x(x_.empty(), true);
+      if (slice == kSlices - 1) release_x(x.empty(), true);
       promote(part, scales, token_scales, &sums[slice * kSliceTokens / 2]);
     }
-    x_.advance();
   }
 
   // The same where a scale covers both chunks of a weight stage, so that they are summed together.
   // Each chunk is decoded while only the other one is being multiplied.
   __device__ void run_promoting_stages(Operand& operand, int left, Sums& sums) {
-    constexpr int kSlices = C::kTokens / kSliceTokens;
     Fragments fragments[2];
     float part[kSliceTokens / 2] = {};
     decode(operand, 0, fragments[0]);
-    stagger();
 #pragma unroll 1
     do {
       left -= 2;
@@ -151,23 +155,10 @@ class MainLoop {
     } while (left > 0);
   }
 
-  // The tensor core takes the warpgroups' wgmmas in turn. Two that start together also end
-  // together, and it then rests while both add.
-  __device__ static void stagger() {
-#ifdef LAB_STAGGER
-    if (threadIdx.x >= ptx::kWarpgroupThreads) {
-      const auto start = static_cast<uint32_t>(clock());
-      while (static_cast<uint32_t>(clock()) - start <
-             LAB_STAGGER * kSliceTokens * C::kLeastChunks) {
-      }
-    }
-    __syncwarp();
-#endif
-  }
-
   template <int Count>
-  __device__ void load_token_scales(int slice, float (&row_scales)[2], float4 (&to)[Count]) const {
-    const uint32_t all = x_.stage() + C::kChunkBytes;
+  __device__ static void load_token_scales(uint32_t stage, int slice, float (&row_scales)[2],
+                                           float4 (&to)[Count]) {
+    const uint32_t all = stage + C::kChunkBytes;
     if constexpr (C::kSwapped) {
       static_assert(kSliceTokens == C::X::kBlockRows);
       const auto scale = ptx::load_shared<float>(all + 4 * slice);
@@ -198,25 +189,10 @@ class MainLoop {
     }
   }
 
-  __device__ void begin_stage(Operand& operand) const {
-    w_.wait_until_full();
-    operand.begin(w_.stage());
-  }
-
   __device__ void decode(Operand& operand, int index, Fragments& fragments) const {
-    if (index == 0) begin_stage(operand);
+    if (index == 0) w_.wait_until_full();
     operand.decode(w_.stage(), index, fragments);
     ptx::pin(fragments.a);
-  }
-
-  __device__ void decode_half(Operand& operand, int index, int half, Fragments& fragments) {
-    if (index == 0 && half == 0) begin_stage(operand);
-    operand.decode_half(w_.stage(), index, half, fragments);
-    if (index == C::kStageChunks - 1 && half == 1) {
-      // Nothing has used these loads yet, and the arrival could overtake them.
-      ptx::fence_copy_engine();
-      release_w();
-    }
   }
 
   template <int Count>
@@ -226,12 +202,15 @@ class MainLoop {
     ptx::begin_wgmmas();
 #pragma unroll
     for (int step = 0; step < 4; ++step) {
-      ptx::wgmma<typename C::Element>(sums, fragments.a[step], ptx::advance_rows(tokens, 32 * step),
+      ptx::wgmma<typename C::Element>(sums, fragments.a[step],
+                                      tokens + step * (32 >> ptx::kDescribedBytesLog2),
                                       add || step > 0);
     }
     ptx::commit_wgmmas();
   }
 
+  // Only after a wgmma has taken the stage's last codes. An arrival can overtake loads that nothing
+  // has used yet, and the copy engine would then overwrite what they read.
   __device__ void release_w() {
     ptx::arrive_as_warp(w_.empty());
     w_.advance();

@@ -8,7 +8,6 @@
 #include "kernels/epilogue.cuh"
 #include "kernels/hopper/schedule.cuh"
 #include "ptx/barrier.cuh"
-#include "ptx/shared.cuh"
 #include "ptx/wgmma.cuh"
 
 namespace mxmm::hopper {
@@ -16,7 +15,8 @@ namespace mxmm::hopper {
 struct Arguments {
   Layout layout;
   int planes;
-  bool has_out_map;  // the copy engine takes 16-bit outputs whose rows are whole 16 bytes
+  int idle_x_stages;  // those of a plane's last weight stage that lie past K, and are skipped
+  bool has_out_map;   // the copy engine takes 16-bit outputs whose rows are whole 16 bytes
   float4* partial_sums;
   Schedule schedule;
   LinearParams params;
@@ -52,8 +52,7 @@ struct Config {
   static constexpr bool kSwapped = kShape.swapped();
   static constexpr int kTicketBytes = kShape.ticket_bytes();
   static constexpr bool kPromotes = kShape.promotes();
-  static constexpr int kLeastChunks =
-      Element::kBits == 8 || kStageChunks == 1 ? 1 : 2;  // see MainLoop
+  static constexpr int kLeastChunks = kShape.least_chunks();
 
   // A weight stage as boxes. Transposed, its stored rows run along K and it spans Rows columns.
   static constexpr int kAcrossBytes = Rows * W::Element::kBits / 8;
@@ -86,15 +85,6 @@ class Ring {
         stage_bytes_(stage_bytes),
         barriers_(barriers),
         stages_(stages) {}
-
-  // Counts `index` down by this ring's stages, and sets up the one that it names, if any.
-  __device__ void init(int& index, int producers, int consumers) const {
-    if (index >= 0 && index < stages_) {
-      ptx::init_barrier(barriers_ + index * kBarriersBytes, producers);
-      ptx::init_barrier(barriers_ + index * kBarriersBytes + ptx::kBarrierBytes, consumers);
-    }
-    index -= stages_;
-  }
 
   __device__ uint32_t stage() const { return first_stage_ + index_ * stage_bytes_; }
   __device__ uint32_t full() const { return barriers_ + index_ * kBarriersBytes; }
@@ -133,18 +123,20 @@ struct Rings {
     static_assert(sizeof(Ticket<C>) == C::kTicketBytes);
   }
 
-  // A warp sets barriers up one after another whatever its lanes do, so all warps share the work.
-  __device__ void init(int warp, int pair) const {
+  // A warp sets barriers up one after another whatever its lanes do, so the consumer warps share
+  // the work. In order they are those of x, the weights, tickets, their arrays and the inbox.
+  __device__ void init(const Layout& layout, int warp, int pair) const {
     constexpr int kWarps = C::kConsumers / 32;
     if (threadIdx.x % 32 > 0) return;
-#pragma unroll
-    for (int first = 0; first <= 2 * (kMaxStages + kTickets); first += C::kThreads / 32) {
-      int index = first + warp;
-      x.init(index, C::X::kHasScales ? 33 : 1, kWarps * pair);
-      w.init(index, C::W::kHasScales ? 33 : 1, kWarps);
-      tickets.init(index, 1, kWarps);
-      ticket_arrays().init(index, 32, 1);
-      inbox.init(index, 1, 1);
+    const int staged = layout.x_stages + layout.w_stages;
+#pragma unroll 1
+    for (int i = warp; i <= staged + 2 * kTickets; i += kWarps) {
+      const bool of_x = i < layout.x_stages;
+      const bool has_scales = of_x ? C::X::kHasScales : i < staged && C::W::kHasScales;
+      const bool of_arrays = i >= staged + kTickets && i < staged + 2 * kTickets;
+      const uint32_t full = x.full() + i * Ring::kBarriersBytes;
+      ptx::init_barrier(full, of_arrays ? 32 : has_scales ? 33 : 1);
+      ptx::init_barrier(full + ptx::kBarrierBytes, of_x ? kWarps * pair : kWarps);
     }
     ptx::publish_barriers();
   }
@@ -158,18 +150,6 @@ struct Rings {
 
   Ring x, w, tickets, inbox;
 };
-
-// A launch finds its arguments in no cache. This takes the misses while there is time to spare; the
-// store to shared memory only keeps the loads alive.
-template <typename T>
-__device__ void warm_up(const T& arguments, uint32_t scratch) {
-  uint32_t all = 0;
-#pragma unroll
-  for (size_t at = 0; at < sizeof(T) + 60; at += 64) {
-    all ^= reinterpret_cast<const uint32_t*>(&arguments)[(at < sizeof(T) ? at : sizeof(T) - 4) / 4];
-  }
-  ptx::store_shared(scratch + 4 * threadIdx.x, all);
-}
 
 // Where a token's block scale lies in its stage: a lane's four of every 16 tokens are together.
 __device__ __forceinline__ int token_scale_offset(int token) {

@@ -10,16 +10,12 @@
 
 namespace mxmm::hopper {
 
-// Consumers skip what the last weight stage of a segment has past K.
 template <typename C>
 __device__ int x_stages_of(const Arguments& args, const Segment& segment) {
-  constexpr int kPerStep = C::kStageChunks / C::kXChunks;
   const int plane_steps = args.schedule.plane_steps();
-  const int in_plane = ceil_div<int>(args.params.k(), C::kLeastChunks * C::kChunkK) *
-                       (C::kLeastChunks / C::kXChunks);
   const bool ends_plane = segment.end_step == plane_steps || segment.end_step == 2 * plane_steps;
-  return (segment.end_step - segment.first_step) * kPerStep -
-         (ends_plane ? plane_steps * kPerStep - in_plane : 0);
+  return (segment.end_step - segment.first_step) * (C::kStageChunks / C::kXChunks) -
+         (ends_plane ? args.idle_x_stages : 0);
 }
 
 template <typename C>
@@ -41,14 +37,14 @@ __device__ void copy_token_scales(const Arguments& args, const cuda::Work& work,
 
 // Each block of a pair fetches half of the tokens for both.
 template <typename C>
-__device__ void produce_x(const Arguments& args, Ring ring) {
+__device__ void produce_x(const Arguments& args, Schedule::Cursor cursor, Ring ring) {
   const int lane = threadIdx.x % 32;
   if (!C::X::kHasScales && lane > 0) return;
   const int pair = args.schedule.deal().pair;
   const int plane_chunks = args.schedule.plane_steps() * C::kStageChunks;
-  Schedule::Cursor cursor(args.schedule);
   const int own = cursor.rank() * C::kTokens / 2;
-  for (Segment segment; cursor.next(segment);) {
+  for (; !cursor.done(); cursor.advance()) {
+    const Segment& segment = cursor.segment();
     const cuda::Work& work = segment.work;
     int chunk = segment.first_step * C::kStageChunks;
     int matrix = work.batch * args.planes;
@@ -89,16 +85,16 @@ __device__ int2 stage_origin(const Arguments& args, const Segment& segment, int 
 }
 
 template <typename C>
-__device__ void produce_codes(const Arguments& args, Ring ring) {
+__device__ void produce_codes(const Arguments& args, Schedule::Cursor cursor, Ring ring) {
   if (threadIdx.x % 32 > 0) return;
   const auto corner = [&](const Segment& segment, int step, int box) {
     const int2 origin = stage_origin<C>(args, segment, step);
     return ptx::Corner{origin.y / 8 * C::W::Element::kBits + box * C::kBoxRowBytes, origin.x,
                        segment.work.batch};
   };
-  Schedule::Cursor cursor(args.schedule);
   int prefetch = args.schedule.deal().prefetch;
-  for (Segment segment; cursor.next(segment); prefetch = 0) {
+  for (; !cursor.done(); cursor.advance(), prefetch = 0) {
+    const Segment& segment = cursor.segment();
     // The previous kernel may still be writing the weights, which L2 will notice.
 #pragma unroll 1
     for (int i = 0; i < min(prefetch, segment.end_step - segment.first_step) * C::kBoxes; ++i) {
@@ -122,7 +118,7 @@ __device__ void produce_codes(const Arguments& args, Ring ring) {
 // Scale rows are too short and too loosely aligned for the copy engine, so a lane copies each.
 // Past the matrix a stage gets zeros: a stray NaN scale would not be cancelled by zero codes.
 template <typename C>
-__device__ void produce_scales(const Arguments& args, Ring ring) {
+__device__ void produce_scales(const Arguments& args, Schedule::Cursor cursor, Ring ring) {
   using W = typename C::W;
   constexpr int kBytes = C::kScaleBytes;
   constexpr int kOneScale = W::Scale::kBits / 8;
@@ -134,7 +130,6 @@ __device__ void produce_scales(const Arguments& args, Ring ring) {
   const bool shared = kOneScale == 4 && !C::kSwapped && w.format == Fp8Block::kId;
   static_assert(kOneScale < 4 || C::kScaleRows == Fp8Block::kBlockRows);
   const int64_t stride = shared ? 0 : w.scales.row_stride;
-  Schedule::Cursor cursor(args.schedule);
   bool prefetch = args.schedule.deal().prefetch > 0;
   const auto for_each_row = [&](const Segment& segment, int step, const auto& action) {
     const int2 origin = stage_origin<C>(args, segment, step);
@@ -149,7 +144,8 @@ __device__ void produce_scales(const Arguments& args, Ring ring) {
     }
   };
 
-  for (Segment segment; cursor.next(segment); prefetch = false) {
+  for (; !cursor.done(); cursor.advance(), prefetch = false) {
+    const Segment& segment = cursor.segment();
     if (prefetch) {
       for_each_row(segment, segment.first_step, [](int, const uint8_t* from, int bytes_left) {
         if (bytes_left > 0) ptx::prefetch_line(from);
@@ -181,13 +177,13 @@ __device__ void produce_scales(const Arguments& args, Ring ring) {
 }
 
 template <typename C>
-__device__ void produce_tickets(const Arguments& args, Rings<C> rings, float factor) {
+__device__ void produce_tickets(const Arguments& args, Schedule::Cursor cursor, Rings<C> rings,
+                                float factor) {
   const LinearParams& params = args.params;
   const int lane = threadIdx.x % 32;
-  Schedule::Cursor cursor(args.schedule);
-  for (bool more = true; more; rings.tickets.advance()) {
-    Segment segment{};
-    more = cursor.next(segment);
+  for (bool more = true; more; cursor.advance(), rings.tickets.advance()) {
+    const Segment& segment = cursor.segment();
+    more = !cursor.done();
     const cuda::Work& work = segment.work;
     Ticket<C>& ticket = rings.ticket();
     rings.tickets.wait_until_empty();
@@ -200,7 +196,8 @@ __device__ void produce_tickets(const Arguments& args, Rings<C> rings, float fac
     }
     // Consumers write to global memory only what they made from stages, so they need no wait.
     ptx::wait_for_predecessor();
-    if (segment.slot == kNoSlot && work.rows > 0) {
+    if (more && segment.slot == kNoSlot && work.rows > 0) {
+      if (lane == 0 && args.has_out_map) ptx::prefetch_map(args.out_map);
       const auto row = [&](int i) { return work.first_row + min(i, work.rows - 1); };
       const auto token = [&](int i) { return work.first_token + min(i, work.tokens - 1); };
 #pragma unroll 1

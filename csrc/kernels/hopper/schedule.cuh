@@ -56,27 +56,32 @@ class Schedule {
         : schedule_(schedule),
           tile_(worker()),
           step_(schedule.share_start(worker())),
-          end_(schedule.share_start(worker() + 1)) {}
+          end_(schedule.share_start(worker() + 1)) {
+      advance();
+    }
 
-    __device__ bool next(Segment& segment) {
+    __device__ bool done() const { return done_; }
+    __device__ const Segment& segment() const { return segment_; }
+
+    __device__ void advance() {
       const Schedule& all = schedule_;
       uint32_t tile = tile_;
       if (tile < all.whole_tiles_) {
-        segment = {{}, 0, static_cast<int>(all.steps_.value()), kNoSlot};
+        segment_ = {{}, 0, static_cast<int>(all.steps_.value()), kNoSlot};
         tile_ += all.deal_.workers;
       } else if (step_ < end_) {
         const uint32_t shared = all.steps_.quotient(step_);
         const int first = all.steps_.remainder(step_);
         const int count = min(end_ - step_, all.steps_.value() - first);
         const int slot = all.deal_.cluster > 1 ? kNoSlot : all.slot(worker(), shared, rank());
-        segment = {{}, first, first + count, slot};
+        segment_ = {{}, first, first + count, slot};
         step_ += count;
         tile = all.whole_tiles_ + shared;
       } else {
-        return false;
+        done_ = true;
+        return;
       }
-      segment.work = all.work(tile, rank());
-      return true;
+      segment_.work = all.work(tile, rank());
     }
 
     __device__ int rank() const { return blockIdx.x & (schedule_.deal_.pair - 1); }
@@ -86,6 +91,8 @@ class Schedule {
 
     const Schedule& schedule_;
     uint32_t tile_, step_, end_;
+    Segment segment_{};
+    bool done_ = false;
   };
 
  private:

@@ -3,7 +3,7 @@
 
 #include <cstdint>
 
-#include "kernels/hopper/operand.cuh"
+#include "kernels/hopper/operands/operand.cuh"
 #include "ptx/tensor_copy.cuh"
 
 namespace mxmm::hopper {

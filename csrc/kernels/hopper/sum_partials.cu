@@ -3,11 +3,24 @@
 #include "kernels/hopper/host.h"
 #include "kernels/launch.cuh"
 #include "ptx/grid.cuh"
+#include "ptx/shared.cuh"
 
 namespace mxmm::hopper {
 namespace {
 
 constexpr int kInFlight = 5;
+
+// A launch finds its arguments in no cache. This takes the misses while there is time to spare; the
+// store to shared memory only keeps the loads alive.
+template <typename T>
+__device__ void warm_up(const T& arguments, uint32_t scratch) {
+  uint32_t all = 0;
+#pragma unroll
+  for (size_t at = 0; at < sizeof(T) + 60; at += 64) {
+    all ^= reinterpret_cast<const uint32_t*>(&arguments)[(at < sizeof(T) ? at : sizeof(T) - 4) / 4];
+  }
+  ptx::store_shared(scratch + 4 * threadIdx.x, all);
+}
 
 struct Tiles {
   const float4* partial_sums;

@@ -1,9 +1,9 @@
 // An operand turns weight stages into wgmma's register operand, a chunk (four wgmmas) at a time:
 //
-//   aim      takes note of a segment's ticket
-//   begin    of a stage that has just arrived
-//   decode   gives the stage's chunk `index`. With Config::kPromotes, decode_half does so in two
-//            calls, and gives the scales for the chunk's sums too
+//   aim          takes note of a segment's ticket
+//   decode       gives chunk `index` of a stage; chunks come in order
+//   decode_half  does that in two calls, for FP8 tensor cores
+//   scale        gives what a row's sums over a chunk are multiplied by, with Config::kPromotes
 //
 // Its sums lack a factor of kFactor, and its fragment rows are the outputs that kOrder says.
 #pragma once

@@ -8,7 +8,7 @@
 #include <cstdint>
 #include <type_traits>
 
-#include "kernels/hopper/operand.cuh"
+#include "kernels/hopper/operands/operand.cuh"
 
 namespace mxmm::hopper {
 
@@ -43,8 +43,6 @@ class AcrossOperand {
                    output_row(kOrder, threadIdx.x, 0) / W::kBlock * Scale::kBits / 8;
     }
   }
-
-  __device__ void begin(uint32_t) {}
 
   __device__ void decode(uint32_t stage, int index, Fragments& to) const {
     if constexpr (W::kDense) {
