@@ -86,7 +86,6 @@ void bind_planner(py::module_& module) {
       .def_readwrite("stripes", &Plan::stripes)
       .def_readwrite("prefetch_kib", &Plan::prefetch_kib)
       .def_readwrite("lead", &Plan::lead)
-      .def_readwrite("rows", &Plan::rows)
       .def_readwrite("x_stages", &Plan::x_stages)
       .def_readwrite("deal", &Plan::deal);
   module.def("choose", &choose);

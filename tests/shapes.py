@@ -26,7 +26,7 @@ DEEPEST = [(40, 70, 28704), (3, 33, 2**17 + 96)]
 WIDE = [(1, 20011, 128), (12, 9001, 256), (150, 4500, 64)]
 LARGE = [(1, 14336, 4096), (16, 6150, 8192), (29, 5000, 2880), (300, 9000, 1152)]
 
-# For persistent kernels, with tiles of 128 or 256 weight rows by 32 to 256 tokens on 132 SMs.
+# For persistent kernels, with tiles of 128 weight rows by 32 to 256 tokens on 132 SMs.
 PERSISTENT = [
     # Several tiles for each block, in an odd number along N, along M and along both.
     (33, 70201, 192),

@@ -53,14 +53,13 @@ def test_tests_reach_every_way_to_deal_tiles():
     plans = plans_of(problem("bf16", "nvfp4", 70, 1000, 4160))
     ways = {(p.deal.pair, p.deal.sharers > 0, p.deal.cluster > 1) for p in plans}
     assert ways == {(1, True, False), (1, True, True), (2, False, False), (2, True, False)}
-    assert {plan.tokens for plan in plans} == {32, 64, 96, 128, 160, 192, 256}
+    assert {plan.tokens for plan in plans} == {32, 64, 96, 128, 144, 160, 192, 224, 256}
 
 
 @pytest.mark.parametrize(
     ("fields", "reason"),
     [
         ({"tokens": 72}, "no such kernel"),
-        ({"rows": 64}, "no such kernel"),
         ({"x_stages": 1}, "2 to 8 stages"),
         ({"stages": 9}, "2 to 8 stages"),
         ({"stages": 8, "x_stages": 8}, "shared memory"),
@@ -78,7 +77,7 @@ def test_tests_reach_every_way_to_deal_tiles():
 def test_a_plan_that_cannot_run_says_why(fields, reason):
     case = problem("bf16", "nvfp4", 64)
     plan = _C.choose(case, HOPPER)
-    plan.tokens, plan.rows, plan.stages, plan.x_stages = 64, 128, 3, 3
+    plan.tokens, plan.stages, plan.x_stages = 64, 3, 3
     deal = plan.deal
     deal.pair, deal.workers, deal.sharers, deal.cluster = 1, 132, 132, 1
     assert _C.obstacle(case, HOPPER, plan) is None

@@ -57,15 +57,14 @@ int clusters_at_once(const Device& device, int size) {
 // One tile's ways to deal a problem.
 class Dealer {
  public:
-  Dealer(const Problem& problem, const Device& device, Plan plan, Tile tile, int pair)
+  Dealer(const Problem& problem, const Device& device, Plan plan, int tokens, int pair)
       : problem_(problem), device_(device), plan_(plan) {
-    plan_.tokens = tile.tokens;
-    plan_.rows = tile.rows;
+    plan_.tokens = tokens;
     shape_ = shape_of(problem, plan_);
     tiles_ = tiles_of(problem, shape_, pair);
     steps_ = steps_of(problem, shape_, x_planes(problem, plan_));
     plan_.deal.pair = pair;
-    plan_.deal.band = 2048 / tile.tokens;
+    plan_.deal.band = 2048 / tokens;
     plan_.deal.prefetch = 2;
   }
 
@@ -86,7 +85,7 @@ class Dealer {
     auto size =
         static_cast<int>(std::min({steps_, int64_t{most}, int64_t{1} + 512 / shape_.tokens}));
     while (size > 1 && clusters_at_once(device_, size) < tiles_) --size;
-    if (size < 2 || plan_.deal.pair > 1 || !shape_.can_gather()) return whole(most_workers());
+    if (size < 2 || plan_.deal.pair > 1 || shape_.swapped()) return whole(most_workers());
     return dealt(tiles_ * size, tiles_ * size, size);
   }
 
@@ -96,18 +95,17 @@ class Dealer {
     const auto share =
         static_cast<double>(ceil_div<int64_t>(left * steps_, std::max(deal.sharers, 1)));
     const double live_tokens = std::min(static_cast<double>(problem_.m), 1.0 * shape_.tokens);
-    const double stage_bytes = (shape_.rows + shape_.stage_chunks() * live_tokens) * kChunkRowBytes;
-    const double step =
-        std::max(wgmma_cycles(shape_) * 4 * shape_.stage_chunks() * shape_.rows / kGroupRows,
-                 stage_bytes / kFetchedBytesPerCycle);
-    const double tile_end = kTileEnd + kTileEndPerToken * shape_.tokens * shape_.rows / 128;
+    const double stage_bytes = (kRows + shape_.stage_chunks() * live_tokens) * kChunkRowBytes;
+    const double step = std::max(wgmma_cycles(shape_) * 4 * shape_.stage_chunks() * kWarpgroups,
+                                 stage_bytes / kFetchedBytesPerCycle);
+    const double tile_end = kTileEnd + kTileEndPerToken * shape_.tokens;
     const double compute = rounds * (static_cast<double>(steps_) * step + tile_end) + share * step;
     const double memory = memory_cycles(problem_);
     double total = kLaunch + std::max(compute, memory) + 0.1 * std::min(compute, memory);
     if (deal.cluster > 1) total += kGather + tile_end;
     if (deal.needs_summing()) {
       const int64_t slots = deal.sharers + (deal.sharers % left == 0 ? 0 : left);
-      total += kSumming + static_cast<double>(slots) * deal.pair * live_tokens * shape_.rows * 4 /
+      total += kSumming + static_cast<double>(slots) * deal.pair * live_tokens * kRows * 4 /
                               kPartialBytesPerCycle;
     }
     // Sharing x saves a little power, which is what limits long products.
@@ -140,8 +138,8 @@ void for_each_tile(const Problem& problem, const Device& device, const Action& a
       !takes(x, problem.w_format, problem.transposed, problem.quantizes_x)) {
     return;
   }
-  for (const Tile tile : kTiles) {
-    if (has_tile(x, problem.w_format, problem.transposed, tile)) action(plan, tile);
+  for (const int tokens : kTileTokens) {
+    if (has_tile(x, problem.w_format, problem.transposed, tokens)) action(plan, tokens);
   }
 }
 
@@ -156,11 +154,11 @@ double memory_cycles(const Problem& problem) {
 Choice choose(const Problem& problem, const Device& device) {
   Choice best;
   int covering = INT32_MAX;  // the narrowest tile that holds all the tokens
-  for_each_tile(problem, device, [&](const Plan& outline, Tile tile) {
-    if (tile.tokens > covering) return;
-    if (tile.tokens >= problem.m) covering = tile.tokens;
-    for (int pair = 1; pair <= (tile.tokens >= 192 && device.sms > 1 ? 2 : 1); ++pair) {
-      const Dealer dealer(problem, device, outline, tile, pair);
+  for_each_tile(problem, device, [&](const Plan& outline, int tokens) {
+    if (tokens > covering) return;
+    if (tokens >= problem.m) covering = tokens;
+    for (int pair = 1; pair <= (tokens >= 192 && device.sms > 1 ? 2 : 1); ++pair) {
+      const Dealer dealer(problem, device, outline, tokens, pair);
       const int workers = dealer.most_workers();
       for (const Plan& candidate : {dealer.whole(workers), dealer.clustered(kMaxCluster),
                                     dealer.shared(workers, true), dealer.shared(workers, false)}) {
@@ -176,16 +174,15 @@ Choice choose(const Problem& problem, const Device& device) {
 
 std::vector<Plan> every_plan(const Problem& problem, const Device& device) {
   std::vector<Plan> plans;
-  for_each_tile(problem, device, [&](const Plan& outline, Tile tile) {
-    const Dealer single(problem, device, outline, tile, 1);
-    const Dealer paired(problem, device, outline, tile, 2);
+  for_each_tile(problem, device, [&](const Plan& outline, int tokens) {
+    const Dealer single(problem, device, outline, tokens, 1);
+    const Dealer paired(problem, device, outline, tokens, 2);
     const auto add = [&](const Plan& plan) { plans.push_back(with_stages(problem, device, plan)); };
     add(paired.shared(paired.most_workers(), true));
     add(single.shared(single.most_workers(), false));
-    if (single.clustered(3).deal.cluster > 1)
-      add(single.clustered(tile.tokens == 64 ? 3 : kMaxCluster));
+    if (single.clustered(3).deal.cluster > 1) add(single.clustered(tokens == 64 ? 3 : kMaxCluster));
     // Few workers take many tiles each: through the shortest rings, and in several bands.
-    add(tile.tokens % 64 == 0 ? paired.whole(3) : single.shared(5, false));
+    add(tokens % 64 == 0 ? paired.whole(3) : single.shared(5, false));
     plans.back().stages = plans.back().x_stages = kMinStages;
     plans.back().deal.band = 2;
     plans.back().overlap = false;

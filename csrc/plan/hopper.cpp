@@ -14,9 +14,9 @@ const char* split_obstacle(const Problem& problem, const Plan& plan, const Shape
   const int64_t tiles = tiles_of(problem, shape, deal.pair);
   if (tiles > INT32_MAX) return "there are too many tiles";
   if (deal.cluster < 1 || deal.cluster > kMaxCluster) return "a cluster has 1 to 8 blocks";
-  if (deal.cluster > 1 && (deal.pair > 1 || !shape.can_gather() ||
-                           deal.sharers != tiles * deal.cluster || deal.workers != deal.sharers)) {
-    return "clusters that split K need one tile of 128 rows each";
+  if (deal.cluster > 1 &&
+      (deal.pair > 1 || deal.sharers != tiles * deal.cluster || deal.workers != deal.sharers)) {
+    return "clusters that split K need one tile each";
   }
   if ((deal.cluster - 1) * shape.sent_bytes() > layout_of(problem, plan).out_offset) {
     return "the rings are too small for a cluster's sums";
@@ -34,8 +34,7 @@ const char* split_obstacle(const Problem& problem, const Plan& plan, const Shape
 }  // namespace
 
 Shape shape_of(const Problem& problem, const Plan& plan) {
-  return shape_of(x_format_of(problem, plan), problem.w_format, problem.transposed,
-                  {plan.tokens, plan.rows});
+  return shape_of(x_format_of(problem, plan), problem.w_format, problem.transposed, plan.tokens);
 }
 
 Layout layout_of(const Problem& problem, const Plan& plan) {
@@ -48,7 +47,7 @@ int64_t tiles_of(const Problem& problem, const Shape& shape, int pair) {
   const int64_t rows = shape.swapped() ? problem.m : problem.n;
   // Far more than can run either way; the cap only keeps the product in range.
   return std::min(problem.batches * ceil_div<int64_t>(tokens, shape.tokens), int64_t{1} << 32) *
-         ceil_div<int64_t>(rows, shape.rows * pair);
+         ceil_div<int64_t>(rows, kRows * pair);
 }
 
 int64_t steps_of(const Problem& problem, const Shape& shape, int planes) {
@@ -59,17 +58,15 @@ int64_t partial_sums_bytes(const Problem& problem, const Plan& plan) {
   const Deal& deal = plan.deal;
   if (plan.kernel != Kernel::kHopper || !deal.needs_summing()) return 0;
   const int64_t shared = tiles_of(problem, shape_of(problem, plan), deal.pair) % deal.workers;
-  return (deal.sharers + shared - 1) * deal.pair * plan.tokens * plan.rows * 4;
+  return (deal.sharers + shared - 1) * deal.pair * plan.tokens * kRows * 4;
 }
 
 const char* obstacle(const Problem& problem, const Device& device, const Plan& plan) {
   if (!device.has_wgmma) return "it needs a Hopper GPU and a build for sm_90a";
   const Format x = x_format_of(problem, plan);
-  const bool is_tile = std::any_of(kTiles.begin(), kTiles.end(), [&](Tile tile) {
-    return tile.tokens == plan.tokens && tile.rows == plan.rows;
-  });
+  const bool is_tile = std::count(kTileTokens.begin(), kTileTokens.end(), plan.tokens) > 0;
   if (!is_tile || !takes(x, problem.w_format, problem.transposed, problem.quantizes_x) ||
-      !has_tile(x, problem.w_format, problem.transposed, {plan.tokens, plan.rows})) {
+      !has_tile(x, problem.w_format, problem.transposed, plan.tokens)) {
     return "no such kernel multiplies these formats exactly";
   }
   if (problem.n > kMaxN) return "N is above 2^28";
@@ -93,8 +90,8 @@ std::string describe(const Problem& problem, const Plan& plan) {
   std::ostringstream text;
   text << "hopper: wgmma" << (shape.x.code_bits == 8 ? " on fp8 tensor cores" : "")
        << (shape.folds() ? " with MX exponents folded into e4m3" : "") << ", tiles of "
-       << (shape.swapped() ? plan.rows : plan.tokens) << " tokens x "
-       << (shape.swapped() ? plan.tokens : plan.rows) << (problem.transposed ? " columns" : " rows")
+       << (shape.swapped() ? kRows : plan.tokens) << " tokens x "
+       << (shape.swapped() ? plan.tokens : kRows) << (problem.transposed ? " columns" : " rows")
        << " on " << deal.workers << (deal.pair == 2 ? " pairs of blocks" : " blocks");
   if (deal.cluster > 1) text << ", K over clusters of " << deal.cluster;
   if (deal.needs_summing()) {

@@ -9,21 +9,7 @@
 
 namespace mxmm::hopper {
 
-struct Tile {
-  int tokens, rows;
-};
-
-// Four consumer warpgroups hide each other's stalls better than two, but only have registers for
-// few tokens.
-constexpr std::array<Tile, 9> kTiles{{{32, 128},
-                                      {32, 256},
-                                      {64, 128},
-                                      {64, 256},
-                                      {96, 128},
-                                      {128, 128},
-                                      {160, 128},
-                                      {192, 128},
-                                      {256, 128}}};
+constexpr std::array<int, 9> kTileTokens{32, 64, 96, 128, 144, 160, 192, 224, 256};
 constexpr int kMaxCluster = 8;
 
 // Whether the kernel reads x in this format. Only x that the op quantised may meet folded MXFP4.
@@ -38,22 +24,22 @@ constexpr bool takes(Format x, Format w, bool transposed, bool quantizes_x) {
   return x == Format::kBf16 || holds(x, w) || (info(w).scale_bits == 32 && !transposed);
 }
 
-constexpr Shape shape_of(Format x, Format w, bool transposed, Tile tile) {
-  const bool swapped = x == Format::kFp8Group && w == Format::kFp8Block && tile.tokens == 256;
-  return {info(swapped ? w : x), info(swapped ? x : w), transposed, tile.tokens, tile.rows};
+constexpr Shape shape_of(Format x, Format w, bool transposed, int tokens) {
+  const bool swapped = x == Format::kFp8Group && w == Format::kFp8Block && tokens == 256;
+  return {info(swapped ? w : x), info(swapped ? x : w), transposed, tokens};
 }
 
 // Which tiles are built for formats that the kernel takes. The common pairs get the finest steps.
-constexpr bool has_tile(Format x, Format w, bool transposed, Tile tile) {
-  const Shape shape = shape_of(x, w, transposed, tile);
-  const bool is_power_of_two = (tile.tokens & (tile.tokens - 1)) == 0;
+constexpr bool has_tile(Format x, Format w, bool transposed, int tokens) {
+  const Shape shape = shape_of(x, w, transposed, tokens);
+  const bool is_power_of_two = (tokens & (tokens - 1)) == 0;
   if (shape.swapped()) return true;
-  if (transposed) return tile.rows == 128 && tile.tokens % 64 == 0;
-  if (info(w).dense() || w == Format::kFp8E5m2) return tile.rows == 128 && is_power_of_two;
+  if (transposed) return tokens % 64 == 0;
+  if (info(w).dense() || w == Format::kFp8E5m2) return is_power_of_two;
   if (!shape.promotes()) return true;
   // Scales for every token take the registers of a wider tile.
-  if (shape.x.scale_bits > 0) return tile.rows == 128 && is_power_of_two && tile.tokens <= 128;
-  return tile.rows == 128 && tile.tokens != 160;
+  if (shape.x.scale_bits > 0) return is_power_of_two && tokens <= 128;
+  return (tokens <= 128 || tokens % 64 == 0);
 }
 
 Shape shape_of(const Problem& problem, const Plan& plan);

@@ -10,7 +10,10 @@
 namespace mxmm::hopper {
 
 constexpr int kChunkRowBytes = 128;  // of each token: what four wgmmas sum over
-constexpr int kGroupRows = 64;       // of the weight, for each consumer warpgroup
+// A tile's "rows" are outputs: the weight's rows, or its columns when it is transposed.
+constexpr int kGroupRows = 64;  // for each consumer warpgroup
+constexpr int kWarpgroups = 2;  // of consumers; four on 256 rows were no faster
+constexpr int kRows = kWarpgroups * kGroupRows;
 constexpr int kMinStages = 2;
 constexpr int kMaxStages = 8;
 constexpr int kMaxInboxBytes = 32 << 10;
@@ -18,13 +21,12 @@ constexpr int kTickets = 2;
 constexpr int kTicketHeadBytes = 32;
 constexpr int kFoldEntries = 20;  // a block 19 binades below its neighbour rounds to zeros
 
-// What a kernel is compiled for. "Rows" are outputs: the weight's columns when it is transposed.
+// What a kernel is compiled for.
 struct Shape {
   FormatInfo x;
   FormatInfo w;
   bool transposed;
   int tokens;
-  int rows;
 
   constexpr int chunk_k() const { return kChunkRowBytes * 8 / x.code_bits; }
   // A weight stage holds 128 bytes for each row.
@@ -41,7 +43,7 @@ struct Shape {
   // Chunks in a stage of x. With few tokens, one would be over before its barriers are.
   constexpr int x_chunks() const {
     if (promotes() || tokens > 128) return 1;
-    return std::min(tokens <= 64 && rows == 128 ? 4 : 2, stage_chunks());
+    return std::min(tokens <= 64 ? 4 : 2, stage_chunks());
   }
 
   // The main loops for 16-bit x can stop only after an even number of chunks.
@@ -50,9 +52,9 @@ struct Shape {
   }
 
   // The stored rows that a weight stage takes scales from, and the bytes that it takes of each.
-  constexpr int scale_rows() const { return transposed ? stage_k() : rows; }
+  constexpr int scale_rows() const { return transposed ? stage_k() : kRows; }
   constexpr int scale_bytes() const {
-    return (transposed ? rows : stage_k()) / w.block * w.scale_bits / 8;
+    return (transposed ? kRows : stage_k()) / w.block * w.scale_bits / 8;
   }
 
   // With 128 x 128 scales the operands change places, so that what the kernel calls tokens are
@@ -60,17 +62,18 @@ struct Shape {
   constexpr bool swapped() const { return x.block_rows > 1; }
 
   // Outputs leave in boxes, of which each warpgroup can have two on their way.
-  constexpr int out_box_tokens() const { return tokens % 64 == 0 && rows == 128 ? 64 : 32; }
+  constexpr int out_box_tokens() const {
+    return tokens % 64 == 0 ? 64 : tokens % 48 == 0 ? 48 : 32;
+  }
   constexpr int out_box_bytes() const { return out_box_tokens() * kGroupRows * 2; }
   constexpr int out_boxes() const { return std::min(tokens / out_box_tokens(), 2); }
 
-  // Whether blocks of a cluster can split K, and what each sends to another.
-  constexpr bool can_gather() const { return rows == 128 && !swapped(); }
+  // What a block of a cluster that splits K sends to another.
   constexpr int sent_bytes() const { return tokens * kGroupRows * 4; }
   // Whether a block of the summing kernel finds registers beside this kernel's.
-  constexpr bool leaves_registers() const { return tokens <= 64 && rows == 128; }
+  constexpr bool leaves_registers() const { return tokens <= (x.scale_bits > 0 ? 32 : 64); }
   constexpr int ticket_bytes() const {
-    return kTicketHeadBytes + (rows + tokens + (swapped() ? tokens : rows)) * 4;
+    return kTicketHeadBytes + (kRows + tokens + (swapped() ? tokens : kRows)) * 4;
   }
 };
 
@@ -95,12 +98,11 @@ constexpr Layout make_layout(const Shape& shape, int x_stages, int w_stages, int
       padded(shape.tokens * (shape.x_chunks() * kChunkRowBytes + shape.x.scale_bits / 8));
   layout.w_stages = w_stages;
   layout.scale_pitch = shape.scale_bytes() + (scales_aligned || shape.w.scale_bits != 8 ? 0 : 4);
-  layout.w_stage_bytes =
-      padded(shape.rows * kChunkRowBytes + shape.scale_rows() * layout.scale_pitch);
+  layout.w_stage_bytes = padded(kRows * kChunkRowBytes + shape.scale_rows() * layout.scale_pitch);
   layout.w_offset = x_stages * layout.x_stage_bytes;
   layout.out_offset = layout.w_offset + w_stages * layout.w_stage_bytes;
   layout.tickets_offset =
-      layout.out_offset + shape.rows / kGroupRows * shape.out_boxes() * shape.out_box_bytes();
+      layout.out_offset + kWarpgroups * shape.out_boxes() * shape.out_box_bytes();
   if (const int inbox_bytes = (cluster - 1) * shape.sent_bytes(); inbox_bytes <= kMaxInboxBytes) {
     layout.inbox_offset = layout.tickets_offset;
     layout.tickets_offset += inbox_bytes;

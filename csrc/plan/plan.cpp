@@ -186,7 +186,6 @@ std::vector<int64_t> to_integers(const Plan& plan) {
           plan.stripes,
           plan.prefetch_kib,
           plan.lead,
-          plan.rows,
           plan.x_stages,
           plan.deal.pair,
           plan.deal.workers,
@@ -212,8 +211,7 @@ Plan plan_from_integers(const std::vector<int64_t>& integers) {
           at(6),
           at(7),
           at(8),
-          at(9),
-          {at(10), at(11), at(12), at(13), at(14), at(15)}};
+          {at(9), at(10), at(11), at(12), at(13), at(14)}};
 }
 
 }  // namespace mxmm

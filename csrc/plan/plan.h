@@ -43,7 +43,6 @@ struct Plan {
   int prefetch_kib = 0;  // of codes, per block, while waiting for the previous kernel
   int lead = 0;          // steps before its end at which a block lets the next kernel start
   // The Hopper kernel only, whose `stages` are those of the weights.
-  int rows = 0;
   int x_stages = 0;
   hopper::Deal deal;
 };

@@ -33,7 +33,7 @@ __device__ __forceinline__ uint64_t describe_rows(uint32_t at) {
 #define MXMM_R30 MXMM_R10 MXMM_TEN(1) MXMM_TEN(2)
 #define MXMM_R60 MXMM_R30 MXMM_TEN(3) MXMM_TEN(4) MXMM_TEN(5)
 #define MXMM_R80 MXMM_R60 MXMM_TEN(6) MXMM_TEN(7)
-#define MXMM_R120 MXMM_R80 MXMM_TEN(8) MXMM_TEN(9) MXMM_TEN(10) MXMM_TEN(11)
+#define MXMM_R110 MXMM_R80 MXMM_TEN(8) MXMM_TEN(9) MXMM_TEN(10)
 
 #define MXMM_TYPED(N, TYPES, TAIL, SUMS, A_B, ADD, ...)                                           \
   asm volatile("{.reg .pred add; setp.ne.b32 add, " ADD ", 0; wgmma.mma_async.sync.aligned.m64n"  \
@@ -61,16 +61,20 @@ MXMM_WGMMA(64, MXMM_R30 ",%30,%31", "{%32,%33,%34,%35}, %36", "%37", MXMM_D32(0)
 MXMM_WGMMA(96, MXMM_R30 MXMM_TEN(3) ",%40,%41,%42,%43,%44,%45,%46,%47", "{%48,%49,%50,%51}, %52",
            "%53", MXMM_D32(0), MXMM_D16(32))
 MXMM_WGMMA(128, MXMM_R60 ",%60,%61,%62,%63", "{%64,%65,%66,%67}, %68", "%69", MXMM_D64(0))
+MXMM_WGMMA(144, MXMM_R60 MXMM_TEN(6) ",%70,%71", "{%72,%73,%74,%75}, %76", "%77", MXMM_D64(0),
+           MXMM_D4(64), MXMM_D4(68))
 MXMM_WGMMA(160, MXMM_R80, "{%80,%81,%82,%83}, %84", "%85", MXMM_D64(0), MXMM_D16(64))
 MXMM_WGMMA(192, MXMM_R80 MXMM_TEN(8) ",%90,%91,%92,%93,%94,%95", "{%96,%97,%98,%99}, %100", "%101",
            MXMM_D64(0), MXMM_D32(64))
-MXMM_WGMMA(256, MXMM_R120 ",%120,%121,%122,%123,%124,%125,%126,%127", "{%128,%129,%130,%131}, %132",
-           "%133", MXMM_D64(0), MXMM_D64(64))
+MXMM_WGMMA(224, MXMM_R110 ",%110,%111", "{%112,%113,%114,%115}, %116", "%117", MXMM_D64(0),
+           MXMM_D32(64), MXMM_D16(96))
+MXMM_WGMMA(256, MXMM_R110 MXMM_TEN(11) ",%120,%121,%122,%123,%124,%125,%126,%127",
+           "{%128,%129,%130,%131}, %132", "%133", MXMM_D64(0), MXMM_D64(64))
 // clang-format on
 
 #undef MXMM_WGMMA
 #undef MXMM_TYPED
-#undef MXMM_R120
+#undef MXMM_R110
 #undef MXMM_R80
 #undef MXMM_R60
 #undef MXMM_R30

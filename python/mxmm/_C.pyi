@@ -66,7 +66,6 @@ class Plan:
     stripes: int
     prefetch_kib: int
     lead: int
-    rows: int
     x_stages: int
     deal: Deal
     def __init__(self, integers: Sequence[int]) -> None: ...

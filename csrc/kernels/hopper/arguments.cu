@@ -64,16 +64,26 @@ Arguments make_arguments(const Job& job, const Shape& shape, int box_row_bytes, 
   Matrix x = params.x;
   // Interleaving spreads the last columns over a whole chunk.
   if (shape.folds()) x.columns = row_bytes(RowLayout::kInterleaved, x.columns);
+  const int pair = job.deal.pair;
+  const int last_tokens = static_cast<int>(x.rows % shape.tokens);
+  // The second half of a pair's stage must begin at a multiple of 8 rows, where the swizzle
+  // repeats.
+  const int last_box_tokens = pair == 1 ? last_tokens : ceil_div(last_tokens, 16) * 8;
+  const CUtensorMap x_map = tensor_map(
+      x, job.planes, kChunkRowBytes, x.rows < shape.tokens ? last_box_tokens : shape.tokens / pair);
+  const bool has_two_boxes = x.rows > shape.tokens && last_tokens > 0;
   const int64_t idle_k = -params.k() & (shape.stage_k() - 1);
   const int idle_chunks = static_cast<int>(idle_k) / shape.chunk_k();
   return {job.layout,
           job.planes,
           (idle_chunks - idle_chunks % shape.least_chunks()) / shape.x_chunks(),
+          last_box_tokens,
           has_out_map,
           static_cast<float4*>(job.partial_sums),
           Schedule(params, shape, job.deal, job.planes),
           params,
-          tensor_map(x, job.planes, kChunkRowBytes, shape.tokens / job.deal.pair),
+          x_map,
+          has_two_boxes ? tensor_map(x, job.planes, kChunkRowBytes, last_box_tokens) : x_map,
           tensor_map(params.w, 1, box_row_bytes, box_rows),
           out_map};
 }

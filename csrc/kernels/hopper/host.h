@@ -10,7 +10,7 @@ namespace mxmm::hopper {
 
 struct Job {
   const LinearParams& params;
-  Tile tile;
+  int tokens;
   Layout layout;
   Deal deal;
   int planes;

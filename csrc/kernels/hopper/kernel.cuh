@@ -1,4 +1,4 @@
-// The Hopper kernel: persistent blocks, one to an SM, each a tile of 128 or 256 weight rows by 32
+// The Hopper kernel: persistent blocks, one to an SM, each a tile of 128 weight rows by 32
 // to 256 tokens at a time.
 //
 //   producer warps                    consumer warpgroups, 64 rows each
@@ -36,14 +36,12 @@ using OperandOf = std::conditional_t<
 // more, the producers hand theirs over.
 template <typename C>
 struct Registers {
-  static constexpr int kEven = 65536 / C::kThreads / 8 * 8;
-  static constexpr bool kMove =
-      C::kTokens / 2 + (C::kPromotes ? 128 : 80) > kEven && !C::kShape.leaves_registers();
-  static constexpr int kProducer = C::kWarpgroups > 2                  ? 32
-                                   : C::kPromotes && C::kTokens == 256 ? 24
-                                                                       : 40;
-  static constexpr int kBoundThreads = C::kShape.leaves_registers() ? 512 : C::kThreads;
-  static constexpr int kConsumer = (kEven + (kEven - kProducer) / C::kWarpgroups) / 8 * 8;
+  static constexpr int kEven = 65536 / kThreads / 8 * 8;
+  static constexpr bool kMove = C::kTokens > (C::kPromotes ? 64 : 160);
+  static constexpr int kProducer = C::kPromotes && C::kTokens == 256 ? 24 : 40;
+  static constexpr int kConsumer = (kEven + (kEven - kProducer) / kWarpgroups) / 8 * 8;
+  // Bounds for a larger block than the real one keep a quarter of the registers free.
+  static constexpr int kBoundThreads = C::kShape.leaves_registers() ? 512 : kThreads;
 };
 
 template <typename C>
@@ -68,7 +66,7 @@ __device__ void consume(const Arguments& args, uint32_t shared, Rings<C> rings) 
     rings.ticket_arrays().wait_until_full();
     const cuda::Work& work = rings.ticket().work;
     bool stores = work.rows > static_cast<int>(threadIdx.x) / ptx::kWarpgroupThreads * kGroupRows;
-    if constexpr (C::kCanGather) {
+    if constexpr (!C::kSwapped) {
       if (args.schedule.deal().cluster > 1) {
         stores = gather<C>(args, rings.inbox, stores ? work.tokens : 0, sums);
       }
@@ -84,14 +82,16 @@ __device__ void consume(const Arguments& args, uint32_t shared, Rings<C> rings) 
 template <typename C>
 __device__ void meet_at_start(const Arguments& args) {
   const Deal& deal = args.schedule.deal();
-  ptx::meet_threads<C::kThreads>(C::kWarpgroups);
+  ptx::meet_threads<kThreads>(kWarpgroups);
   if (deal.pair > 1 || (deal.cluster > 1 && arrives_early(args))) ptx::arrive_at_cluster();
   if (deal.pair > 1) ptx::wait_for_cluster();
 }
 
 template <typename C>
 __device__ void produce(const Arguments& args, int role, const Rings<C>& rings) {
-  if (role < 2 && threadIdx.x % 32 == 0) ptx::prefetch_map(role == 0 ? args.x_map : args.w_map);
+  if (role < 3 && threadIdx.x % 32 == 0) {
+    ptx::prefetch_map(role == 0 ? args.x_map : role == 1 ? args.w_map : args.last_x_map);
+  }
   // Finding the first tile takes as long as the consumers take to set up the barriers.
   const Schedule::Cursor cursor(args.schedule);
   meet_at_start<C>(args);
@@ -104,7 +104,7 @@ __device__ void produce(const Arguments& args, int role, const Rings<C>& rings) 
   } else if constexpr (C::W::kHasScales) {
     produce_scales<C>(args, cursor, rings.w);
   }
-  if (C::kCanGather && args.schedule.deal().cluster > 1) finish_meeting(args);
+  if (!C::kSwapped && args.schedule.deal().cluster > 1) finish_meeting(args);
 }
 
 template <typename C>
@@ -113,10 +113,9 @@ __global__ void __launch_bounds__(Registers<C>::kBoundThreads, 1)
   extern __shared__ __align__(1024) uint8_t hopper_shared[];
   const auto shared = static_cast<uint32_t>(__cvta_generic_to_shared(hopper_shared));
   const int warp = __shfl_sync(~0U, threadIdx.x / 32, 0);
-  constexpr int kWarps = C::kConsumers / 32;
   const Rings<C> rings(shared, args.layout);
   ptx::release_successor();
-  if (warp < kWarps) {
+  if (warp < kConsumerWarps) {
     rings.init(args.layout, warp, args.schedule.deal().pair);
     if constexpr (C::kFolds) FoldingOperand<C>::fill_table(shared + args.layout.table_offset);
     __syncwarp();
@@ -125,7 +124,7 @@ __global__ void __launch_bounds__(Registers<C>::kBoundThreads, 1)
     consume<C>(args, shared, rings);
   } else {
     if constexpr (Registers<C>::kMove) ptx::shrink_registers<Registers<C>::kProducer>();
-    produce<C>(args, warp - kWarps, rings);
+    produce<C>(args, warp - kConsumerWarps, rings);
   }
 }
 
@@ -134,7 +133,7 @@ void launch_kernel(const cuda::Queue& queue, const Job& job) {
   const Arguments args = make_arguments(job, C::kShape, C::kBoxRowBytes, C::kBoxRows);
   const Deal& deal = job.deal;
   cuda::launch<hopper_kernel<C>>(queue,
-                                 {int64_t{deal.workers} * deal.pair, C::kThreads, job.layout.bytes,
+                                 {int64_t{deal.workers} * deal.pair, kThreads, job.layout.bytes,
                                   job.overlap, deal.pair * deal.cluster},
                                  args);
   if (deal.needs_summing()) {

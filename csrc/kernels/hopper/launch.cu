@@ -21,9 +21,9 @@ bool can_load() {
 
 void launch(const cuda::Queue& queue, const LinearParams& params, const Problem& problem,
             const Plan& plan, void* partial_sums) {
-  const Job job{params,      {plan.tokens, plan.rows}, layout_of(problem, plan),
-                plan.deal,   x_planes(problem, plan),  plan.overlap,
-                partial_sums};
+  const Job job{
+      params,       plan.tokens, layout_of(problem, plan), plan.deal, x_planes(problem, plan),
+      plan.overlap, partial_sums};
   const bool launched = visit(problem.w_format, [&](auto format) {
     using W = decltype(format);
     if constexpr (std::is_same_v<W, Fp32>) {

@@ -136,9 +136,9 @@ class MainLoop {
         if (slice == 0) first.wait_until_full();
         multiply(fragments[0], first.stage() + offset, false, part);
         if (slice == 0) {
+          x_.wait_until_full();  // before decoding; see promoted_chunk
           decode(operand, 1, fragments[1]);
           scales[0] = Operand::scale(fragments[1], 0), scales[1] = Operand::scale(fragments[1], 1);
-          x_.wait_until_full();
         }
         multiply(fragments[1], x_.stage() + offset, true, part);
         if (slice == 0) release_w();

@@ -12,52 +12,54 @@
 
 namespace mxmm::hopper {
 
+constexpr int kConsumers = kWarpgroups * ptx::kWarpgroupThreads;  // the producers come after them
+constexpr int kConsumerWarps = kConsumers / 32;
+constexpr int kThreads = kConsumers + ptx::kWarpgroupThreads;
+constexpr int kCodeBytes = kRows * kChunkRowBytes;  // of a weight stage
+
 struct Arguments {
   Layout layout;
   int planes;
   int idle_x_stages;  // those of a plane's last weight stage that lie past K, and are skipped
-  bool has_out_map;   // the copy engine takes 16-bit outputs whose rows are whole 16 bytes
+  // The copy engine is slow to make up rows past the end, so the last tile of tokens has a map of
+  // its own, with boxes of this many. What its stages hold beyond those is never stored.
+  int last_box_tokens;
+  bool has_out_map;  // the copy engine takes 16-bit outputs whose rows are whole 16 bytes
   float4* partial_sums;
   Schedule schedule;
   LinearParams params;
-  CUtensorMap x_map, w_map, out_map;
+  CUtensorMap x_map, last_x_map, w_map, out_map;
 };
 
-template <typename XFormat, typename WFormat, bool Transposed, int Tokens, int Rows>
+template <typename XFormat, typename WFormat, bool Transposed, int Tokens>
 struct Config {
   using X = XFormat;
   using W = WFormat;
   using Element = typename X::Element;
-  static constexpr Shape kShape{kInfo<X>, kInfo<W>, Transposed, Tokens, Rows};
+  static constexpr Shape kShape{kInfo<X>, kInfo<W>, Transposed, Tokens};
   static constexpr bool kTransposed = Transposed;
   static constexpr int kTokens = Tokens;
-  static constexpr int kRows = Rows;
-  static constexpr int kWarpgroups = Rows / kGroupRows;  // of consumers; producers come after them
-  static constexpr int kConsumers = kWarpgroups * ptx::kWarpgroupThreads;
-  static constexpr int kThreads = kConsumers + ptx::kWarpgroupThreads;
 
   static constexpr int kChunkK = kShape.chunk_k();
   static constexpr int kChunkBytes = Tokens * kChunkRowBytes;
   static constexpr int kStageK = kShape.stage_k();
   static constexpr int kStageChunks = kShape.stage_chunks();
   static constexpr int kXChunks = kShape.x_chunks();
-  static constexpr int kCodeBytes = Rows * kChunkRowBytes;
   static constexpr int kScaleRows = kShape.scale_rows();
   static constexpr int kScaleBytes = kShape.scale_bytes();
   static constexpr int kOutBoxTokens = kShape.out_box_tokens();
   static constexpr int kOutBoxBytes = kShape.out_box_bytes();
   static constexpr int kOutBoxes = kShape.out_boxes();
-  static constexpr bool kCanGather = kShape.can_gather();
   static constexpr bool kFolds = kShape.folds();
   static constexpr bool kSwapped = kShape.swapped();
   static constexpr int kTicketBytes = kShape.ticket_bytes();
   static constexpr bool kPromotes = kShape.promotes();
   static constexpr int kLeastChunks = kShape.least_chunks();
 
-  // A weight stage as boxes. Transposed, its stored rows run along K and it spans Rows columns.
-  static constexpr int kAcrossBytes = Rows * W::Element::kBits / 8;
+  // A weight stage as boxes. Transposed, its stored rows run along K and it spans kRows columns.
+  static constexpr int kAcrossBytes = kRows * W::Element::kBits / 8;
   static constexpr int kBoxRowBytes = Transposed && kAcrossBytes < 128 ? kAcrossBytes : 128;
-  static constexpr int kBoxRows = Transposed ? kStageK : Rows;
+  static constexpr int kBoxRows = Transposed ? kStageK : kRows;
   static constexpr int kBoxes = kCodeBytes / (kBoxRowBytes * kBoxRows);
 };
 
@@ -69,9 +71,9 @@ struct Ticket {
   int slot;
   int scale_skew;  // the address of the matrix's first scale, modulo 4
   cuda::Work work;
-  float row_scales[C::kRows];
+  float row_scales[kRows];
   float token_scales[C::kTokens];  // times the operand's kFactor
-  float biases[C::kSwapped ? C::kTokens : C::kRows];
+  float biases[C::kSwapped ? C::kTokens : kRows];
 };
 
 // A warp's place in a ring. Each stage has a barrier that opens when it is full, and one that opens
@@ -126,17 +128,16 @@ struct Rings {
   // A warp sets barriers up one after another whatever its lanes do, so the consumer warps share
   // the work. In order they are those of x, the weights, tickets, their arrays and the inbox.
   __device__ void init(const Layout& layout, int warp, int pair) const {
-    constexpr int kWarps = C::kConsumers / 32;
     if (threadIdx.x % 32 > 0) return;
     const int staged = layout.x_stages + layout.w_stages;
 #pragma unroll 1
-    for (int i = warp; i <= staged + 2 * kTickets; i += kWarps) {
+    for (int i = warp; i <= staged + 2 * kTickets; i += kConsumerWarps) {
       const bool of_x = i < layout.x_stages;
       const bool has_scales = of_x ? C::X::kHasScales : i < staged && C::W::kHasScales;
       const bool of_arrays = i >= staged + kTickets && i < staged + 2 * kTickets;
       const uint32_t full = x.full() + i * Ring::kBarriersBytes;
       ptx::init_barrier(full, of_arrays ? 32 : has_scales ? 33 : 1);
-      ptx::init_barrier(full + ptx::kBarrierBytes, of_x ? kWarps * pair : kWarps);
+      ptx::init_barrier(full + ptx::kBarrierBytes, of_x ? kConsumerWarps * pair : kConsumerWarps);
     }
     ptx::publish_barriers();
   }

@@ -42,10 +42,13 @@ __device__ void produce_x(const Arguments& args, Schedule::Cursor cursor, Ring r
   if (!C::X::kHasScales && lane > 0) return;
   const int pair = args.schedule.deal().pair;
   const int plane_chunks = args.schedule.plane_steps() * C::kStageChunks;
-  const int own = cursor.rank() * C::kTokens / 2;
   for (; !cursor.done(); cursor.advance()) {
     const Segment& segment = cursor.segment();
     const cuda::Work& work = segment.work;
+    const bool is_full = work.tokens == C::kTokens;
+    const CUtensorMap& map = is_full ? args.x_map : args.last_x_map;
+    const int box_tokens = is_full ? C::kTokens >> (pair - 1) : args.last_box_tokens;
+    const int own = cursor.rank() * box_tokens;
     int chunk = segment.first_step * C::kStageChunks;
     int matrix = work.batch * args.planes;
     int left = x_stages_of<C>(args, segment);
@@ -55,15 +58,15 @@ __device__ void produce_x(const Arguments& args, Schedule::Cursor cursor, Ring r
       if (chunk >= plane_chunks) chunk -= plane_chunks, ++matrix;
       ring.wait_until_empty();
       if (lane == 0) {
-        ptx::expect_bytes(ring.full(), C::kXChunks * C::kChunkBytes);
+        ptx::expect_bytes(ring.full(), C::kXChunks * kChunkRowBytes * box_tokens * pair);
 #pragma unroll
         for (int i = 0; i < C::kXChunks; ++i) {
           const uint32_t to = ring.stage() + i * C::kChunkBytes + own * kChunkRowBytes;
           const ptx::Corner at{(chunk + i) * kChunkRowBytes, work.first_token + own, matrix};
           if (pair == 1) {
-            ptx::load_box(to, args.x_map, at, ring.full());
+            ptx::load_box(to, map, at, ring.full());
           } else {
-            ptx::multicast_box(to, args.x_map, at, ring.full(), 0b11);
+            ptx::multicast_box(to, map, at, ring.full(), 0b11);
           }
         }
       }
@@ -105,10 +108,10 @@ __device__ void produce_codes(const Arguments& args, Schedule::Cursor cursor, Ri
 #pragma unroll 1
     for (int step = segment.first_step; step < segment.end_step; ++step, ring.advance()) {
       ring.wait_until_empty();
-      ptx::expect_bytes(ring.full(), C::kCodeBytes);
+      ptx::expect_bytes(ring.full(), kCodeBytes);
 #pragma unroll
       for (int box = 0; box < C::kBoxes; ++box) {
-        ptx::load_box(ring.stage() + box * C::kCodeBytes / C::kBoxes, args.w_map,
+        ptx::load_box(ring.stage() + box * kCodeBytes / C::kBoxes, args.w_map,
                       corner(segment, step, box), ring.full());
       }
     }
@@ -154,7 +157,7 @@ __device__ void produce_scales(const Arguments& args, Schedule::Cursor cursor, R
     ptx::wait_for_predecessor();
 #pragma unroll 1
     for (int step = segment.first_step; step < segment.end_step; ++step, ring.advance()) {
-      const uint32_t to = ring.stage() + C::kCodeBytes + lane * pitch;
+      const uint32_t to = ring.stage() + kCodeBytes + lane * pitch;
       ring.wait_until_empty();
       if (kOneScale == 4 || pitch == kBytes) {
         for_each_row(segment, step, [&](int i, const uint8_t* from, int bytes_left) {
@@ -201,13 +204,13 @@ __device__ void produce_tickets(const Arguments& args, Schedule::Cursor cursor, 
       const auto row = [&](int i) { return work.first_row + min(i, work.rows - 1); };
       const auto token = [&](int i) { return work.first_token + min(i, work.tokens - 1); };
 #pragma unroll 1
-      for (int i = lane; i < C::kRows || i < C::kTokens; i += 32) {
+      for (int i = lane; i < kRows || i < C::kTokens; i += 32) {
         const float row_scale = params.w.global(work.batch, row(i));
         const float token_scale = params.x.global(work.batch, token(i));
         const cuda::Bias bias(params, C::kSwapped ? token(i) : row(i));
-        if (i < C::kRows) ticket.row_scales[i] = row_scale;
+        if (i < kRows) ticket.row_scales[i] = row_scale;
         if (i < C::kTokens) ticket.token_scales[i] = token_scale * factor;
-        if (i < (C::kSwapped ? C::kTokens : C::kRows)) ticket.biases[i] = bias.value(params);
+        if (i < (C::kSwapped ? C::kTokens : kRows)) ticket.biases[i] = bias.value(params);
       }
     }
     ptx::arrive(rings.ticket_arrays().full());

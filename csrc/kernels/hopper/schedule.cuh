@@ -24,9 +24,8 @@ struct Segment {
 class Schedule {
  public:
   Schedule(const LinearParams& params, const Shape& shape, const Deal& deal, int planes)
-      : tiles_(params, shape.tokens, shape.rows * deal.pair, deal.band),
+      : tiles_(params, shape.tokens, kRows * deal.pair, deal.band),
         deal_(deal),
-        block_rows_(shape.rows),
         plane_steps_(static_cast<int>(ceil_div<int64_t>(params.k(), shape.stage_k()))),
         steps_(plane_steps_ * planes),
         shared_tiles_(deal.sharers > 0 ? tiles_.blocks() % deal.workers : 0),
@@ -98,8 +97,8 @@ class Schedule {
  private:
   __device__ cuda::Work work(uint32_t tile, int rank) const {
     cuda::Work work = tiles_.work(tile);
-    work.first_row += rank * block_rows_;
-    work.rows = min(work.rows - rank * block_rows_, block_rows_);
+    work.first_row += rank * kRows;
+    work.rows = min(work.rows - rank * kRows, kRows);
     return work;
   }
 
@@ -116,7 +115,7 @@ class Schedule {
 
   cuda::TileScheduler tiles_;
   Deal deal_;
-  int block_rows_, plane_steps_;
+  int plane_steps_;
   cuda::Divisor steps_;
   uint32_t shared_tiles_, whole_tiles_;
   cuda::Divisor shared_steps_, sharers_;

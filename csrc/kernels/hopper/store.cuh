@@ -42,13 +42,13 @@ class Store {
   // As [slot][8 tokens][thread], so that every store is contiguous; sum_partials sorts them.
   __device__ static void as_partial_sums(const Arguments& args, const Ticket<C>& ticket,
                                          const Sums& sums) {
-    float4* to = args.partial_sums + ticket.slot * (C::kTokens / 8 * C::kConsumers) + threadIdx.x;
+    float4* to = args.partial_sums + ticket.slot * (C::kTokens / 8 * kConsumers) + threadIdx.x;
     const int tokens = ticket.work.tokens;
 #pragma unroll
     for (int j = 0; j < C::kTokens / 8; ++j) {
       const auto sum = [&](int i) { return sums[4 * j + i] * Operand::kFactor; };
       if (8 * j < tokens) {
-        to[j * C::kConsumers] = {sum(0), sum(1), sum(2), sum(3)};
+        to[j * kConsumers] = {sum(0), sum(1), sum(2), sum(3)};
       }
     }
   }

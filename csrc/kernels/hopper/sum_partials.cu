@@ -24,8 +24,7 @@ __device__ void warm_up(const T& arguments, uint32_t scratch) {
 
 struct Tiles {
   const float4* partial_sums;
-  int slot_size;  // in float4s
-  int warpgroups_log2;
+  int slot_size;        // in float4s
   cuda::Divisor parts;  // blocks for each tile
   RowOrder order;
 };
@@ -45,7 +44,7 @@ __global__ void __launch_bounds__(kSummingThreads, 4)
 
   const int warpgroup = threadIdx.x / ptx::kWarpgroupThreads;
   const int thread = threadIdx.x % ptx::kWarpgroupThreads;
-  const int first_row = (warpgroup & ((1 << tiles.warpgroups_log2) - 1)) * kGroupRows;
+  const int first_row = warpgroup % kWarpgroups * kGroupRows;
   const int row = first_row + thread % kGroupRows;
   float* turned = all_turned + warpgroup * 8 * kSummingPitch;
   warm_up(params, ptx::shared_address(all_turned));
@@ -58,7 +57,7 @@ __global__ void __launch_bounds__(kSummingThreads, 4)
 #pragma unroll 1
   for (int unit = tiles.parts.remainder(blockIdx.x) * kUnits + warpgroup;;
        unit += tiles.parts.value() * kUnits) {
-    const int first_token = (unit >> tiles.warpgroups_log2) * 8;
+    const int first_token = unit / kWarpgroups * 8;
     if (first_token >= work.tokens) break;
     // A warp finishes four tokens, and gets their scales from four of its lanes.
     const int token = first_token + thread / kGroupRows * 4;
@@ -105,11 +104,9 @@ void sum_partials(const cuda::Queue& queue, const Arguments& args, const Shape& 
                   RowOrder order, bool overlap) {
   const Device& device = *queue.device;
   const int tiles = args.schedule.shared_tiles() * args.schedule.deal().pair;
-  const int warpgroups = shape.rows / kGroupRows;
   const auto octets = ceil_div<int>(std::min<int64_t>(shape.tokens, args.params.x.rows), 8);
   const int parts =
-      std::clamp(device.sms / tiles, 1,
-                 ceil_div(octets * warpgroups * ptx::kWarpgroupThreads, kSummingThreads));
+      std::clamp(device.sms / tiles, 1, ceil_div(octets * kConsumers, kSummingThreads));
   // Blocks that have to wait for room would all crowd into the first SMs that come free, unless
   // each asks for more than half of one.
   const bool fits_beside = shape.leaves_registers() && leaves_room(args.layout, device);
@@ -117,8 +114,7 @@ void sum_partials(const cuda::Queue& queue, const Arguments& args, const Shape& 
   cuda::launch<sum_partials_kernel>(
       queue, {int64_t{tiles} * parts, kSummingThreads, shared_bytes, overlap}, args.params,
       args.schedule,
-      Tiles{args.partial_sums, shape.tokens * shape.rows / 4, __builtin_ctz(warpgroups),
-            cuda::Divisor(parts), order});
+      Tiles{args.partial_sums, shape.tokens * kRows / 4, cuda::Divisor(parts), order});
 }
 
 }  // namespace mxmm::hopper

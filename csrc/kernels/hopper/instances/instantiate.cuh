@@ -10,16 +10,16 @@
 
 namespace mxmm::hopper {
 
-// Launches the job's kernel if it is the one for these formats and kTiles[Index].
+// Launches the job's kernel if it is the one for these formats and kTileTokens[Index].
 template <typename X, typename W, bool Transposed, size_t Index>
 bool try_tile(const cuda::Queue& queue, const Job& job) {
-  constexpr Tile kTile = kTiles[Index];
-  if constexpr (has_tile(X::kId, W::kId, Transposed, kTile)) {
-    if (job.tile.tokens != kTile.tokens || job.tile.rows != kTile.rows) return false;
-    constexpr bool kSwapped = shape_of(X::kId, W::kId, Transposed, kTile).swapped();
+  constexpr int kTokens = kTileTokens[Index];
+  if constexpr (has_tile(X::kId, W::kId, Transposed, kTokens)) {
+    if (job.tokens != kTokens) return false;
+    constexpr bool kSwapped = shape_of(X::kId, W::kId, Transposed, kTokens).swapped();
     using Left = std::conditional_t<kSwapped, W, X>;
     using Right = std::conditional_t<kSwapped, X, W>;
-    launch_kernel<Config<Left, Right, Transposed, kTile.tokens, kTile.rows>>(queue, job);
+    launch_kernel<Config<Left, Right, Transposed, kTokens>>(queue, job);
     return true;
   }
   return false;
@@ -36,7 +36,7 @@ bool try_tiles(const cuda::Queue& queue, const Job& job, std::index_sequence<Ind
 
 template <typename W>
 bool launch_format(const cuda::Queue& queue, const Job& job) {
-  constexpr auto kEach = std::make_index_sequence<kTiles.size()>();
+  constexpr auto kEach = std::make_index_sequence<kTileTokens.size()>();
   return visit(job.params.x.format, [&](auto x) {
     using X = decltype(x);
     // Against scales for every token, it pays to know that all rows share theirs.

@@ -29,7 +29,7 @@ class AcrossOperand {
     const int warp = threadIdx.x / 32;
     const int lane = threadIdx.x % 32;
     if constexpr (W::kDense) {
-      codes_ = warp / 4 * C::kCodeBytes / C::kBoxes +
+      codes_ = warp / 4 * kCodeBytes / C::kBoxes +
                swizzled(lane / 16 * 8 + lane % 8, warp % 4 * 32 + lane / 8 % 2 * 16);
     } else if constexpr (Code::kBits == 8) {
       codes_ = swizzled(lane, warp * 16);

@@ -41,7 +41,7 @@ __device__ uint32_t scale_row_offset(const Arguments& args, const Ticket<C>& tic
   if constexpr (C::W::Scale::kBits == 8) {
     skew = (ticket.scale_skew + row * static_cast<uint32_t>(args.params.w.scales.row_stride)) % 4;
   }
-  return C::kCodeBytes + row * args.layout.scale_pitch + skew;
+  return kCodeBytes + row * args.layout.scale_pitch + skew;
 }
 
 // An e4m3 scale makes up the e2m1 deficit too, all but the 2^7 that would make 448 overflow.
