@@ -46,6 +46,16 @@ def images():
     return found
 
 
+@pytest.fixture(scope="module")
+def hopper_code():
+    """The machine code of each of Hopper's matmul kernels."""
+    if "sm_90a" not in _C.cuda_targets:
+        pytest.skip("not built for Hopper")
+    kernels = run("cuobjdump", "-sass", "-arch", "sm_90a", _C.__file__).split("Function : ")
+    named = {text.partition("\n")[0].strip(): text for text in kernels}
+    return {name: text for name, text in named.items() if "hopper_kernel" in name}
+
+
 def test_needs_none_of_torchs_cpp_symbols(imports):
     assert [name for name in imports if re.search(r"\b(at|c10|torch|caffe2)::", name)] == []
 
@@ -82,18 +92,22 @@ def test_every_kernel_has_an_image_for_every_target(images):
     assert {name: set(found) for name, found in images.items() if set(found) != wanted[name]} == {}
 
 
-def test_hopper_kernels_keep_their_wgmmas_in_flight():
+def test_hopper_kernels_keep_their_wgmmas_in_flight(hopper_code):
     """Where ptxas fears for a register it waits after every wgmma, and only warns."""
-    if "sm_90a" not in _C.cuda_targets:
-        pytest.skip("not built for Hopper")
-    kernels = run("cuobjdump", "-sass", "-arch", "sm_90a", _C.__file__).split("Function : ")
     counts = {
-        text.split()[0]: (text.count("GMMA."), text.count("WARPGROUP.DEPBAR"))
-        for text in kernels
-        if "hopper_kernel" in text.partition("\n")[0]
+        name: (code.count("GMMA."), code.count("WARPGROUP.DEPBAR"))
+        for name, code in hopper_code.items()
     }
     assert counts
     assert [name for name, (wgmmas, waits) in counts.items() if not 0 < waits < wgmmas] == []
+
+
+def test_hopper_kernels_that_move_registers_start_with_all_of_them(hopper_code):
+    """With fewer, the consumers would wait for ever for what the producers cannot give up."""
+    usage = run("cuobjdump", "-res-usage", "-arch", "sm_90a", _C.__file__)
+    registers = dict(re.findall(r"Function (\S+):\s+REG:(\d+)", usage))
+    moving = [name for name, code in hopper_code.items() if "USETMAXREG" in code]
+    assert {registers[name] for name in moving} == {"168"}
 
 
 def test_kernels_keep_their_data_in_registers(images):

@@ -51,8 +51,15 @@ def test_most_sms_work_at_any_number_of_rows(n, k):
 
 def test_tests_reach_every_way_to_deal_tiles():
     plans = plans_of(problem("bf16", "nvfp4", 70, 1000, 4160))
-    ways = {(p.deal.pair, p.deal.sharers > 0, p.deal.cluster > 1) for p in plans}
-    assert ways == {(1, True, False), (1, True, True), (2, False, False), (2, True, False)}
+
+    def way(plan):
+        tiles = -(-70 // plan.tokens) * 8 // plan.deal.pair
+        if plan.deal.cluster > 1 or plan.deal.sharers == 0:
+            return "cluster" if plan.deal.sharers else "whole"
+        return "straddling" if plan.deal.sharers % (tiles % plan.deal.workers) else "aligned"
+
+    ways = {(1, "cluster"), *itertools.product([1, 2], ["whole", "aligned", "straddling"])}
+    assert {(plan.deal.pair, way(plan)) for plan in plans} == ways
     assert {plan.tokens for plan in plans} == {32, 64, 96, 128, 144, 160, 192, 224, 256}
 
 
@@ -92,22 +99,31 @@ def test_a_build_without_sm_90a_refuses_it():
     assert "sm_90a" in _C.obstacle(case, from_ptx, _C.choose(case, HOPPER))
 
 
+@pytest.mark.parametrize("shape", [(2048, 4096, 4096), (1000, 2880, 2880), (64, 4096, 14336)])
 @pytest.mark.parametrize(
-    ("x_format", "w_format", "transposed"),
+    ("x_format", "w_format", "how"),
     [
-        *(("bf16", w, transposed) for w in [*FORMATS, "bf16"] for transposed in (False, True)),
-        *((x, w, False) for x, w in FP8_PAIRS),
+        *(("bf16", w, how) for w in [*FORMATS, "bf16"] for how in ("plain", "transposed")),
+        *((x, w, "plain") for x, w in FP8_PAIRS),
+        ("fp16", "mxfp4", "plain"),
+        ("bf16", "mxfp4", "folded"),
     ],
 )
-def test_no_stage_is_overwritten_too_early(x_format, w_format, transposed, cuda):
-    """Such a race shows only when every SM works through thousands of stages."""
-    x = exact_operand(x_format, (2048, 4096), cuda)
-    w = exact_operand(w_format, (4096, 4096), cuda)
-    w = w.mT if transposed else w
-    case, card = planner_input(x, w)
+def test_no_stage_is_overwritten_too_early(x_format, w_format, how, shape, cuda):
+    """Such a race shows only when every SM works through many stages."""
+    m, n, k = shape
+    x = exact_operand(x_format, (m, k), cuda)
+    w = exact_operand(w_format, (k, n) if how == "transposed" else (n, k), cuda)
+    w = w.mT if how == "transposed" else w
+    activations = "fp8" if how == "folded" else None
+    if activations:
+        # The rows then quantise to 0 and 448, under a scale of 2^-7, and sum exactly.
+        x = 3.5 * x.sign()
+    case, card = planner_input(x, w, None, activations)
     if not card.has_wgmma:
         pytest.skip("needs Hopper's own kernels")
-    product = Product(x, w, exact=True)
+    product = Product(x, w, exact=True, activations=activations)
     for plan in plans_of(case, card):
-        result = linear_with_plan(x, w, out_dtype=torch.bfloat16, plan=plan.integers())
-        check_results({f"{plan.integers()}: {_C.describe(case, plan)}": result}, product)
+        options = {"out_dtype": torch.bfloat16, "activations": activations, "plan": plan.integers()}
+        name = f"{plan.integers()}: {_C.describe(case, plan)}"
+        check_results({name: linear_with_plan(x, w, **options)}, product)

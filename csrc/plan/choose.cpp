@@ -24,10 +24,6 @@ constexpr double kTileEndPerToken = 38;
 // An SM runs blocks in pairs, and one left alone has nothing to hide its stalls.
 constexpr double kLoneBlockPenalty = 0.33;
 constexpr double kLoneWideBlockPenalty = 0.45;  // with 8 or 16 bits it waits for memory too
-// What it takes to compare these cycles with the Hopper model's.
-constexpr double kDecodeLaunch = 3000;
-constexpr double kDecodeSlowdown = 1.15;
-
 // Also from the H100. Prefetching more delays the kernel that is still running.
 constexpr int kPrefetchKib = 32;
 constexpr int kLeadSteps = 4;
@@ -53,9 +49,8 @@ double cycles(const Problem& problem, const Device& device, const Plan& plan) {
   const int bits = info(problem.w_format).code_bits;
   const double unpack = bits == 4 ? kUnpack4BitSlab : bits == 8 ? kUnpack8BitSlab : 0;
   const double slab = unpack + kMmaPerTokenColumn * plan.tokens * slab_k(bits);
-  // Clusters of four or more leave about one SM in eleven unused.
-  const double per_sm =
-      whole(blocks_of(problem, plan), plan.split < 4 ? device.sms : device.sms - device.sms / 11);
+  const double per_sm = whole(blocks_of(problem, plan),
+                              plan.split < 4 ? device.sms : device.sms_for_large_clusters());
   const bool has_lone_block = std::fmod(per_sm, 2) == 1 && plan.tokens != tile::kLargeTokens;
   const double penalty = bits == 4 ? kLoneBlockPenalty : kLoneWideBlockPenalty;
   const double turns = per_sm + (has_lone_block ? penalty : 0);
@@ -166,12 +161,11 @@ Plan choose(const Problem& problem, const Device& device) {
     if (problem.m > 16) consider_decode(32);
   }
   if (problem.m > 16 || best.kernel == Kernel::kGeneral) {
-    // Only the decode kernel's quick start can beat the Hopper kernel, on small problems.
-    const hopper::Choice choice = hopper::choose(problem, device);
-    if (std::isfinite(choice.cycles)) {
-      const double decode_cycles =
-          kDecodeLaunch + std::max(best_cycles * kDecodeSlowdown, hopper::memory_cycles(problem));
-      return problem.m <= 64 && decode_cycles < choice.cycles ? best : choice.plan;
+    // The Hopper kernel wins from 17 tokens on, or from 33 where it must go through K twice.
+    const std::optional<Plan> plan = hopper::choose(problem, device);
+    if (plan &&
+        (problem.m > 32 || best.kernel == Kernel::kGeneral || x_planes(problem, *plan) == 1)) {
+      return *plan;
     }
   }
   if (problem.transposed) {

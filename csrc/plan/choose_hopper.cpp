@@ -2,32 +2,46 @@
 #include "plan/choose_hopper.h"
 
 #include <algorithm>
-#include <cmath>
+#include <limits>
 
 #include "plan/hopper.h"
 
 namespace mxmm::hopper {
 namespace {
 
-// Cycles of one SM, fitted to timings on an H100.
-constexpr double kLaunch = 6500;
-constexpr double kTileEnd = 600;
+// Cycles of one SM, fitted to timings of 9 shapes with 17 to 2049 tokens on an H100. What every
+// plan pays alike, such as the launch, is left out.
 constexpr double kTileEndPerToken = 8;
-constexpr double kGather = 1500;
-constexpr double kSumming = 5000;
-constexpr double kPartialBytesPerCycle = 1100;  // of all SMs, written and read back
-constexpr double kMemoryBytesPerCycle = 1750;   // of all SMs
-constexpr double kFetchedBytesPerCycle = 50;    // of one SM
+constexpr double kGather = 2100;
+constexpr double kGatherPerSentToken = 10;
+constexpr double kSumming = 5200;
+constexpr double kCrowdedSumming = 1500;        // its blocks pile up on SMs that were left idle
+constexpr double kPartialBytesPerCycle = 1050;  // of all SMs, written and read back
+constexpr double kMemoryBytesPerCycle = 1900;   // of all SMs
+constexpr double kFetchedBytesPerCycle = 40;    // of one SM
+constexpr double kUnhiddenShare = 0.2;          // of the lesser of computing and reading
+// Sharers at different places in K no longer find each other's reads in L2.
+constexpr double kDriftSlowdown = 1.12;
+// Sharing x saves a little power, which is what limits long products.
+constexpr double kPairSpeedup = 0.985;
+constexpr double kPairStart = 500;
 
-// One warp's cycles for one wgmma. It takes the tensor core for tokens / 2 cycles, and keeps other
-// instructions from their registers for more than half of those.
+// One warp's cycles for one wgmma. It takes the tensor core for tokens / 2 cycles, and holds other
+// instructions up for two thirds of those.
 double wgmma_cycles(const Shape& shape) {
   const double tensor = shape.tokens / 2.0;
-  double others = shape.x.code_bits == shape.w.code_bits ? 12 : shape.w.scale_bits == 8 ? 33 : 27;
-  if (shape.folds()) others += 20;
-  if (shape.promotes()) others += tensor / (shape.x.code_bits == 8 ? 3 : 5);
-  if (shape.x.scale_bits > 0 && !shape.swapped()) others += tensor;
-  return std::max(tensor, others + 0.6 * tensor + 4);
+  double others = shape.folds() ? 59 : shape.w.scale_bits == 8 ? 38 : 32;
+  if (shape.x.code_bits == shape.w.code_bits) others = 25;
+  if (shape.transposed && !shape.w.dense()) others += 17;
+  if (shape.promotes()) others += tensor / 4;
+  if (shape.x.scale_bits > 0 && !shape.swapped()) others += 0.6 * tensor;
+  return std::max(tensor, others + 0.68 * tensor);
+}
+
+double memory_cycles(const Problem& problem) {
+  const FormatInfo& w = info(problem.w_format);
+  return static_cast<double>(problem.batches * problem.n) * static_cast<double>(problem.k) *
+         (w.code_bits + 1.0 * w.scale_bits / w.block) / 8 / kMemoryBytesPerCycle;
 }
 
 // The deepest rings that pay: more weight stages only delay the first one.
@@ -47,10 +61,10 @@ Plan with_stages(const Problem& problem, const Device& device, Plan plan) {
   return plan;
 }
 
-// On an H100, clusters of three or more fit into 120 of its 132 SMs, which lie in groups of 16.
+// A cluster lies within one group of SMs, and an H100's groups have 16 to offer.
 int clusters_at_once(const Device& device, int size) {
   if (size <= 2) return device.sms / size;
-  const int usable = device.sms - device.sms / 11;
+  const int usable = device.sms_for_large_clusters();
   return usable / 16 * (16 / size) + usable % 16 / size;
 }
 
@@ -85,31 +99,36 @@ class Dealer {
     auto size =
         static_cast<int>(std::min({steps_, int64_t{most}, int64_t{1} + 512 / shape_.tokens}));
     while (size > 1 && clusters_at_once(device_, size) < tiles_) --size;
-    if (size < 2 || plan_.deal.pair > 1 || shape_.swapped()) return whole(most_workers());
+    if (size < 2 || plan_.deal.pair > 1) return whole(most_workers());
     return dealt(tiles_ * size, tiles_ * size, size);
   }
 
   double cycles(const Deal& deal) const {
-    const int64_t left = deal.sharers > 0 ? tiles_ % deal.workers : 0;
+    const int64_t left = deal.shared_tiles(tiles_);
     const auto rounds = static_cast<double>(ceil_div<int64_t>(tiles_ - left, deal.workers));
     const auto share =
         static_cast<double>(ceil_div<int64_t>(left * steps_, std::max(deal.sharers, 1)));
-    const double live_tokens = std::min(static_cast<double>(problem_.m), 1.0 * shape_.tokens);
+    const double live_tokens = static_cast<double>(
+        std::min<int64_t>(shape_.swapped() ? problem_.n : problem_.m, shape_.tokens));
     const double stage_bytes = (kRows + shape_.stage_chunks() * live_tokens) * kChunkRowBytes;
     const double step = std::max(wgmma_cycles(shape_) * 4 * shape_.stage_chunks() * kWarpgroups,
                                  stage_bytes / kFetchedBytesPerCycle);
-    const double tile_end = kTileEnd + kTileEndPerToken * shape_.tokens;
-    const double compute = rounds * (static_cast<double>(steps_) * step + tile_end) + share * step;
+    const double tile_end = kTileEndPerToken * shape_.tokens;
+    const bool straddles = left > 0 && deal.sharers % left != 0;
+    const bool drifts = straddles && (problem_.m > shape_.tokens || problem_.transposed);
+    double compute = rounds * (static_cast<double>(steps_) * step + tile_end) +
+                     share * step * (drifts ? kDriftSlowdown : 1);
+    if (deal.pair == 2) compute = compute * kPairSpeedup + kPairStart;
     const double memory = memory_cycles(problem_);
-    double total = kLaunch + std::max(compute, memory) + 0.1 * std::min(compute, memory);
-    if (deal.cluster > 1) total += kGather + tile_end;
-    if (deal.needs_summing()) {
-      const int64_t slots = deal.sharers + (deal.sharers % left == 0 ? 0 : left);
-      total += kSumming + static_cast<double>(slots) * deal.pair * live_tokens * kRows * 4 /
-                              kPartialBytesPerCycle;
+    double total = std::max(compute, memory) + kUnhiddenShare * std::min(compute, memory);
+    if (deal.cluster > 1) {
+      total += kGather + tile_end + kGatherPerSentToken * shape_.tokens * (deal.cluster - 1);
+    } else if (deal.needs_summing()) {
+      const auto slots = static_cast<double>((deal.sharers + (straddles ? left : 0)) * deal.pair);
+      total += kSumming + slots * live_tokens * kRows * sizeof(float) / kPartialBytesPerCycle;
+      if (shape_.leaves_registers() && deal.workers < most_workers()) total += kCrowdedSumming;
     }
-    // Sharing x saves a little power, which is what limits long products.
-    return deal.pair == 2 ? total * 0.99 + 500 : total;
+    return total;
   }
 
  private:
@@ -145,17 +164,12 @@ void for_each_tile(const Problem& problem, const Device& device, const Action& a
 
 }  // namespace
 
-double memory_cycles(const Problem& problem) {
-  const FormatInfo& w = info(problem.w_format);
-  return static_cast<double>(problem.batches * problem.n) * static_cast<double>(problem.k) *
-         (w.code_bits + 1.0 * w.scale_bits / w.block) / 8 / kMemoryBytesPerCycle;
-}
-
-Choice choose(const Problem& problem, const Device& device) {
-  Choice best;
+std::optional<Plan> choose(const Problem& problem, const Device& device) {
+  std::optional<Plan> best;
+  double best_cycles = std::numeric_limits<double>::infinity();
   int covering = INT32_MAX;  // the narrowest tile that holds all the tokens
   for_each_tile(problem, device, [&](const Plan& outline, int tokens) {
-    if (tokens > covering) return;
+    if (tokens > covering || (tokens == 32 && problem.m > 32)) return;
     if (tokens >= problem.m) covering = tokens;
     for (int pair = 1; pair <= (tokens >= 192 && device.sms > 1 ? 2 : 1); ++pair) {
       const Dealer dealer(problem, device, outline, tokens, pair);
@@ -163,9 +177,11 @@ Choice choose(const Problem& problem, const Device& device) {
       for (const Plan& candidate : {dealer.whole(workers), dealer.clustered(kMaxCluster),
                                     dealer.shared(workers, true), dealer.shared(workers, false)}) {
         const double cycles = dealer.cycles(candidate.deal);
-        if (cycles >= best.cycles) continue;
+        if (cycles >= best_cycles) continue;
         const Plan plan = with_stages(problem, device, candidate);
-        if (mxmm::obstacle(problem, device, plan) == nullptr) best = {plan, cycles};
+        if (mxmm::obstacle(problem, device, plan) != nullptr) continue;
+        best = plan;
+        best_cycles = cycles;
       }
     }
   });
@@ -178,11 +194,14 @@ std::vector<Plan> every_plan(const Problem& problem, const Device& device) {
     const Dealer single(problem, device, outline, tokens, 1);
     const Dealer paired(problem, device, outline, tokens, 2);
     const auto add = [&](const Plan& plan) { plans.push_back(with_stages(problem, device, plan)); };
-    add(paired.shared(paired.most_workers(), true));
-    add(single.shared(single.most_workers(), false));
+    const bool alternate = tokens % 96 == 0 || tokens == 64;
+    add(paired.shared(paired.most_workers(), !alternate));
+    add(single.shared(single.most_workers(), alternate));
     if (single.clustered(3).deal.cluster > 1) add(single.clustered(tokens == 64 ? 3 : kMaxCluster));
     // Few workers take many tiles each: through the shortest rings, and in several bands.
-    add(tokens % 64 == 0 ? paired.whole(3) : single.shared(5, false));
+    add(tokens % 64 == 0 ? paired.whole(3)
+        : tokens == 96   ? single.whole(3)
+                         : single.shared(5, false));
     plans.back().stages = plans.back().x_stages = kMinStages;
     plans.back().deal.band = 2;
     plans.back().overlap = false;

@@ -1,21 +1,14 @@
 #pragma once
 
-#include <limits>
+#include <optional>
 #include <vector>
 
 #include "plan/plan.h"
 
 namespace mxmm::hopper {
 
-struct Choice {
-  Plan plan;
-  double cycles = std::numeric_limits<double>::infinity();  // modelled; infinite if none can run
-};
-
-// The least time in which the weights can arrive.
-double memory_cycles(const Problem& problem);
-
-Choice choose(const Problem& problem, const Device& device);
+// The fastest plan for the Hopper kernel, if any can run.
+std::optional<Plan> choose(const Problem& problem, const Device& device);
 
 // Outlines for every instance and every way to deal tiles. Some may not be able to run.
 std::vector<Plan> every_plan(const Problem& problem, const Device& device);

@@ -13,6 +13,8 @@ struct Device {
   // Kernels built as PTX for an older card lack these on a newer one too.
   constexpr bool has_overlapped_launch() const { return arch >= 90; }
   constexpr bool has_clusters() const { return arch >= 90; }
+  // Clusters of three or more blocks fit into 120 of an H100's 132 SMs.
+  constexpr int sms_for_large_clusters() const { return sms - sms / 11; }
   constexpr bool has_fp8_mma() const { return arch >= 89; }
   // In code for sm_90 the compiler makes that instruction out of conversions and fp16 ones.
   constexpr bool has_fast_fp8_mma() const { return has_fp8_mma() && arch != 90; }

@@ -22,8 +22,8 @@ const char* split_obstacle(const Problem& problem, const Plan& plan, const Shape
     return "the rings are too small for a cluster's sums";
   }
   if (deal.sharers == 0) return nullptr;
-  if (shape.swapped()) return "this tile takes no split along K";
-  const int64_t shared = tiles % deal.workers;
+  if (shape.swapped() && deal.needs_summing()) return "only clusters split this tile's K";
+  const int64_t shared = deal.shared_tiles(tiles);
   const int64_t steps = shared * steps_of(problem, shape, x_planes(problem, plan));
   if (deal.sharers < shared || deal.sharers > std::min<int64_t>(deal.workers, steps)) {
     return "each sharer needs at least one stage and at most one tile";
@@ -57,7 +57,7 @@ int64_t steps_of(const Problem& problem, const Shape& shape, int planes) {
 int64_t partial_sums_bytes(const Problem& problem, const Plan& plan) {
   const Deal& deal = plan.deal;
   if (plan.kernel != Kernel::kHopper || !deal.needs_summing()) return 0;
-  const int64_t shared = tiles_of(problem, shape_of(problem, plan), deal.pair) % deal.workers;
+  const int64_t shared = deal.shared_tiles(tiles_of(problem, shape_of(problem, plan), deal.pair));
   return (deal.sharers + shared - 1) * deal.pair * plan.tokens * kRows * 4;
 }
 
@@ -95,7 +95,7 @@ std::string describe(const Problem& problem, const Plan& plan) {
        << " on " << deal.workers << (deal.pair == 2 ? " pairs of blocks" : " blocks");
   if (deal.cluster > 1) text << ", K over clusters of " << deal.cluster;
   if (deal.needs_summing()) {
-    text << ", K of " << tiles_of(problem, shape, deal.pair) % deal.workers << " tiles over "
+    text << ", K of " << deal.shared_tiles(tiles_of(problem, shape, deal.pair)) << " tiles over "
          << deal.sharers;
   }
   text << ", " << plan.stages << " weight stages of K = " << shape.stage_k() << " in "

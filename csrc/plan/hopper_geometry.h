@@ -136,6 +136,7 @@ struct Deal {
   int prefetch = 0;  // weight stages fetched into L2 while waiting for the previous kernel
   int cluster = 1;
 
+  constexpr int64_t shared_tiles(int64_t tiles) const { return sharers > 0 ? tiles % workers : 0; }
   constexpr bool needs_summing() const { return sharers > 0 && cluster == 1; }
 };
 

@@ -29,8 +29,8 @@ __device__ __forceinline__ void arrive(uint32_t barrier) {
 // Arrives once for the whole warp, which meets first.
 __device__ __forceinline__ void arrive_as_warp(uint32_t barrier) {
   asm volatile(
-      "{.reg .pred one; elect.sync _|one, -1; @one mbarrier.arrive.shared::cta.b64 _, [%0];}" ::"r"(
-          barrier)
+      "{.reg .pred one; bar.warp.sync -1; elect.sync _|one, -1; @one "
+      "mbarrier.arrive.shared::cta.b64 _, [%0];}" ::"r"(barrier)
       : "memory");
 }
 
@@ -39,7 +39,7 @@ __device__ __forceinline__ void arrive_as_warp(uint32_t barrier) {
 __device__ __forceinline__ void arrive_as_warp(uint32_t barrier, uint32_t other, bool wanted,
                                                bool both) {
   asm volatile(
-      "{.reg .pred one; elect.sync _|one, -1;"
+      "{.reg .pred one; bar.warp.sync -1; elect.sync _|one, -1;"
       "setp.ne.and.b32 one, %2, 0, one; @one mbarrier.arrive.shared::cta.b64 _, [%0];"
       "setp.ne.and.b32 one, %3, 0, one; @one mbarrier.arrive.shared::cluster.b64 _, [%1];}" ::"r"(
           barrier),

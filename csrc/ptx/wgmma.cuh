@@ -109,10 +109,11 @@ __device__ __forceinline__ void pin(T (&values)[Count]) {
   for (T& value : values) pin(value);
 }
 
-// A meeting of some of the block's warps. Up to 15 can go on at once.
+// A meeting of some of the block's warps, which may come from different code. Up to 15 can go on at
+// once.
 template <int Threads = kWarpgroupThreads>
 __device__ __forceinline__ void meet_threads(int meeting) {
-  asm volatile("bar.sync %0, %1;" ::"r"(meeting + 1), "n"(Threads) : "memory");
+  asm volatile("barrier.sync %0, %1;" ::"r"(meeting + 1), "n"(Threads) : "memory");
 }
 
 // A warpgroup gives registers up, or takes those that others gave up.

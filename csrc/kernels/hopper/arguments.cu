@@ -26,7 +26,8 @@ PFN_cuTensorMapEncodeTiled_v12000 encoder() {
   return reinterpret_cast<PFN_cuTensorMapEncodeTiled_v12000>(found);
 }
 
-// The codes as [matrix][row][byte], in swizzled boxes.
+// The codes as [matrix][row][byte], in swizzled boxes. A stride is 0 where the view broadcasts or
+// has one element; the driver asks only for multiples of 16.
 CUtensorMap tensor_map(const Matrix& matrix, int planes, int box_row_bytes, int box_rows) {
   const View& view = matrix.codes;
   const auto whole = [](int64_t value) { return static_cast<cuuint64_t>(value); };

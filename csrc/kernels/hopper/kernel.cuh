@@ -66,10 +66,8 @@ __device__ void consume(const Arguments& args, uint32_t shared, Rings<C> rings) 
     rings.ticket_arrays().wait_until_full();
     const cuda::Work& work = rings.ticket().work;
     bool stores = work.rows > static_cast<int>(threadIdx.x) / ptx::kWarpgroupThreads * kGroupRows;
-    if constexpr (!C::kSwapped) {
-      if (args.schedule.deal().cluster > 1) {
-        stores = gather<C>(args, rings.inbox, stores ? work.tokens : 0, sums);
-      }
+    if (args.schedule.deal().cluster > 1) {
+      stores = gather<C>(args, rings.inbox, stores ? work.tokens : 0, sums);
     }
     if (stores) Store<C, Operand>::run(args, shared, rings.ticket(), sums);
     __syncwarp();  // lets ptxas keep the next main loop's counters in uniform registers
@@ -104,7 +102,7 @@ __device__ void produce(const Arguments& args, int role, const Rings<C>& rings) 
   } else if constexpr (C::W::kHasScales) {
     produce_scales<C>(args, cursor, rings.w);
   }
-  if (!C::kSwapped && args.schedule.deal().cluster > 1) finish_meeting(args);
+  if (args.schedule.deal().cluster > 1) finish_meeting(args);
 }
 
 template <typename C>

@@ -1,4 +1,4 @@
-// What the warps of a Hopper block share: the kernel's arguments and three rings in shared memory.
+// What the warps of a Hopper block share: the kernel's arguments and its rings in shared memory.
 #pragma once
 
 #include <cuda.h>

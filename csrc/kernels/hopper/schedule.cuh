@@ -28,7 +28,7 @@ class Schedule {
         deal_(deal),
         plane_steps_(static_cast<int>(ceil_div<int64_t>(params.k(), shape.stage_k()))),
         steps_(plane_steps_ * planes),
-        shared_tiles_(deal.sharers > 0 ? tiles_.blocks() % deal.workers : 0),
+        shared_tiles_(deal.shared_tiles(tiles_.blocks())),
         whole_tiles_(tiles_.blocks() - shared_tiles_),
         shared_steps_(shared_tiles_ * steps_.value()),
         sharers_(deal.sharers) {}

@@ -21,11 +21,9 @@ struct Piece {
 
   // Otherwise the scale is left for the caller, who multiplies fp32 sums by it.
   static constexpr bool kScalesCodes = W::kHasScales && kHolds<Element, W>;
-  // An e4m3 scale makes up the e2m1 deficit too, all but the 2^7 that would make 448 overflow.
   static constexpr bool kScaleCarriesDeficit = std::is_same_v<Scale, E4M3>;
-  static constexpr int kHeadroom = kScaleCarriesDeficit ? 7 : 0;
   // What sums of the decoded values must still be multiplied by.
-  static constexpr float kFactor = 1 << kHeadroom;
+  static constexpr float kFactor = 1 << kHeadroom<W>;
   // An e8m0 scale of at most 2 can make up the deficit too, which saves a multiply for each pair of
   // codes. That covers weights below 14, so nearly every model.
   static constexpr bool kHasShortcut = Code::kBits == 4 && kScalesCodes && !kScaleCarriesDeficit;
@@ -49,8 +47,7 @@ struct Piece {
       unpack_fp8<Code, Element>({words[2 * index], words[2 * index + 1]}, pairs);
     }
     if constexpr (kScaleCarriesDeficit) {
-      const uint32_t both = multiply_pairs<Element>(
-          unpack_fp8<E4M3, Element>(scales, 0), power_of_two_pair<Element>(kDeficit - kHeadroom));
+      const uint32_t both = e4m3_multipliers<W, Element>(scales);
       scale(pairs, broadcast_half<Element>(both, index / 2));
     } else if constexpr (SmallScale) {
       scale(pairs, broadcast_half<Element>((scales + kDeficit) << 7, 0));

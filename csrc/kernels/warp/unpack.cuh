@@ -124,4 +124,21 @@ __device__ __forceinline__ float unpack_e8m0(uint32_t byte) {
   return __fmaf_rn(floored, 0.0F, floored);
 }
 
+// An e4m3 scale makes up the e2m1 deficit too, all but the 2^7 that would make 448 overflow.
+template <typename W>
+constexpr int kHeadroom = std::is_same_v<typename W::Scale, E4M3> ? 7 : 0;
+
+// Two e4m3 scales, from the low 16 bits, as multipliers for unpacked e2m1 codes.
+template <typename W, typename Element>
+__device__ __forceinline__ uint32_t e4m3_multipliers(uint32_t bytes) {
+  return multiply_pairs<Element>(unpack_fp8<E4M3, Element>(bytes, 0),
+                                 power_of_two_pair<Element>(kE2m1Deficit<Element> - kHeadroom<W>));
+}
+
+// Two e8m0 scales, one in each half, as bf16; see unpack_e8m0.
+__device__ __forceinline__ uint32_t unpack_e8m0_pair(uint32_t halves) {
+  const auto floored = as_pair<__nv_bfloat162>(__vmaxu2(halves << 7, 0x00400040));
+  return as_bits(__hfma2(floored, as_pair<__nv_bfloat162>(0), floored));
+}
+
 }  // namespace mxmm::cuda

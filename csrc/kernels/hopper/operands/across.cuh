@@ -23,7 +23,7 @@ class AcrossOperand {
   static constexpr RowOrder kOrder = W::kDense          ? RowOrder::kPlain
                                      : Code::kBits == 8 ? RowOrder::kByteCodes
                                                         : RowOrder::kNibbleCodes;
-  static constexpr float kFactor = 1 << kHeadroom<W>;
+  static constexpr float kFactor = 1 << cuda::kHeadroom<W>;
 
   __device__ void aim(const Arguments& args, const Ticket<C>& ticket) {
     const int warp = threadIdx.x / 32;
@@ -83,9 +83,9 @@ class AcrossOperand {
       const uint32_t first = ptx::load_shared<uint8_t>(rows + scales_[0]);
       const uint32_t second = ptx::load_shared<uint8_t>(rows + scales_[1]);
       if constexpr (std::is_same_v<Scale, E4M3>) {
-        return e4m3_multipliers<W, Element>(first + (second << 8));
+        return cuda::e4m3_multipliers<W, Element>(first + (second << 8));
       } else {
-        return unpack_e8m0_pair(first + (second << 16));
+        return cuda::unpack_e8m0_pair(first + (second << 16));
       }
     } else {
       return 0;

@@ -52,7 +52,7 @@ class FoldingOperand {
       const uint32_t below = __vminu2(largest - own, (kFoldEntries - 1) * 0x10001) * 8;
       loaded.entries[0] = ptx::load_shared<uint2>(table_ + (below & 0xffff));
       loaded.entries[1] = ptx::load_shared<uint2>(table_ + (below >> 16));
-      to.scales[0] = unpack_e8m0_pair(largest);
+      to.scales[0] = cuda::unpack_e8m0_pair(largest);
     }
     const uint2 entry = loaded.entries[r];
     const uint32_t words[4] = {v.x, v.y, v.z, v.w};

@@ -44,22 +44,4 @@ __device__ uint32_t scale_row_offset(const Arguments& args, const Ticket<C>& tic
   return kCodeBytes + row * args.layout.scale_pitch + skew;
 }
 
-// An e4m3 scale makes up the e2m1 deficit too, all but the 2^7 that would make 448 overflow.
-template <typename W>
-constexpr int kHeadroom = std::is_same_v<typename W::Scale, E4M3> ? 7 : 0;
-
-// Two e4m3 scales, from the low 16 bits, as multipliers for unpacked e2m1 codes.
-template <typename W, typename Element>
-__device__ uint32_t e4m3_multipliers(uint32_t bytes) {
-  return cuda::multiply_pairs<Element>(
-      cuda::unpack_fp8<E4M3, Element>(bytes, 0),
-      cuda::power_of_two_pair<Element>(cuda::kE2m1Deficit<Element> - kHeadroom<W>));
-}
-
-// Two e8m0 scales, one in each half, as bf16; see unpack_e8m0.
-__device__ __forceinline__ uint32_t unpack_e8m0_pair(uint32_t halves) {
-  const auto floored = cuda::as_pair<__nv_bfloat162>(__vmaxu2(halves << 7, 0x00400040));
-  return cuda::as_bits(__hfma2(floored, cuda::as_pair<__nv_bfloat162>(0), floored));
-}
-
 }  // namespace mxmm::hopper

@@ -26,7 +26,7 @@ class WideningOperand {
 
  public:
   static constexpr RowOrder kOrder = RowOrder::kPlain;
-  static constexpr float kFactor = 1 << kHeadroom<W>;
+  static constexpr float kFactor = 1 << cuda::kHeadroom<W>;
 
   __device__ void aim(const Arguments& args, const Ticket<C>& ticket) {
     const int t = threadIdx.x % 4;
@@ -91,7 +91,7 @@ class WideningOperand {
     if constexpr (std::is_same_v<Scale, E4M3>) {
 #pragma unroll
       for (int i = 0; i < 4; ++i) {
-        own_[i / 2][i % 2] = e4m3_multipliers<W, Element>(bytes[i / 2][i % 2]);
+        own_[i / 2][i % 2] = cuda::e4m3_multipliers<W, Element>(bytes[i / 2][i % 2]);
       }
     } else if constexpr (kScalesCodes) {
       const uint32_t pairs[2] = {bytes[0][0] + (bytes[0][1] << 16),
@@ -103,7 +103,7 @@ class WideningOperand {
       small_ = kHasShortcut && __all_sync(~0U, carries == 0);
 #pragma unroll
       for (int r = 0; r < 2; ++r) {
-        own_[r][0] = small_ ? (pairs[r] + kRaise) << 7 : unpack_e8m0_pair(pairs[r]);
+        own_[r][0] = small_ ? (pairs[r] + kRaise) << 7 : cuda::unpack_e8m0_pair(pairs[r]);
       }
     }
   }
