@@ -21,21 +21,21 @@ constexpr double kMemoryBytesPerCycle = 1900;   // of all SMs
 constexpr double kFetchedBytesPerCycle = 40;    // of one SM
 constexpr double kUnhiddenShare = 0.2;          // of the lesser of computing and reading
 // Sharers at different places in K no longer find each other's reads in L2.
-constexpr double kDriftSlowdown = 1.12;
+constexpr double kDriftSlowdown = 1.25;
 // Sharing x saves a little power, which is what limits long products.
 constexpr double kPairSpeedup = 0.985;
 constexpr double kPairStart = 500;
 
 // One warp's cycles for one wgmma. It takes the tensor core for tokens / 2 cycles, and holds other
-// instructions up for two thirds of those.
+// instructions up for more than half of those.
 double wgmma_cycles(const Shape& shape) {
   const double tensor = shape.tokens / 2.0;
-  double others = shape.folds() ? 59 : shape.w.scale_bits == 8 ? 38 : 32;
-  if (shape.x.code_bits == shape.w.code_bits) others = 25;
+  double others = shape.folds() ? 62 : shape.w.scale_bits == 8 ? 40 : 35;
+  if (shape.x.code_bits == shape.w.code_bits) others = 28;
   if (shape.transposed && !shape.w.dense()) others += 17;
   if (shape.promotes()) others += tensor / 4;
   if (shape.x.scale_bits > 0 && !shape.swapped()) others += 0.6 * tensor;
-  return std::max(tensor, others + 0.68 * tensor);
+  return std::max(tensor, others + 0.61 * tensor);
 }
 
 double memory_cycles(const Problem& problem) {
@@ -119,7 +119,12 @@ class Dealer {
     double compute = rounds * (static_cast<double>(steps_) * step + tile_end) +
                      share * step * (drifts ? kDriftSlowdown : 1);
     if (deal.pair == 2) compute = compute * kPairSpeedup + kPairStart;
-    const double memory = memory_cycles(problem_);
+    // The last round may have too few blocks to draw what the memory could give.
+    const int64_t last_tiles = (tiles_ - 1) % deal.workers + 1;
+    const double earlier = 1 - static_cast<double>(last_tiles) / static_cast<double>(tiles_);
+    const double last_round = (left > 0 ? share : static_cast<double>(steps_)) * step;
+    const double memory = std::max(
+        memory_cycles(problem_), earlier > 0 ? earlier * memory_cycles(problem_) + last_round : 0);
     double total = std::max(compute, memory) + kUnhiddenShare * std::min(compute, memory);
     if (deal.cluster > 1) {
       total += kGather + tile_end + kGatherPerSentToken * shape_.tokens * (deal.cluster - 1);

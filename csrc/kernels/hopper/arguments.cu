@@ -67,9 +67,9 @@ Arguments make_arguments(const Job& job, const Shape& shape, int box_row_bytes, 
   if (shape.folds()) x.columns = row_bytes(RowLayout::kInterleaved, x.columns);
   const int pair = job.deal.pair;
   const int last_tokens = static_cast<int>(x.rows % shape.tokens);
-  // The second half of a pair's stage must begin at a multiple of 8 rows, where the swizzle
-  // repeats.
-  const int last_box_tokens = pair == 1 ? last_tokens : ceil_div(last_tokens, 16) * 8;
+  // A pair's second box ends with the last token, and begins at a multiple of 8 rows, where the
+  // swizzle repeats. So the two may overlap, and write some rows twice.
+  const int last_box_tokens = last_tokens - (pair == 1 ? 0 : last_tokens / 16 * 8);
   const CUtensorMap x_map = tensor_map(
       x, job.planes, kChunkRowBytes, x.rows < shape.tokens ? last_box_tokens : shape.tokens / pair);
   const bool has_two_boxes = x.rows > shape.tokens && last_tokens > 0;

@@ -48,7 +48,7 @@ __device__ void produce_x(const Arguments& args, Schedule::Cursor cursor, Ring r
     const bool is_full = work.tokens == C::kTokens;
     const CUtensorMap& map = is_full ? args.x_map : args.last_x_map;
     const int box_tokens = is_full ? C::kTokens >> (pair - 1) : args.last_box_tokens;
-    const int own = cursor.rank() * box_tokens;
+    const int own = cursor.rank() * (work.tokens - box_tokens);
     int chunk = segment.first_step * C::kStageChunks;
     int matrix = work.batch * args.planes;
     int left = x_stages_of<C>(args, segment);

@@ -39,9 +39,10 @@ bool launch_format(const cuda::Queue& queue, const Job& job) {
   constexpr auto kEach = std::make_index_sequence<kTileTokens.size()>();
   return visit(job.params.x.format, [&](auto x) {
     using X = decltype(x);
-    // Against scales for every token, it pays to know that all rows share theirs.
-    if constexpr (std::is_same_v<X, Fp8Group> && std::is_same_v<W, Fp8Group>) {
-      if (job.params.w.format == Fp8Block::kId) {
+    // Sums are added faster under one scale for all rows, which earns the usual pairs own kernels.
+    if constexpr (std::is_same_v<W, Fp8Group> &&
+                  (std::is_same_v<X, W> || std::is_same_v<X, Bf16>)) {
+      if (job.params.w.format == Fp8Block::kId && !job.params.transposed) {
         return try_tiles<X, Fp8Block, false>(queue, job, kEach);
       }
     }

@@ -51,7 +51,7 @@ class WideningOperand {
   }
 
   __device__ static float scale(const Fragments& of, int r) {
-    return __uint_as_float(of.scales[r]);
+    return __uint_as_float(of.scales[W::kBlockRows == 1 ? r : 0]);
   }
 
  private:
@@ -70,7 +70,9 @@ class WideningOperand {
         if (index == 0) to.scales[r][0] = ptx::load_shared<Half>(scales);
         if (index == 0) to.scales[r][1] = ptx::load_shared<Half>(scales + sizeof(Half));
       } else if constexpr (W::kHasScales) {
-        if (index == 1) to.scales[r][0] = ptx::load_shared<uint32_t>(scales);
+        if (index == 1) {
+          to.scales[r][0] = r == 0 || W::kBlockRows == 1 ? ptx::load_shared<uint32_t>(scales) : 0;
+        }
       }
       const uint32_t row = stage + r * 8 * kChunkRowBytes;
 #pragma unroll
