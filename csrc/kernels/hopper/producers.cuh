@@ -204,7 +204,7 @@ __device__ void produce_tickets(const Arguments& args, Schedule::Cursor cursor, 
       const auto row = [&](int i) { return work.first_row + min(i, work.rows - 1); };
       const auto token = [&](int i) { return work.first_token + min(i, work.tokens - 1); };
 #pragma unroll 1
-      for (int i = lane; i < kRows || i < C::kTokens; i += 32) {
+      for (int i = lane; i < max(kRows, C::kTokens); i += 32) {
         const float row_scale = params.w.global(work.batch, row(i));
         const float token_scale = params.x.global(work.batch, token(i));
         const cuda::Bias bias(params, C::kSwapped ? token(i) : row(i));
