@@ -49,10 +49,6 @@ struct alignas(64) Workspace {
   float w[std::max(kColumnMultiple * kPanelDepth, kAcrossDepth* kAcrossPitch)];
 };
 
-MXMM_INLINE bool has_row_scales(const Matrix& matrix) {
-  return matrix.global_scale.row_stride != 0;
-}
-
 using TileKernel = void(const LinearParams& params, const Tile& tile, Workspace& workspace);
 
 extern TileKernel* const kPortableKernel;

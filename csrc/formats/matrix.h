@@ -29,6 +29,8 @@ struct Matrix {
   View scales;          // a row and a column are one block
   View global_scale;    // fp32, one column
 
+  MXMM_INLINE bool has_row_scales() const { return global_scale.row_stride != 0; }
+
   MXMM_INLINE float global(int64_t batch, int64_t row) const {
     return global_scale.data ? *reinterpret_cast<const float*>(global_scale.row(batch, row)) : 1.0F;
   }

@@ -116,7 +116,7 @@ Problem problem_of(const LinearParams& params, bool fp8_activations) {
           in_whole_chunks(w) && scales_readable,
           rows_start_aligned(w.scales),
           params.transposed,
-          w.global_scale.row_stride != 0,
+          w.has_row_scales(),
           fp8_activations};
 }
 

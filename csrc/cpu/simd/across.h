@@ -63,7 +63,7 @@ class AcrossKernel {
                                   tile.columns, kVectorBytes, buffer);
     const uint8_t* ahead = w.codes.row(tile.batch, std::min(row + kRowsAhead, w.rows - 1)) +
                            tile.column * Element::kBits / 8;
-    const float global = has_row_scales(w) ? w.global(tile.batch, row) : 1.0F;
+    const float global = w.has_row_scales() ? w.global(tile.batch, row) : 1.0F;
 
     const size_t steps = ceil_div(tile.columns, kStep);
     for (size_t step = 0; step < steps; ++step) {

@@ -13,7 +13,7 @@ void write_tile(const LinearParams& params, const Tile& tile, const float* sums,
   float w_scales[kDotColumns];
   float bias[kDotColumns];
   static_assert(std::max(kPanelColumns, kAcrossColumns) <= kDotColumns);
-  const bool in_the_sums = params.transposed && has_row_scales(params.w);
+  const bool in_the_sums = params.transposed && params.w.has_row_scales();
   for (int n = 0; n < columns; ++n) {
     w_scales[n] = in_the_sums ? 1.0F : params.w.global(tile.batch, tile.column + n);
   }

@@ -106,7 +106,7 @@ class Reducer {
       store_output(params.out.format, to, column_.finish(params, sum_of(m) * factor, token_scale));
       m += step;
       if (Tokens == kWarps) break;
-      if (params.x.global_scale.row_stride != 0 && m < end) {
+      if (params.x.has_row_scales() && m < end) {
         token_scale = params.x.global(pass.batch, pass.first_token + m);
       }
     }
