@@ -88,6 +88,8 @@ struct Minifloat {
 };
 
 using E2M1 = Minifloat<2, 1, Specials::kNone>;
+using E2M3 = Minifloat<2, 3, Specials::kNone>;
+using E3M2 = Minifloat<3, 2, Specials::kNone>;
 using E4M3 = Minifloat<4, 3, Specials::kNanOnly>;
 using E5M2 = Minifloat<5, 2, Specials::kIeee>;
 

@@ -31,7 +31,10 @@ struct Traits {
   X(Fp8, "fp8", E4M3)                           \
   X(Fp8E5m2, "fp8_e5m2", E5M2)                  \
   X(Fp8Block, "fp8_block", E4M3, F32, 128, 128) \
-  X(Fp8Group, "fp8_group", E4M3, F32, 128)
+  X(Fp8Group, "fp8_group", E4M3, F32, 128)      \
+  X(Mxfp6E2m3, "mxfp6_e2m3", E2M3, E8M0, 32)    \
+  X(Mxfp6E3m2, "mxfp6_e3m2", E3M2, E8M0, 32)    \
+  X(Mxfp8E5m2, "mxfp8_e5m2", E5M2, E8M0, 32)
 
 enum class Format : uint8_t {
 #define MXMM_ENUMERATOR(Type, ...) k##Type,

@@ -45,6 +45,12 @@ template <typename Type>
 MXMM_INLINE float load(const uint8_t* row, int64_t column_stride, int64_t index) {
   if constexpr (Type::kBits == 4) {
     return Type::decode(row[(index >> 1) * column_stride] >> (index & 1) * 4 & 0xf);
+  } else if constexpr (Type::kBits == 6) {
+    // A little-endian bit stream. A code within one byte reads it twice, and nothing past the row.
+    const int64_t bit = 6 * index;
+    const uint32_t bits = row[(bit >> 3) * column_stride] | row[((bit + 5) >> 3) * column_stride]
+                                                                << 8;
+    return Type::decode(bits >> (bit & 7) & 0x3f);
   } else {
     return Type::decode(
         *reinterpret_cast<const Storage<Type::kBits>*>(row + index * column_stride));

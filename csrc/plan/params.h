@@ -7,15 +7,25 @@
 
 namespace mxmm {
 
-// out[b, m, n] = sum over k of x[b, m, k] w[b, n, k], times both global scales, plus bias[n].
+// The packed formats that a product can be written in.
+constexpr bool is_packed_output(Format format) {
+  return format == Format::kNvfp4 || format == Format::kMxfp4 || format == Format::kMxfp8;
+}
+
+// out[b, m, n] = sum over k of x[b, m, k] w[b, n, k], times both global scales and alpha, plus
+// bias[n], plus beta c[b, m, n].
 struct LinearParams {
   Matrix x;
   Matrix w;
   Matrix bias;  // dense, one row; codes.data is null without a bias
-  Matrix out;   // dense and contiguous
+  // Contiguous. A packed one gets what quantize's default recipe makes of the fp32 result.
+  Matrix out;
   // The sum takes w[b, k, n], so w's blocks lie across it and its row scales along it. `w` still
   // describes the bytes as they are stored.
   bool transposed = false;
+  float alpha = 1;
+  float beta = 0;
+  Matrix c;  // dense, of the output's shape; codes.data is null without it
 
   MXMM_INLINE int64_t n() const { return transposed ? w.columns : w.rows; }
   MXMM_INLINE int64_t k() const { return x.columns; }

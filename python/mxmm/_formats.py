@@ -19,6 +19,9 @@ _DTYPES: dict[str, tuple[torch.dtype, torch.dtype | None]] = {
     "fp8_e5m2": (torch.float8_e5m2, None),
     "fp8_block": (torch.float8_e4m3fn, torch.float32),
     "fp8_group": (torch.float8_e4m3fn, torch.float32),
+    "mxfp6_e2m3": (torch.uint8, torch.float8_e8m0fnu),  # torch has no 6-bit dtype
+    "mxfp6_e3m2": (torch.uint8, torch.float8_e8m0fnu),
+    "mxfp8_e5m2": (torch.float8_e5m2, torch.float8_e8m0fnu),
 }
 
 
