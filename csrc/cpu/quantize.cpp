@@ -34,6 +34,23 @@ float amax_of(const float* values, int count) {
   return bit_cast<float>(amax);
 }
 
+template <typename Element, typename CodeOf>
+void write_codes(uint8_t* bytes, int count, const CodeOf& code_of) {
+  if constexpr (Element::kBits == 6) {
+    // Half the codes straddle two bytes, so all are worked out ahead of the packing.
+    std::array<uint32_t, kSpanColumns> codes;
+    for (int i = 0; i < count; ++i) codes[i] = code_of(i);
+    for (int quad = 0; quad < count / 4; ++quad) {
+      for (int i = 0; i < 3; ++i) {
+        bytes[3 * quad + i] = packed_byte<Element>(i, [&](int at) { return codes[4 * quad + at]; });
+      }
+    }
+  } else {
+    for (int i = 0; i < count * Element::kBits / 8; ++i)
+      bytes[i] = packed_byte<Element>(i, code_of);
+  }
+}
+
 template <typename F>
 constexpr int kColumnsFor = F::kBlockRows > 1 ? F::kBlock : kSpanColumns;
 
@@ -72,11 +89,9 @@ void quantize_span(const Matrix& x, const Matrix& out, Recipe recipe, const Span
       if constexpr (F::kHasScales) divisor = divisor_for<F>(scales[block], divisor);
       std::fill_n(&divisors[block * kBlock], kBlock, divisor);
     }
-    uint8_t* codes = out.codes.row(span.batch, span.row + row) + span.column * Element::kBits / 8;
-    for (int i = 0; i < count * Element::kBits / 8; ++i) {
-      codes[i] = packed_byte<Element>(
-          i, [&](int index) { return element_code<Element>(values[row][index], divisors[index]); });
-    }
+    write_codes<Element>(
+        out.codes.row(span.batch, span.row + row) + span.column * Element::kBits / 8, count,
+        [&](int index) { return element_code<Element>(values[row][index], divisors[index]); });
   }
 }
 

@@ -124,10 +124,14 @@ MXMM_INLINE uint32_t element_code(float value, float divisor) {
 // Byte `index` of a packed row whose element i has the code `code_of(i)`.
 template <typename Element, typename CodeOf>
 MXMM_INLINE uint8_t packed_byte(int index, const CodeOf& code_of) {
-  constexpr int kPerByte = 8 / Element::kBits;
-  uint32_t byte = 0;
-  for (int i = 0; i < kPerByte; ++i) byte |= code_of(index * kPerByte + i) << i * Element::kBits;
-  return byte;
+  constexpr int kBits = Element::kBits;
+  if constexpr (kBits == 8) {
+    return code_of(index);
+  } else {
+    // Codes form a little-endian bit stream, in which every byte holds bits of exactly two.
+    const int first = kBits == 4 ? 2 * index : index + index / 3;
+    return (code_of(first) | code_of(first + 1) << kBits) >> (8 * index - kBits * first);
+  }
 }
 
 template <typename F>
