@@ -24,10 +24,10 @@ __device__ __forceinline__ Chunk<In, Count> gather(const uint8_t* from, int64_t 
 template <typename In, int Count>
 __device__ __forceinline__ float chunk_amax(const Chunk<In, Count>& values) {
   if constexpr (In::kBits == 16) {
-    auto amax = __habs2(as_pair<In>(values.words[0]));
+    auto amax = __habs2(as_pair<Pair<In>>(values.words[0]));
 #pragma unroll
     for (int i = 1; i < Count / 2; ++i) {
-      amax = __hmax2_nan(amax, __habs2(as_pair<In>(values.words[i])));
+      amax = __hmax2_nan(amax, __habs2(as_pair<Pair<In>>(values.words[i])));
     }
     return __low2float(__hmax2_nan(amax, __lowhigh2highlow(amax)));
   } else {

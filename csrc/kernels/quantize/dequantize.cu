@@ -4,55 +4,105 @@
 
 #include "kernels/quantize/codecs.cuh"
 #include "kernels/quantize/tiling.cuh"
+#include "ptx/grid.cuh"
 
 namespace mxmm::cuda {
 namespace {
 
 template <typename Out>
 using VectorTiling = Tiling<128 / Out::kBits, 4>;
+// For a few rows ahead of a matmul, where only latency counts.
+using ShortTiling = Tiling<8, 1, 128>;
 using ScalarTiling = Tiling<1, 8>;
 
-template <typename F, typename Out>
-__global__ void __launch_bounds__(VectorTiling<Out>::kThreads)
-    dequantize_vectors(const Matrix in, const View out, const VectorTiling<Out> tiling) {
-  constexpr int kChunk = VectorTiling<Out>::kChunk;
-  constexpr int kSteps = VectorTiling<Out>::kSteps;
-  using Codes = Chunk<typename F::Element, kChunk>;
+// The codes of one chunk of a row. FP6 chunks start within words, so those come in two steps: the
+// words that hold them, and then a shift.
+template <typename Element, int Count>
+struct Codes {
+  using Stored = Chunk<Element, Count>;
+  static constexpr int kAlignment = Element::kBits == 6 ? 4 : Stored::kBytes;
+
+  __device__ __forceinline__ void load(const uint8_t* row, uint32_t chunk) {
+    if constexpr (Element::kBits == 6) {
+      const auto* words = reinterpret_cast<const uint32_t*>(row);
+      const uint32_t byte = chunk * Stored::kBytes;
+      raw = {words[byte / 4], words[(byte + Stored::kBytes - 1) / 4]};
+    } else {
+      raw = reinterpret_cast<const Stored*>(row)[chunk];
+    }
+  }
+
+  __device__ __forceinline__ auto aligned(uint32_t chunk) const {
+    if constexpr (Element::kBits == 6) {
+      const uint32_t shift = chunk * Stored::kBytes % 4 * 8;
+      return Chunk<Element, 8>{{__funnelshift_r(raw.x, raw.y, shift), raw.y >> shift}};
+    } else {
+      return raw;
+    }
+  }
+
+  std::conditional_t<Element::kBits == 6, uint2, Stored> raw;
+};
+
+template <typename F, typename Out, typename Tiles>
+__device__ __forceinline__ void expand(const Matrix& in, const View& out, const Tiles& tiling) {
+  constexpr int kChunk = Tiles::kChunk;
+  constexpr int kSteps = Tiles::kSteps;
   using Values = Chunk<Out, kChunk>;
   const Place place = tiling.place();
-  if (!place.has(0)) return;
-  const auto* codes_row = reinterpret_cast<const Codes*>(in.codes.row(place.batch, place.row));
+  const uint8_t* codes_row = in.codes.row(place.batch, place.row);
   const uint8_t* scales_row = in.scales.row(place.batch, place.row / F::kBlockRows);
   auto* values_row = reinterpret_cast<Values*>(out.row(place.batch, place.row));
+  ptx::release_successor();
+  ptx::wait_for_predecessor();
+  if (!place.has(0)) return;
 
   // Nothing is decoded until every load is on its way.
   const float global = in.global(place.batch, place.row);
-  Codes codes[kSteps] = {};
+  Codes<typename F::Element, kChunk> codes[kSteps] = {};
   uint32_t scales[kSteps] = {};
 #pragma unroll
   for (int step = 0; step < kSteps; ++step) {
     if (!place.has(step)) continue;
-    codes[step] = codes_row[place.chunk(step)];
+    codes[step].load(codes_row, place.chunk(step));
     if constexpr (F::kHasScales) {
-      scales[step] = reinterpret_cast<const Storage<F::Scale::kBits>*>(
-          scales_row)[place.chunk(step) / (F::kBlock / kChunk)];
+      const uint32_t block = place.chunk(step) / (F::kBlock / kChunk);
+      scales[step] = *reinterpret_cast<const Storage<F::Scale::kBits>*>(
+          scales_row + block * in.scales.column_stride);
     }
   }
 #pragma unroll
   for (int step = 0; step < kSteps; ++step) {
     float scale = 1;
     if constexpr (F::kHasScales) scale = Native<typename F::Scale>::decode(scales[step]);
+    const auto chunk = codes[step].aligned(place.chunk(step));
     float values[kChunk];
 #pragma unroll
-    for (int i = 0; i < kChunk; ++i) values[i] = codes[step][i] * scale * global;
+    for (int i = 0; i < kChunk; ++i) values[i] = chunk[i] * scale * global;
     if (place.has(step)) values_row[place.chunk(step)] = Values::of(values);
   }
+}
+
+template <typename F, typename Out>
+__global__ void __launch_bounds__(VectorTiling<Out>::kThreads)
+    dequantize_vectors(const Matrix in, const View out, const VectorTiling<Out> tiling) {
+  expand<F, Out>(in, out, tiling);
+}
+
+template <typename Out>
+__global__ void __launch_bounds__(ShortTiling::kThreads)
+    dequantize_short(const Matrix in, const View out, const ShortTiling tiling) {
+  visit(in.format, [&](auto traits) {
+    if constexpr (!decltype(traits)::kDense) expand<decltype(traits), Out>(in, out, tiling);
+  });
 }
 
 // Any formats, strides and alignment.
 __global__ void __launch_bounds__(ScalarTiling::kThreads)
     dequantize_scalars(const Matrix in, const Matrix out, const ScalarTiling tiling) {
   const Place place = tiling.place();
+  ptx::release_successor();
+  ptx::wait_for_predecessor();
 #pragma unroll 1
   for (int step = 0; step < ScalarTiling::kSteps && place.has(step); ++step) {
     const uint32_t column = place.chunk(step);
@@ -69,16 +119,33 @@ __global__ void __launch_bounds__(ScalarTiling::kThreads)
   }
 }
 
-// Returns false, having launched nothing, unless the operands suit the vector kernel.
+// Returns false, having launched nothing, if the matrix is large enough to need bandwidth.
+template <typename Out>
+bool launch_short(const Queue& queue, const Matrix& in, const Matrix& out, bool overlap) {
+  if constexpr (Out::kBits == 16) {
+    const ShortTiling tiling(in);
+    Grid grid = tiling.grid(overlap);
+    // Unused, but it selects the matmul kernels' split of L1, so that they can share an SM.
+    grid.shared_bytes = 16;
+    if (grid.blocks <= 4 * int64_t{queue.device->sms}) {
+      launch<dequantize_short<Out>>(queue, grid, in, out.codes, tiling);
+      return true;
+    }
+  }
+  return false;
+}
+
+// Returns false, having launched nothing, unless the operands suit the vector kernels.
 template <typename F, typename OutFormat>
-bool launch_vectors(const Queue& queue, const Matrix& in, const Matrix& out) {
+bool launch_vectors(const Queue& queue, const Matrix& in, const Matrix& out, bool overlap) {
   if constexpr (!F::kDense && OutFormat::kDense) {
     using Out = typename OutFormat::Element;
     constexpr int kChunk = VectorTiling<Out>::kChunk;
-    if (has_vector_rows(in, kChunk, kChunk * F::Element::kBits / 8) &&
-        has_vector_rows(out, kChunk, 16) && in.scales.column_stride == F::Scale::kBits / 8) {
+    if (has_vector_rows(in, kChunk, Codes<typename F::Element, kChunk>::kAlignment) &&
+        has_vector_rows(out, kChunk, 16)) {
+      if (launch_short<Out>(queue, in, out, overlap)) return true;
       const VectorTiling<Out> tiling(in);
-      launch<dequantize_vectors<F, Out>>(queue, tiling.grid(), in, out.codes, tiling);
+      launch<dequantize_vectors<F, Out>>(queue, tiling.grid(overlap), in, out.codes, tiling);
       return true;
     }
   }
@@ -87,16 +154,16 @@ bool launch_vectors(const Queue& queue, const Matrix& in, const Matrix& out) {
 
 }  // namespace
 
-void dequantize(const Queue& queue, const Matrix& in, const Matrix& out) {
+void dequantize(const Queue& queue, const Matrix& in, const Matrix& out, bool overlap) {
   if (in.batches == 0 || in.rows == 0 || in.columns == 0) return;
   const bool launched = visit(in.format, [&](auto from) {
     return visit(out.format, [&](auto to) {
-      return launch_vectors<decltype(from), decltype(to)>(queue, in, out);
+      return launch_vectors<decltype(from), decltype(to)>(queue, in, out, overlap);
     });
   });
   if (launched) return;
   const ScalarTiling tiling(in);
-  launch<dequantize_scalars>(queue, tiling.grid(), in, out, tiling);
+  launch<dequantize_scalars>(queue, tiling.grid(overlap), in, out, tiling);
 }
 
 }  // namespace mxmm::cuda

@@ -189,13 +189,6 @@ __global__ void __launch_bounds__(QuantizeTiling<F>::kThreads)
   }
 }
 
-// In a transposed matrix it is threads on neighbouring rows that read neighbouring memory.
-template <typename Tiles>
-Tiles input_tiling(const Matrix& x, int min_lanes) {
-  const bool transposed = x.codes.row_stride > 0 && x.codes.row_stride < x.codes.column_stride;
-  return Tiles(x, min_lanes, transposed ? min_lanes : Tiles::kThreads);
-}
-
 template <typename InFormat, typename F>
 void launch_quantize(const Queue& queue, const Matrix& x, const Matrix& out, Recipe recipe) {
   if constexpr (InFormat::kDense && !F::kDense) {

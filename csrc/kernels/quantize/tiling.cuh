@@ -49,7 +49,9 @@ class Tiling {
   }
 
   // An empty matrix gets one block too.
-  Grid grid() const { return {int64_t{batches_} * across_ * down_, Threads}; }
+  Grid grid(bool overlap = false) const {
+    return {int64_t{batches_} * across_ * down_, Threads, 0, overlap};
+  }
 
   __device__ Place place() const {
     const uint32_t band = blockIdx.x / across_;
@@ -77,6 +79,16 @@ class Tiling {
   uint32_t down_;
   uint32_t batches_;
 };
+
+// Whether it is threads on neighbouring rows that read neighbouring memory.
+inline bool is_column_major(const Matrix& matrix) {
+  return matrix.codes.row_stride > 0 && matrix.codes.row_stride < matrix.codes.column_stride;
+}
+
+template <typename Tiles>
+Tiles input_tiling(const Matrix& x, int min_lanes) {
+  return Tiles(x, min_lanes, is_column_major(x) ? min_lanes : Tiles::kThreads);
+}
 
 // Whether every row is a whole number of chunks that can each be read in pieces of `bytes`.
 inline bool has_vector_rows(const Matrix& matrix, int chunk, int bytes) {
