@@ -13,6 +13,7 @@ import torch
 from mxmm import QTensor, quantize
 
 E2M1, E4M3, E5M2 = ml_dtypes.float4_e2m1fn, ml_dtypes.float8_e4m3fn, ml_dtypes.float8_e5m2
+E2M3, E3M2 = ml_dtypes.float6_e2m3fn, ml_dtypes.float6_e3m2fn
 E8M0 = ml_dtypes.float8_e8m0fnu
 
 
@@ -39,6 +40,9 @@ SPECS = {
     "fp8_e5m2": Spec(E5M2),
     "fp8_block": Spec(E4M3, np.float32, 128, 128),
     "fp8_group": Spec(E4M3, np.float32, 128),
+    "mxfp6_e2m3": Spec(E2M3, E8M0, 32),
+    "mxfp6_e3m2": Spec(E3M2, E8M0, 32),
+    "mxfp8_e5m2": Spec(E5M2, E8M0, 32),
 }
 FORMATS = list(SPECS)
 DTYPES = {"bf16": torch.bfloat16, "fp16": torch.float16, "fp32": torch.float32}
@@ -59,7 +63,10 @@ def encode(values, kind):
 
 
 def pack(codes, format):
-    """Packs one code per byte into the format's layout."""
+    """Packs one code per byte into the format's layout, a little-endian bit stream."""
+    if SPECS[format].bits == 6:
+        a, b, c, d = (codes[..., i::4] for i in range(4))
+        return torch.stack([a | b << 6, b >> 2 | c << 4, c >> 4 | d << 2], -1).flatten(-2)
     return codes[..., 0::2] | codes[..., 1::2] << 4 if SPECS[format].bits == 4 else codes
 
 
@@ -67,6 +74,9 @@ def unpack(codes, format):
     """One code per byte."""
     if SPECS[format].bits == 4:
         return torch.stack([codes & 15, codes >> 4], -1).flatten(-2)
+    if SPECS[format].bits == 6:
+        a, b, c = (codes[..., i::3] for i in range(3))
+        return torch.stack([a, a >> 6 | b << 2, b >> 4 | c << 4, c >> 2], -1).flatten(-2) & 63
     return codes
 
 

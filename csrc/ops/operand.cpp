@@ -70,11 +70,12 @@ View checked_scales(const Operand& operand, const Matrix& matrix) {
 
 View checked_global_scale(const Operand& operand, const Matrix& matrix) {
   if (!operand.global_scale) return {};
-  check_part(operand, *operand.global_scale, ".global_scale", ScalarType::Float);
-  const auto [size, view] = extents(*operand.global_scale, operand.name, ".global_scale");
+  const char* part = operand.global_scale_part;
+  check_part(operand, *operand.global_scale, part, ScalarType::Float);
+  const auto [size, view] = extents(*operand.global_scale, operand.name, part);
   STD_TORCH_CHECK((size[0] == 1 || size[0] == matrix.batches) &&
                       (size[1] == 1 || size[1] == matrix.rows) && size[2] == 1,
-                  operand.name, ".global_scale has shape ", to_text(operand.global_scale->sizes()),
+                  operand.name, part, " has shape ", to_text(operand.global_scale->sizes()),
                   "; it must broadcast to [..., ", matrix.rows, ", 1]");
   return view;
 }
@@ -120,6 +121,9 @@ Matrix checked_matrix(const Operand& operand) {
   check_part(operand, operand.codes, part,
              format.dense() ? dense_dtype(operand.format) : ScalarType::Byte);
   const auto [size, view] = extents(operand.codes, operand.name, part);
+  STD_TORCH_CHECK(format.code_bits != 6 || size[2] % 3 == 0, operand.name, part, " has ", size[2],
+                  " bytes in a row; ", format.name, " packs each block of ", format.block,
+                  " codes into ", format.block * format.code_bits / 8, " bytes");
   Matrix matrix;
   matrix.format = operand.format;
   matrix.batches = size[0];

@@ -36,6 +36,7 @@ struct Operand {
   Tensor codes;
   OptionalTensor scales;
   OptionalTensor global_scale;
+  const char* global_scale_part = ".global_scale";  // follows `name` in messages
 };
 
 // The view borrows the tensors' memory: keep them until the work is launched.

@@ -44,7 +44,7 @@ class AcrossKernel {
   using Floats = typename Simd::Floats;
   using Element = typename F::Element;
   static constexpr int kLanes = Simd::kLanes;
-  static constexpr int kVectorBytes = sizeof(Floats);
+  static constexpr int kVectorBytes = kStepBytes<Simd, Element>;
   static constexpr int kStep = kLanes * kParts<Element>;  // codes in a vector
   static constexpr int kRowsAhead = 8;
   static_assert(kAcrossMultiple % kStep == 0 && kAcrossMultiple % F::kBlock == 0);
@@ -69,7 +69,7 @@ class AcrossKernel {
     for (size_t step = 0; step < steps; ++step) {
       __builtin_prefetch(ahead + step * kVectorBytes);
       Floats parts[kParts<Element>];
-      unpack<Simd, Element>(load_words<Simd>(codes + step * kVectorBytes), parts);
+      unpack<Simd, Element>(load_codes<Simd, Element>(codes + step * kVectorBytes), parts);
       if constexpr (F::kHasScales) {
         const Floats scale = step_scales<Simd, F>(scales, step);
         for (Floats& part : parts) part *= scale;

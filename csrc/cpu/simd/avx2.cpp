@@ -27,6 +27,14 @@ struct Avx2 {
     return Words(_mm256_cvtepu8_epi32(_mm_loadl_epi64(reinterpret_cast<const __m128i*>(bytes))));
   }
 
+  // The upper side starts 4 bytes early, so as to end with the codes.
+  static MXMM_INLINE Words spread(const uint8_t* bytes) {
+    const __m256i sides = _mm256_loadu2_m128i(reinterpret_cast<const __m128i*>(bytes + 8),
+                                              reinterpret_cast<const __m128i*>(bytes));
+    const Words order = 0x02010100U + 0x01010101U * Words{0, 3, 6, 9, 4, 7, 10, 13};
+    return Words(_mm256_shuffle_epi8(sides, __m256i(order)));
+  }
+
   template <int N>
   static MXMM_INLINE Floats repeat(const float* floats) {
     if constexpr (N >= kLanes) {
@@ -38,9 +46,23 @@ struct Avx2 {
   }
 
   static MXMM_INLINE void unpack_f16(Words words, Floats& low, Floats& high) {
-    const __m256i halves = _mm256_permute4x64_epi64(split_halves(words), 0b11'01'10'00);
-    low = _mm256_cvtph_ps(_mm256_castsi256_si128(halves));
-    high = _mm256_cvtph_ps(_mm256_extracti128_si256(halves, 1));
+    convert_sides(sort_halves(words), low, high);
+  }
+
+  // Through fp16: a product moves each code to the top of its half word, and a shift that keeps
+  // the sign moves its mantissa under fp16's.
+  template <typename Type>
+  static MXMM_INLINE void unpack_fp6(Words words, Floats (&parts)[4]) {
+    constexpr int kShift = Type::kMantissaBits;
+    constexpr uint32_t kKept = 0x00010001U * (0x8000 | 0x7c00 >> kShift);
+    constexpr float kRebias = 1 << (F16::Layout::kBias - Type::kBias);
+    const __m256i halves = sort_halves(words);
+    for (int i = 0; i < 2; ++i) {
+      const Words up = Words{10, 10, 10, 10, 6, 6, 6, 6} - 6 * i;
+      const auto top = Shorts(_mm256_mullo_epi16(halves, __m256i(0x00010001U << up)));
+      convert_sides(__m256i(Words(top >> kShift) & kKept), parts[i], parts[i + 2]);
+    }
+    for (Floats& part : parts) part *= kRebias;
   }
 
   // Looks up the two bytes of each code's bf16. Interleaving them undoes split_halves.
@@ -73,6 +95,16 @@ struct Avx2 {
   static MXMM_INLINE __m256i split_halves(Words words) {
     return _mm256_shuffle_epi8(__m256i(words),
                                table(0x05040100, 0x0d0c0908, 0x07060302, 0x0f0e0b0a));
+  }
+
+  // The low halves of all eight words on one side, and their high halves on the other.
+  static MXMM_INLINE __m256i sort_halves(Words words) {
+    return _mm256_permute4x64_epi64(split_halves(words), 0b11'01'10'00);
+  }
+
+  static MXMM_INLINE void convert_sides(__m256i halves, Floats& low, Floats& high) {
+    low = _mm256_cvtph_ps(_mm256_castsi256_si128(halves));
+    high = _mm256_cvtph_ps(_mm256_extracti128_si256(halves, 1));
   }
 };
 

@@ -8,6 +8,22 @@ MXMM_BEGIN_TARGET("avx2,fma,f16c,avx512f,avx512bw")
 namespace mxmm::cpu {
 namespace {
 
+// The values of a type's positive codes, worked out by the compiler.
+template <typename Type>
+struct Magnitudes {
+  uint16_t bf16[Type::kSignBit] = {};
+
+  constexpr Magnitudes() {
+    constexpr int kOne = 1 << Type::kMantissaBits;
+    for (int code = 1; code < static_cast<int>(Type::kSignBit); ++code) {
+      int normal = code;
+      int doublings = 0;
+      for (; normal < kOne; normal *= 2) ++doublings;
+      bf16[code] = (normal << (7 - Type::kMantissaBits)) + ((127 - Type::kBias - doublings) << 7);
+    }
+  }
+};
+
 struct Avx512 {
   static constexpr int kLanes = 16;
   static constexpr int kMicroRows = 8;
@@ -21,6 +37,16 @@ struct Avx512 {
 
   static MXMM_INLINE Words widen(const uint8_t* bytes) {
     return Words(_mm512_cvtepu8_epi32(_mm_loadu_si128(reinterpret_cast<const __m128i*>(bytes))));
+  }
+
+  // Byte shuffles stay within a quarter of the register, so each quarter first gets its 12 bytes.
+  static MXMM_INLINE Words spread(const uint8_t* bytes) {
+    const Words source{0, 1, 2, 2, 3, 4, 5, 5, 6, 7, 8, 8, 9, 10, 11, 11};
+    const Words order =
+        0x02010100U + 0x01010101U * Words{0, 3, 6, 9, 0, 3, 6, 9, 0, 3, 6, 9, 0, 3, 6, 9};
+    const __m512i quarters =
+        _mm512_permutexvar_epi32(__m512i(source), _mm512_maskz_loadu_epi32(0x0fff, bytes));
+    return Words(_mm512_shuffle_epi8(quarters, __m512i(order)));
   }
 
   template <int N>
@@ -42,6 +68,21 @@ struct Avx512 {
   static MXMM_INLINE void unpack_e2m1(Words words, Floats (&parts)[8]) {
     const Floats values{0, 0.5, 1, 1.5, 2, 3, 4, 6, -0.0, -0.5, -1, -1.5, -2, -3, -4, -6};
     for (int i = 0; i < 8; ++i) parts[i] = _mm512_permutexvar_ps(__m512i(words >> 4 * i), values);
+  }
+
+  // Two registers hold the bf16 of all 64 codes, and a permute reads the low six bits of each half.
+  template <typename Type>
+  static MXMM_INLINE void unpack_fp6(Words words, Floats (&parts)[4]) {
+    static constexpr Magnitudes<Type> kMagnitudes;
+    const auto positive = load_words<Avx512>(kMagnitudes.bf16);
+    for (int i = 0; i < 2; ++i) {
+      const Words down = Words{} + (0x00040000U + 0x00060006U * i);
+      const auto values = Words(_mm512_permutex2var_epi16(
+          __m512i(positive), _mm512_srlv_epi16(__m512i(words), __m512i(down)),
+          __m512i(positive | 0x80008000U)));
+      parts[i] = Floats(values << 16);
+      parts[i + 2] = Floats(values & 0xffff0000U);
+    }
   }
 };
 

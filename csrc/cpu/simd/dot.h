@@ -55,7 +55,7 @@ class DotKernel {
   using Floats = typename Simd::Floats;
   using Element = typename F::Element;
   static constexpr int kLanes = Simd::kLanes;
-  static constexpr int kVectorBytes = sizeof(Floats);
+  static constexpr int kVectorBytes = kStepBytes<Simd, Element>;
   static constexpr int kStep = kLanes * kParts<Element>;  // codes in a vector
   static constexpr int kChunk = Rows == 1 ? 4096 : Rows == 2 ? 2048 : 1024;
   static constexpr int kMaxScales = kChunk / F::kBlock;
@@ -86,7 +86,7 @@ class DotKernel {
     for (size_t step = 0; step < steps; ++step) {
       __builtin_prefetch(ahead + step * kVectorBytes);
       Floats parts[kParts<Element>];
-      unpack<Simd, Element>(load_words<Simd>(codes + step * kVectorBytes), parts);
+      unpack<Simd, Element>(load_codes<Simd, Element>(codes + step * kVectorBytes), parts);
       for (int m = 0; m < Rows; ++m) {
         const Floats sum = products(parts, x + m * kChunk + step * kStep);
         if constexpr (F::kHasScales) {

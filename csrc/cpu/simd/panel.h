@@ -29,9 +29,12 @@ void decode_panel(const Matrix& matrix, int64_t batch, int64_t row, int64_t k, i
   for (int lane = 0; lane < kLanes; ++lane) {
     const int64_t lane_row = std::min(row + lane, matrix.rows - 1);
     uint8_t buffer[4 * kMaxWords];
-    const uint8_t* codes = contiguous<Simd, Element>(
-        matrix.codes.row(batch, lane_row), matrix.codes.column_stride, k, depth, 4, buffer);
-    for (int i = 0; i < 4 * kMaxWords; i += 64) __builtin_prefetch(codes + 4 * kMaxWords + i, 0, 2);
+    const uint8_t* stored = matrix.codes.row(batch, lane_row);
+    const uint8_t* codes =
+        row_words<Simd, Element, kMaxWords>(stored, matrix.codes.column_stride, k, depth, buffer);
+    const uint8_t* next = stored + (k + kPanelDepth) * Element::kBits / 8;
+    for (int i = 0; i < kPanelDepth * Element::kBits / 8; i += 64)
+      __builtin_prefetch(next + i, 0, 2);
 #pragma GCC unroll 8
     for (int i = 0; i < word_count; ++i) memcpy(&words[i][lane], codes + 4 * i, 4);
     if constexpr (F::kHasScales) {

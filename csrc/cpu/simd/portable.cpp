@@ -28,6 +28,16 @@ struct Portable {
     return Words{bytes[0], bytes[1], bytes[2], bytes[3]};
   }
 
+  static MXMM_INLINE Words spread(const uint8_t* bytes) {
+    const auto at = [bytes](int offset) {
+      uint32_t word;
+      memcpy(&word, bytes + offset, sizeof(word));
+      return word;
+    };
+    const Words triples{at(0), at(3), at(6), at(8) >> 8};
+    return (triples & 0xffffU) | (triples << 8 & 0xffff0000U);
+  }
+
   template <int N>
   static MXMM_INLINE Floats repeat(const float* floats) {
     return Floats{floats[0], floats[1 / N], floats[2 / N], floats[3 / N]};
@@ -40,6 +50,12 @@ struct Portable {
 
   static MXMM_INLINE void unpack_e2m1(Words words, Floats (&parts)[8]) {
     for (int i = 0; i < 8; ++i) parts[i] = decode_finite<E2M1>(words >> 4 * i);
+  }
+
+  template <typename Type>
+  static MXMM_INLINE void unpack_fp6(Words words, Floats (&parts)[4]) {
+    constexpr int kFirstBit[] = {0, 6, 20, 26};
+    for (int i = 0; i < 4; ++i) parts[i] = decode_finite<Type>(words >> kFirstBit[i]);
   }
 
  private:

@@ -6,15 +6,24 @@
 //
 // So a lane lies within one block and takes one scale, and nothing is shuffled back into order.
 //
+// Four 6-bit codes fill three bytes. Their word repeats the middle one, which leaves two whole
+// codes in each half:
+//
+//   bytes     |  b0  b1   |  b1  b2   |
+//   bits      | c0: 0-5   | c2: 4-9   |
+//             | c1: 6-11  | c3: 10-15 |
+//
 // `Simd` is an instruction set. Arithmetic uses the compiler's vector operators; the rest is:
 //   kLanes, Floats, Words, Shorts   one register as floats, uint32s and int16s
 //   kMicroRows                      rows of the panel kernel's register tile
 //   fma(a, b, c)                    a * b + c
 //   sum(floats)                     of all lanes
 //   widen(bytes)                    kLanes bytes, one in each lane
+//   spread(bytes)                   3 kLanes bytes as words of 6-bit codes; reads no more
 //   repeat<N>(floats)               floats[lane / N]; may read kLanes floats
 //   unpack_f16(words, low, high)    both halves of each word
 //   unpack_e2m1(words, parts)       the eight nibbles of each word
+//   unpack_fp6<Type>(words, parts)  the four codes of each word
 #pragma once
 
 #include "cpu/simd/target.h"
@@ -22,7 +31,11 @@
 namespace mxmm::cpu {
 
 template <typename Type>
-constexpr int kParts = 32 / Type::kBits;
+constexpr int kParts = Type::kBits == 6 ? 4 : 32 / Type::kBits;
+
+// What the codes of one vector take in memory.
+template <typename Simd, typename Type>
+constexpr int kStepBytes = Simd::kLanes * kParts<Type> * Type::kBits / 8;
 
 template <typename Simd>
 MXMM_INLINE typename Simd::Floats load_floats(const float* source) {
@@ -36,6 +49,15 @@ MXMM_INLINE typename Simd::Words load_words(const void* source) {
   typename Simd::Words words;
   memcpy(&words, source, sizeof(words));
   return words;
+}
+
+template <typename Simd, typename Type>
+MXMM_INLINE typename Simd::Words load_codes(const uint8_t* source) {
+  if constexpr (Type::kBits == 6) {
+    return Simd::spread(source);
+  } else {
+    return load_words<Simd>(source);
+  }
 }
 
 template <typename Simd>
@@ -69,6 +91,8 @@ MXMM_INLINE void unpack(typename Simd::Words words, typename Simd::Floats (&part
   using Shorts = typename Simd::Shorts;
   if constexpr (std::is_same_v<Type, E2M1>) {
     Simd::unpack_e2m1(words, parts);
+  } else if constexpr (Type::kBits == 6) {
+    Simd::template unpack_fp6<Type>(words, parts);
   } else if constexpr (Type::kBits == 8) {
     unpack_high_bytes<Simd, Type>(Shorts(words) << 8, parts[0], parts[2]);
     unpack_high_bytes<Simd, Type>(Shorts(words & 0xff00ff00U), parts[1], parts[3]);
@@ -118,19 +142,36 @@ template <typename Simd, typename Type>
 MXMM_INLINE const uint8_t* contiguous(const uint8_t* row, int64_t column_stride, int64_t first,
                                       int count, int multiple, uint8_t* buffer) {
   constexpr int kColumnBytes = sizeof(Storage<Type::kBits>);
-  constexpr int kPerColumn = 8 * kColumnBytes / Type::kBits;
-  const uint8_t* source = row + first / kPerColumn * column_stride;
-  const int bytes = count / kPerColumn * kColumnBytes;
+  const uint8_t* source = row + first * Type::kBits / (8 * kColumnBytes) * column_stride;
+  const int bytes = count * Type::kBits / 8;
   if (column_stride == kColumnBytes && bytes % multiple == 0) return source;
   memset(buffer + (bytes - 1) / multiple * multiple, 0, multiple);
   if (column_stride == kColumnBytes) {
     memcpy(buffer, source, bytes);
   } else {
-    for (int i = 0; i < count / kPerColumn; ++i) {
+    for (int i = 0; i < bytes / kColumnBytes; ++i) {
       memcpy(buffer + i * kColumnBytes, source + i * column_stride, kColumnBytes);
     }
   }
   return buffer;
+}
+
+// The same values as whole words. `buffer` has room for MaxWords.
+template <typename Simd, typename Type, int MaxWords>
+MXMM_INLINE const uint8_t* row_words(const uint8_t* row, int64_t column_stride, int64_t first,
+                                     int count, uint8_t* buffer) {
+  if constexpr (Type::kBits == 6) {
+    constexpr int kBytes = kStepBytes<Simd, Type>;
+    uint8_t packed[3 * MaxWords];
+    const uint8_t* codes = contiguous<Simd, Type>(row, column_stride, first, count, kBytes, packed);
+    for (int step = 0; step * Simd::kLanes * kParts<Type> < count; ++step) {
+      const auto words = Simd::spread(codes + step * kBytes);
+      memcpy(buffer + step * sizeof(words), &words, sizeof(words));
+    }
+    return buffer;
+  } else {
+    return contiguous<Simd, Type>(row, column_stride, first, count, 4, buffer);
+  }
 }
 
 // The block scales of columns [column, column + columns) of a row, at most MaxColumns. `scales` has
