@@ -1,7 +1,9 @@
-// The linear op: checks, then the CPU back end or a planned kernel.
+// The linear and matmul ops: checks, then the CPU back end or a planned kernel.
 #include <torch/csrc/stable/library.h>
 #include <torch/csrc/stable/ops.h>
 
+#include <cmath>
+#include <limits>
 #include <tuple>
 #include <utility>
 #include <vector>
@@ -44,9 +46,8 @@ LinearParams checked_operands(Operand& x, const Operand& w, bool transposed, boo
                   "; fp8_activations quantises a dense x");
   STD_TORCH_CHECK(!fp8_activations || !transposed,
                   "fp8_activations and transposed are both set; quantise x first");
-  STD_TORCH_CHECK(x.format == w.format || !info(x.format).dense() || !info(w.format).dense(),
-                  "x is ", info(x.format).name, " but w is ", info(w.format).name,
-                  "; two dense operands must share a dtype");
+  STD_TORCH_CHECK(!fp8_activations || !x.global_scale,
+                  "x has a global scale, which fp8_activations would replace; quantise x first");
   return params;
 }
 
@@ -55,6 +56,36 @@ Matrix checked_bias(const Tensor& bias, const Tensor& w, int64_t n) {
                   "; it must be [", n, "], one value for each column of the output");
   check_same_device(bias, "bias", w, "w");
   return dense_matrix(bias, "bias");
+}
+
+Matrix checked_c(const Tensor& c, const Tensor& w, const Integers& shape) {
+  STD_TORCH_CHECK(c.sizes().equals(shape), "c has shape ", to_text(c.sizes()),
+                  "; it must have the output's, ", to_text(shape));
+  check_same_device(c, "c", w, "w");
+  return dense_matrix(c, "c");
+}
+
+float checked_factor(double value, const char* name) {
+  STD_TORCH_CHECK(!std::isfinite(value) || std::abs(value) <= std::numeric_limits<float>::max(),
+                  name, " is ", value, "; it must fit float32");
+  return static_cast<float>(value);
+}
+
+// The codes and scales of a packed output of `shape`, which `params.out` then views.
+std::tuple<Tensor, Tensor> packed_output(LinearParams& params, const Tensor& w, Integers shape,
+                                         Format format, const OptionalTensor& global_scale) {
+  const FormatInfo& traits = info(format);
+  STD_TORCH_CHECK(is_packed_output(format), "out_format is ", traits.name,
+                  "; it must be nvfp4, mxfp4, mxfp8 or a dense format");
+  STD_TORCH_CHECK(params.n() % traits.block == 0, "the output has N = ", params.n(), "; ",
+                  traits.name, " needs a multiple of ", traits.block);
+  if (global_scale) check_same_device(*global_scale, "out_global_scale", w, "w");
+  shape.back() = params.n() * traits.code_bits / 8;
+  const Tensor codes = new_empty(w, shape, ScalarType::Byte);
+  shape.back() = params.n() / traits.block;
+  const Tensor scales = new_empty(w, shape, ScalarType::Byte);
+  params.out = checked_matrix({"out", format, codes, scales, global_scale, "_global_scale"});
+  return {codes, scales};
 }
 
 void run_on_cpu(LinearParams& params, const Tensor& x_values, bool fp8_activations) {
@@ -71,6 +102,26 @@ void run_on_cpu(LinearParams& params, const Tensor& x_values, bool fp8_activatio
                     static_cast<float*>(scales.mutable_data_ptr()), threads);
   cpu::quantize(x, params.x, Recipe::kAmax, threads);
   cpu::linear(params, threads);
+}
+
+// Fills params.out, which must not be empty.
+void run(LinearParams& params, const Tensor& x_codes, bool fp8_activations,
+         const std::optional<Integers>& plan) {
+  if (x_codes.is_cuda()) {
+    run_on_gpu(params, x_codes, fp8_activations, plan);
+    return;
+  }
+  STD_TORCH_CHECK(!plan, "plan names a GPU kernel, but the operands are on the CPU");
+  if (!is_packed_output(params.out.format)) {
+    run_on_cpu(params, x_codes, fp8_activations);
+    return;
+  }
+  const Matrix out = params.out;
+  const Tensor values = new_empty(x_codes, {out.batches, out.rows, out.columns}, ScalarType::Float);
+  params.out = fresh_matrix(values, Format::kFp32, out.batches, out.rows, out.columns);
+  run_on_cpu(params, x_codes, fp8_activations);
+  const Recipe recipe = out.format == Format::kNvfp4 ? Recipe::kAmax : Recipe::kEven;
+  cpu::quantize(params.out, out, recipe, cpu_threads());
 }
 
 Tensor linear(Tensor x_codes, OptionalTensor x_scales, OptionalTensor x_global_scale,
@@ -93,12 +144,46 @@ Tensor linear(Tensor x_codes, OptionalTensor x_scales, OptionalTensor x_global_s
   Tensor out = new_empty(x.codes, shape, dense_dtype(out_format));
   if (out.numel() == 0) return out;
   params.out = fresh_matrix(out, out_format, params.w.batches, params.x.rows, params.n());
-  if (out.is_cuda()) {
-    run_on_gpu(params, x.codes, fp8_activations, plan);
-  } else {
-    STD_TORCH_CHECK(!plan, "plan names a GPU kernel, but the operands are on the CPU");
-    run_on_cpu(params, x.codes, fp8_activations);
-  }
+  run(params, x.codes, fp8_activations, plan);
+  return out;
+}
+
+// Returns the codes and scales of a packed output, or dense values and an empty tensor.
+std::tuple<Tensor, Tensor> matmul(Tensor x_codes, OptionalTensor x_scales,
+                                  OptionalTensor x_global_scale, int64_t x_format, Tensor w_codes,
+                                  OptionalTensor w_scales, OptionalTensor w_global_scale,
+                                  int64_t w_format, OptionalTensor bias, OptionalTensor c,
+                                  double alpha, double beta, int64_t out_format_id,
+                                  const OptionalTensor& out_global_scale, bool transposed,
+                                  const std::optional<Integers>& plan) {
+  Integers shape = x_codes.sizes().vec();
+  Operand x{"x", checked_format(x_format), std::move(x_codes), std::move(x_scales),
+            std::move(x_global_scale)};
+  const Operand w{"w", checked_format(w_format), std::move(w_codes), std::move(w_scales),
+                  std::move(w_global_scale)};
+  STD_TORCH_CHECK(x.codes.dim() == w.codes.dim(), "x has shape ", to_text(shape),
+                  " and w has shape ", to_text(w.codes.sizes()),
+                  "; both must be matrices, or both batches of them");
+  LinearParams params = checked_operands(x, w, transposed, false);
+  shape.back() = params.n();
+  if (bias) params.bias = checked_bias(*bias, w.codes, params.n());
+  if (c) params.c = checked_c(*c, w.codes, shape);
+  params.alpha = checked_factor(alpha, "alpha");
+  params.beta = checked_factor(beta, "beta");
+  if (beta == 0) params.c = {};  // as in torch.addmm, NaN and Inf in c then have no effect
+
+  const Format out_format = checked_format(out_format_id);
+  const auto dense_output = [&]() -> std::tuple<Tensor, Tensor> {
+    STD_TORCH_CHECK(!out_global_scale, "out_global_scale is given, but out_format is ",
+                    info(out_format).name, "; only a packed output has a global scale");
+    const Tensor values = new_empty(w.codes, shape, dense_dtype(out_format));
+    params.out = fresh_matrix(values, out_format, params.w.batches, params.x.rows, params.n());
+    return {values, new_empty(w.codes, {0}, ScalarType::Byte)};
+  };
+  auto out = info(out_format).dense()
+                 ? dense_output()
+                 : packed_output(params, w.codes, shape, out_format, out_global_scale);
+  if (std::get<0>(out).numel() > 0) run(params, x.codes, false, plan);
   return out;
 }
 
@@ -126,6 +211,8 @@ std::tuple<Integers, Integers> planner_input(Tensor x_codes, OptionalTensor x_sc
 void register_kernels(torch::stable::detail::StableLibrary& library) {
   library.impl("_linear", TORCH_BOX(&linear));
   library.impl("_linear_forward", TORCH_BOX(&linear));
+  library.impl("_matmul", TORCH_BOX(&matmul));
+  library.impl("_matmul_forward", TORCH_BOX(&matmul));
   library.impl("_planner_input", TORCH_BOX(&planner_input));
 }
 
@@ -136,12 +223,19 @@ void register_kernels(torch::stable::detail::StableLibrary& library) {
   "Tensor? w_scales, Tensor? w_global_scale, int w_format, Tensor? bias"
 #define MXMM_FLAGS "bool transposed=False, bool fp8_activations=False"
 #define MXMM_LINEAR "(" MXMM_OPERANDS ", int out_format, int[]? plan, " MXMM_FLAGS ") -> Tensor"
+#define MXMM_MATMUL                                        \
+  "(" MXMM_OPERANDS                                        \
+  ", Tensor? c, float alpha, float beta, int out_format, " \
+  "Tensor? out_global_scale, bool transposed, int[]? plan) -> (Tensor, Tensor)"
 
 // Saved programs hold calls to these ops, so a new argument goes last and has a default.
 STABLE_TORCH_LIBRARY_FRAGMENT(mxmm, library) {
-  // Python gives _linear a backward, which costs host time even where no gradient is wanted.
+  // Python gives _linear and _matmul a backward, which costs host time even where no gradient is
+  // wanted.
   library.def("_linear" MXMM_LINEAR);
   library.def("_linear_forward" MXMM_LINEAR);
+  library.def("_matmul" MXMM_MATMUL);
+  library.def("_matmul_forward" MXMM_MATMUL);
   library.def("_planner_input(" MXMM_OPERANDS ", " MXMM_FLAGS ") -> (int[], int[])");
 }
 

@@ -1,4 +1,4 @@
-// One tile from start to end: fp32 sums by any method, then global scales, bias and rounding.
+// One tile from start to end: fp32 sums by any method, then scales, bias, c and rounding.
 #pragma once
 
 #include "cpu/simd/across.h"
@@ -6,6 +6,17 @@
 #include "cpu/simd/panel.h"
 
 namespace mxmm::cpu {
+
+// The tile's columns of one row of the bias or of c.
+template <typename Simd>
+void read_addend(const Matrix& matrix, int64_t batch, int64_t row, const Tile& tile,
+                 float* values) {
+  visit(matrix.format, [&](auto format) {
+    using F = decltype(format);
+    if constexpr (F::kDense)
+      decode_row<Simd, F>(matrix, batch, row, tile.column, tile.columns, values);
+  });
+}
 
 template <typename Simd, typename Out>
 void write_tile(const LinearParams& params, const Tile& tile, const float* sums, int stride) {
@@ -18,19 +29,23 @@ void write_tile(const LinearParams& params, const Tile& tile, const float* sums,
     w_scales[n] = in_the_sums ? 1.0F : params.w.global(tile.batch, tile.column + n);
   }
   if (params.bias.codes.data) {
-    visit(params.bias.format, [&](auto format) {
-      decode_row<Simd, decltype(format)>(params.bias, 0, 0, tile.column, columns, bias);
-    });
+    read_addend<Simd>(params.bias, 0, 0, tile, bias);
   } else {
     std::fill_n(bias, columns, 0.0F);
   }
   for (int m = 0; m < tile.rows; ++m, sums += stride) {
-    const float x_scale = params.x.global(tile.batch, tile.row + m);
+    const float x_scale = params.x.global(tile.batch, tile.row + m) * params.alpha;
     auto* out =
         reinterpret_cast<Storage<Out::kBits>*>(params.out.codes.row(tile.batch, tile.row + m)) +
         tile.column;
-    for (int n = 0; n < columns; ++n) {
-      out[n] = Out::encode(sums[n] * w_scales[n] * x_scale + bias[n]);
+    const auto value = [&](int n) { return sums[n] * w_scales[n] * x_scale + bias[n]; };
+    if (params.c.codes.data) {
+      float c[kDotColumns];
+      read_addend<Simd>(params.c, tile.batch, tile.row + m, tile, c);
+      const float beta = params.beta;
+      for (int n = 0; n < columns; ++n) out[n] = Out::encode(beta * c[n] + value(n));
+    } else {
+      for (int n = 0; n < columns; ++n) out[n] = Out::encode(value(n));
     }
   }
 }
