@@ -21,6 +21,7 @@ from reference import (
 from mxmm import QTensor
 
 K = 256
+MX = [format for format in FORMATS if SPECS[format].scale is E8M0]
 ROW_COUNTS = (3, 20)  # few enough for any decode kernel, and more than that
 
 
@@ -100,7 +101,7 @@ def every_scale(format, device):
 
 
 @pytest.mark.parametrize("dtype", DTYPES)
-@pytest.mark.parametrize("format", ["nvfp4", "mxfp4", "mxfp8"])
+@pytest.mark.parametrize("format", ["nvfp4", *MX])
 def test_every_scale_byte_with_every_code(format, dtype, device):
     w = every_scale(format, device)
     for m in ROW_COUNTS:
@@ -127,7 +128,7 @@ def test_mxfp4_scales_on_both_sides_of_the_shortcut(outlier, device):
         check_linear(signs((m, K), torch.bfloat16, device), w, exact=True)
 
 
-@pytest.mark.parametrize("format", ["nvfp4", "mxfp4"])
+@pytest.mark.parametrize("format", ["nvfp4", *MX])
 def test_every_scale_byte_of_packed_x(format, device):
     check_linear(every_scale(format, device), constant("fp8", (8, K), 1, device), exact=True)
 
@@ -190,7 +191,7 @@ class TestKnownFaults:
         x[:, :16] = 1
         assert_every_plan_gives(0.03125, x, constant("nvfp4", (8, 32), 1, device, [0x01, 0x7E]))
 
-    @pytest.mark.parametrize("format", ["mxfp4", "mxfp8"])
+    @pytest.mark.parametrize("format", MX)
     def test_mx_scale_does_not_pass_through_fp16(self, m, format, device):
         x = torch.full((m, 32), 1024, dtype=torch.float16, device=device)
         assert_every_plan_gives(1, x, constant(format, (8, 32), 4, device, 110))

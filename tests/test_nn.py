@@ -7,7 +7,7 @@ import pytest
 import safetensors.torch
 import torch
 from harness import capture
-from reference import FORMATS, Product, decode, random_operand
+from reference import FORMATS, Product, decode, fit_k, random_operand
 from torch._dynamo.testing import CompileCounterWithBackend
 from torch.nn.utils import prune
 
@@ -119,13 +119,16 @@ STORED = {
     "fp8_e5m2": (stored([0x38, 0xC4], None, 0.25, torch.float8_e5m2), [0.125, -1]),
     "fp8_block": (stored([0x38, 0xC4], 0.5), [0.5, -1.5]),
     "fp8_group": (stored([0x38, 0xC4], 0.5), [0.5, -1.5]),
+    "mxfp6_e2m3": (stored([0x08, 0x0D] + [0] * 22, 128), [2, -6]),
+    "mxfp6_e3m2": (stored([0x08, 0x0D] + [0] * 22, 128, None, torch.int8), [1, -8]),
+    "mxfp8_e5m2": (stored([0x38, 0xC4] + [0] * 30, 126, None, torch.float8_e5m2), [0.25, -2]),
 }
 
 
 @pytest.mark.parametrize("format", FORMATS)
 def test_stored_layout_is_stable(format):
     state, weights = STORED[format]
-    k = {"nvfp4": 16, "mxfp4": 32, "mxfp8": 32}.get(format, 2)
+    k = fit_k(2, format)
     layer = Linear.from_linear(torch.nn.Linear(k, 1), format)
     layer.load_state_dict(state)
     assert (layer(torch.eye(2, k)).flatten() - 100).tolist() == weights
@@ -222,7 +225,7 @@ def test_graph_sees_weights_loaded_after_capture(format, cuda):
     Product(x, copied.weight, loaded.bias).check(y)
 
 
-@pytest.mark.parametrize("format", ["nvfp4", "fp8_e5m2", "fp8_block"])
+@pytest.mark.parametrize("format", ["nvfp4", "fp8_e5m2", "fp8_block", "mxfp6_e3m2"])
 def test_compiles_once_and_sees_new_weights(format, device):
     torch.compiler.reset()
     layer, counter = random_layer(format, device), CompileCounterWithBackend("aot_eager")
@@ -244,7 +247,7 @@ def test_compiled_with_cuda_graphs(cuda):
             Product(x, layer.weight, layer.bias).check(compiled(x))
 
 
-@pytest.mark.parametrize("format", ["nvfp4", "fp8_e5m2"])
+@pytest.mark.parametrize("format", ["nvfp4", "fp8_e5m2", "mxfp6_e3m2"])
 def test_exports(format):
     layer, x = random_layer(format), random_operand("bf16", (3, 256))
     Product(x, layer.weight, layer.bias).check(torch.export.export(layer, (x,)).module()(x))

@@ -75,9 +75,8 @@ def _stored(
         raise TypeError(f"{name} is {found}; {format.name} needs a tensor of {dtype}")
     accepted = [torch.uint8, torch.int8, dtype] if dtype.itemsize == 1 else [dtype]
     if part.dtype not in accepted:
-        raise TypeError(
-            f"{name} is {part.dtype}; {format.name} needs {' or '.join(map(str, accepted))}"
-        )
+        choices = " or ".join(map(str, dict.fromkeys(accepted)))
+        raise TypeError(f"{name} is {part.dtype}; {format.name} needs {choices}")
     if part.device != codes.device:
         raise ValueError(
             f"{name} is on {part.device} but {codes_name} is on {codes.device}; move them to one "
@@ -95,8 +94,9 @@ class QTensor:
     (the last but one if `transposed`).
 
     Args:
-        format: "nvfp4", "mxfp4", "mxfp8", "fp8", "fp8_e5m2", "fp8_block" or "fp8_group".
-        codes: The packed elements, `[..., N, K * bits / 8]`.
+        format: "nvfp4", "mxfp4", "mxfp6_e2m3", "mxfp6_e3m2", "mxfp8", "mxfp8_e5m2", "fp8",
+            "fp8_e5m2", "fp8_block" or "fp8_group".
+        codes: The packed elements, `[..., N, K * bits / 8]`, a little-endian bit stream.
         scales: The block scales, if the format has them.
         global_scale: An optional fp32 multiplier that broadcasts to `[..., N, 1]`.
     """
@@ -120,6 +120,11 @@ class QTensor:
             )
         object.__setattr__(self, "codes", codes)
         shape = (*codes.shape[:-1], format.columns(codes.shape[-1]))
+        if format.code_bits == 6 and codes.shape[-1] % 3:
+            raise ValueError(
+                f"codes has shape {list(codes.shape)}; {format.name} packs four codes into three "
+                "bytes, so a row has 3 * K / 4 bytes, with K a multiple of 32"
+            )
         if shape[-1] % format.k_multiple:
             raise ValueError(
                 f"codes of shape {list(codes.shape)} hold K = {shape[-1]}; {format.name} needs a "

@@ -19,8 +19,14 @@ __all__ = ["Linear"]
 _BUFFERS = tuple(f"weight_{part}" for part in PARTS)
 
 # Shapes and dtypes are all that a state dict says about its format. These formats would look like
-# another one, so their codes are saved under their own dtype. Saved files depend on this table.
-_SAVED_CODE_DTYPES = {"fp8_e5m2": torch.float8_e5m2}
+# another one, so each saves its codes under one dtype and loads no other. torch has no 6-bit dtype,
+# so the sign of the byte type tells those two apart. Saved files depend on this table.
+_SAVED_CODE_DTYPES = {
+    "fp8_e5m2": torch.float8_e5m2,
+    "mxfp8_e5m2": torch.float8_e5m2,
+    "mxfp6_e2m3": torch.uint8,
+    "mxfp6_e3m2": torch.int8,
+}
 
 
 class Linear(torch.nn.Module):
