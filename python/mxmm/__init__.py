@@ -3,11 +3,24 @@
 import torch  # noqa: F401  (loads the library that _C links)
 
 from mxmm import _C, _export, nn  # noqa: F401
+from mxmm._blocked import from_blocked, to_blocked
 from mxmm._explain import explain
 from mxmm._linear import linear
 from mxmm._matmul import matmul
 from mxmm._model import quantize_model
 from mxmm._qtensor import QTensor
 from mxmm._quantize import quantize
+from mxmm._scaled_mm import scaled_mm
 
-__all__ = ["QTensor", "explain", "linear", "matmul", "nn", "quantize", "quantize_model"]
+__all__ = [
+    "QTensor",
+    "explain",
+    "from_blocked",
+    "linear",
+    "matmul",
+    "nn",
+    "quantize",
+    "quantize_model",
+    "scaled_mm",
+    "to_blocked",
+]

@@ -1,0 +1,274 @@
+"""`scaled_mm`: the arguments of `F.scaled_mm`, read as the two operands of `linear`."""
+
+from collections.abc import Sequence
+from typing import Any, NamedTuple
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+from torch.nn.functional import ScalingType, SwizzleType
+
+from mxmm._autograd import forward_only, needs_gradient
+from mxmm._blocked import check_blocked, unblocked
+from mxmm._formats import DENSE_IDS, PACKED, Format, dense_id
+from mxmm._product import Operand, product
+from mxmm._quantize import check_devices
+
+_RECIPE_NAMES = {recipe.value: name for name, recipe in ScalingType.__members__.items()}
+_SWIZZLE_NAMES = {swizzle.value: name for name, swizzle in SwizzleType.__members__.items()}
+_GLOBAL_RECIPES = ("TensorWise", "RowWise")
+
+# The format that codes of each dtype have under each recipe for block scales, or under none.
+_FORMATS: dict[torch.dtype, dict[str | None, str]] = {
+    torch.float8_e4m3fn: {
+        None: "fp8",
+        "BlockWise1x32": "mxfp8",
+        "BlockWise1x128": "fp8_group",
+        "BlockWise128x128": "fp8_block",
+    },
+    torch.float8_e5m2: {None: "fp8_e5m2", "BlockWise1x32": "mxfp8_e5m2"},
+    torch.float4_e2m1fn_x2: {"BlockWise1x16": "nvfp4", "BlockWise1x32": "mxfp4"},
+}
+_LARGEST = {dtype: torch.finfo(dtype).max for dtype in (torch.float8_e4m3fn, torch.float8_e5m2)}
+
+
+class _Side(NamedTuple):
+    """A checked operand, as `[rows, K]`. It holds only views, so nothing has been launched."""
+
+    format: Format
+    rows: int
+    k: int
+    codes: Tensor
+    scales: Tensor | None
+    swizzled: bool
+    global_scale: Tensor | None
+
+
+def scaled_mm(
+    mat_a: Tensor,
+    mat_b: Tensor,
+    scale_a: Tensor | list[Tensor],
+    scale_recipe_a: ScalingType | list[ScalingType],
+    scale_b: Tensor | list[Tensor],
+    scale_recipe_b: ScalingType | list[ScalingType],
+    swizzle_a: SwizzleType | list[SwizzleType] | None = None,
+    swizzle_b: SwizzleType | list[SwizzleType] | None = None,
+    bias: Tensor | None = None,
+    output_dtype: torch.dtype | None = torch.bfloat16,
+    contraction_dim: list[int] | tuple[int, ...] = (),
+    use_fast_accum: bool = False,
+) -> Tensor:
+    """`torch.nn.functional.scaled_mm` with every recipe on every device: `mat_a @ mat_b + bias`.
+
+    Args:
+        mat_a: `[M, K]` in float8_e4m3fn or float8_e5m2, or `[M, K/2]` in float4_e2m1fn_x2.
+        mat_b: `[K, N]` or `[K/2, N]`, likewise. Column-major codes, `w.t()`, are read in place.
+        scale_a: What the codes of `mat_a` are multiplied by. A list holds block scales and a scale
+            for the tensor or for each row.
+        scale_recipe_a: The `ScalingType` of each. The two operands need not agree.
+        scale_b: As `scale_a`.
+        scale_recipe_b: As `scale_recipe_a`.
+        swizzle_a: `SWIZZLE_32_4_4` for 1x16 or 1x32 scales in the layout of `to_blocked`. Without
+            it they are `[M, K / block]`.
+        swizzle_b: Likewise, or `[N, K / block]`.
+        bias: N values in bf16, fp16 or fp32.
+        output_dtype: bf16, fp16, fp32, or an FP8 dtype, which saturates. None is that of `mat_a`.
+        contraction_dim: The dimensions of `mat_a` and `mat_b` that are K; by default `(1, 0)`.
+        use_fast_accum: Allows less accurate sums, which no kernel here would gain from.
+    """
+    a_dim, b_dim = _contracted(contraction_dim)
+    scales_a, scales_b = _listed(scale_a), _listed(scale_b)
+    a = _side("a", mat_a, a_dim, scales_a, _listed(scale_recipe_a), _listed(swizzle_a))
+    b = _side("b", mat_b, b_dim, scales_b, _listed(scale_recipe_b), _listed(swizzle_b))
+    check_devices(mat_a, "mat_a", mat_b=mat_b)
+    k = _padded_k(a, b)
+    if bias is not None:
+        bias = _checked_bias(bias, mat_a, b.rows)
+    dtype = mat_a.dtype if output_dtype is None else output_dtype
+    if not isinstance(dtype, torch.dtype) or not (dtype in DENSE_IDS or dtype in _LARGEST):
+        raise TypeError(
+            f"output_dtype is {output_dtype!r}; it must be one of {[*DENSE_IDS, *_LARGEST]}"
+        )
+
+    out_format = DENSE_IDS[torch.float32 if dtype in _LARGEST else dtype]
+    out = product(_operand(a, k), _operand(b, k), bias, False, None, out_format)
+    if dtype in _LARGEST:  # a cast alone would overflow to NaN or Inf
+        out = out.clamp(-_LARGEST[dtype], _LARGEST[dtype]).to(dtype)
+    # Viewing a narrow dtype as bytes has detached it.
+    if needs_gradient(mat_a, mat_b, *scales_a, *scales_b):
+        return forward_only("mxmm.scaled_mm", _copy, out, mat_a, mat_b, *scales_a, *scales_b)
+    return out
+
+
+def _copy(out: Tensor, *_: Tensor) -> Tensor:
+    return out.clone()
+
+
+def _listed(value: Any) -> Sequence[Any]:
+    if isinstance(value, (list, tuple)):
+        return value
+    return () if value is None else (value,)
+
+
+def _contracted(dims: Sequence[int]) -> tuple[int, int]:
+    if isinstance(dims, (list, tuple)):
+        if not dims:
+            return 1, 0
+        if len(dims) == 2 and all(isinstance(dim, int) and -2 <= dim < 2 for dim in dims):
+            return dims[0] % 2, dims[1] % 2
+    raise ValueError(
+        f"contraction_dim is {dims!r}; it must be empty, or a dimension of mat_a and one of mat_b"
+    )
+
+
+def _side(
+    side: str,
+    mat: Tensor,
+    k_dim: int,
+    scales: Sequence[Tensor],
+    recipes: Sequence[ScalingType],
+    swizzles: Sequence[SwizzleType],
+) -> _Side:
+    if not isinstance(mat, Tensor) or mat.dtype not in _FORMATS:
+        raise TypeError(
+            f"mat_{side} is {_kind(mat)}; it must be a tensor of one of {list(_FORMATS)}, so view "
+            "bytes as one of those"
+        )
+    if mat.ndim != 2:
+        raise ValueError(f"mat_{side} has shape {list(mat.shape)}; it must be a matrix")
+    names = _names(recipes, ScalingType, _RECIPE_NAMES, "scale_recipe_", side)
+    layouts = _names(swizzles, SwizzleType, _SWIZZLE_NAMES, "swizzle_", side)
+    format = _format(side, mat.dtype, names)
+    if len(scales) != len(names) or len(layouts) > len(names):
+        raise ValueError(
+            f"scale_{side} has {len(scales)} tensors and swizzle_{side} {len(layouts)} values; "
+            f"scale_recipe_{side} is {names}, and each recipe takes one tensor and one swizzle"
+        )
+
+    codes = mat.view(torch.uint8)
+    codes = codes if k_dim else codes.T
+    rows, k = codes.shape[0], format.columns(codes.shape[1])
+    name, block_scales, global_scale, swizzled = f"scale_{side}", None, None, False
+    for recipe, scale in zip(names, scales):  # noqa: B905  (the lengths are equal)
+        is_global = recipe in _GLOBAL_RECIPES
+        _check_scale(scale, name, recipe, torch.float32 if is_global else format.scale_dtype)
+        if scale.device != mat.device:
+            check_devices(mat, f"mat_{side}", **{name: scale})
+        if is_global:
+            global_scale = _global_scale(scale, name, recipe, rows, k_dim)
+            continue
+        # As in torch, a swizzle means nothing for fp32 scales.
+        swizzled = format.scale_bits == 8 and layouts[:1] == ["SWIZZLE_32_4_4"]
+        block_scales = _block_scales(scale, name, recipe, format.scales_shape((rows, k)), swizzled)
+    return _Side(format, rows, k, codes, block_scales, swizzled, global_scale)
+
+
+def _kind(value: object) -> str:
+    return str(value.dtype) if isinstance(value, Tensor) else f"a {type(value).__name__}"
+
+
+def _names(
+    members: Sequence[Any], kind: type, names: dict[int, str], argument: str, side: str
+) -> list[str]:
+    for member in members:
+        if type(member) is not kind:
+            raise TypeError(
+                f"{argument}{side} holds {member!r}; it takes members of torch.nn.functional's "
+                f"{kind.__name__.lstrip('_')}"
+            )
+    return [names[member.value] for member in members]
+
+
+def _format(side: str, dtype: torch.dtype, recipes: list[str]) -> Format:
+    """Block scales come first, and a global scale last. Either may be missing."""
+    formats = _FORMATS[dtype]
+    blocks = recipes[:-1] if recipes and recipes[-1] in _GLOBAL_RECIPES else recipes
+    block = blocks[0] if blocks else None
+    if not recipes or len(blocks) > 1 or block not in formats:
+        choices = " or ".join(recipe for recipe in formats if recipe)
+        raise ValueError(
+            f"scale_recipe_{side} is {recipes}; {dtype} takes {choices}, which TensorWise or "
+            f"RowWise may follow{' or replace' if None in formats else ''}"
+        )
+    return PACKED[formats[block]]
+
+
+def _check_scale(scale: Tensor, name: str, recipe: str, dtype: torch.dtype | None) -> None:
+    if isinstance(scale, Tensor) and (
+        scale.dtype == dtype or (dtype != torch.float32 and scale.dtype == torch.uint8)
+    ):
+        return
+    raise TypeError(f"{name} is {_kind(scale)}; {recipe} needs a tensor of {dtype}")
+
+
+def _global_scale(scale: Tensor, name: str, recipe: str, rows: int, k_dim: int) -> Tensor:
+    if recipe == "TensorWise":
+        if scale.numel() != 1:
+            raise ValueError(f"{name} has shape {list(scale.shape)}; TensorWise needs one element")
+        return scale if scale.ndim <= 2 else scale.reshape(())
+    needed = (rows, 1) if k_dim else (1, rows)
+    if scale.shape not in (needed, (rows, 1), (rows,)):
+        raise ValueError(f"{name} has shape {list(scale.shape)}; RowWise needs {list(needed)}")
+    return scale.reshape(rows, 1)
+
+
+def _block_scales(
+    scale: Tensor, name: str, recipe: str, needed: tuple[int, ...], swizzled: bool
+) -> Tensor:
+    """`scale` in the `needed` shape, unless it is swizzled."""
+    rows, columns = needed
+    if swizzled:
+        check_blocked(scale, name, rows, columns)
+        return scale
+    if recipe == "BlockWise128x128":
+        padded = (columns + 3) // 4 * 4
+        fits = scale.shape in ((padded, rows), (columns, rows))
+        # Only its strides tell a square of scales from the same one, not yet transposed.
+        if not fits or (scale.shape == needed and rows > 1 and scale.stride(0) != 1):
+            raise ValueError(
+                f"{name} has shape {list(scale.shape)} and strides {scale.stride()}; {recipe} "
+                f"needs {[padded, rows]}, the transpose of {list(needed)} row-major scales with or "
+                "without padding"
+            )
+        return scale[:columns].T
+    if scale.shape != needed:
+        hint = "" if scale.dtype == torch.float32 else ", or SWIZZLE_32_4_4 for the 128x4 layout"
+        raise ValueError(
+            f"{name} has shape {list(scale.shape)}; {recipe} needs {list(needed)}{hint}"
+        )
+    return scale if scale.dtype == torch.float32 else scale.view(torch.uint8)
+
+
+def _padded_k(a: _Side, b: _Side) -> int:
+    """torch lets the last 1x32 block be short, and zeros then fill it."""
+    if a.k != b.k:
+        raise ValueError(f"mat_a has K = {a.k} but mat_b has K = {b.k}; they must be equal")
+    multiple = max(a.format.k_multiple, b.format.k_multiple)
+    if a.k % multiple == 0:
+        return a.k
+    if "nvfp4" in (a.format.name, b.format.name):
+        raise ValueError(
+            f"mat_a and mat_b have K = {a.k}; BlockWise1x16 needs a multiple of {multiple}"
+        )
+    return (a.k + multiple - 1) // multiple * multiple
+
+
+def _checked_bias(bias: Tensor, mat_a: Tensor, n: int) -> Tensor:
+    if not isinstance(bias, Tensor):
+        raise TypeError(f"bias is {_kind(bias)}; it must be a dense tensor or None")
+    dense_id(bias.dtype, "bias")
+    check_devices(mat_a, "mat_a", bias=bias)
+    if bias.numel() != n:
+        raise ValueError(f"bias has shape {list(bias.shape)}; it must hold N = {n} values")
+    return bias if bias.ndim == 1 else bias.reshape(n)
+
+
+def _operand(side: _Side, k: int) -> Operand:
+    format, rows, given_k, codes, scales, swizzled, global_scale = side
+    if k != given_k:
+        codes = F.pad(codes, (0, (k - given_k) * format.code_bits // 8))
+    if codes.stride(1) != 1:  # the copy costs far less than the kernel that takes any strides
+        codes = codes.contiguous()
+    if swizzled and scales is not None:
+        scales = unblocked(scales, rows, k // format.block)
+    return codes, scales, global_scale, format.id
