@@ -5,6 +5,7 @@ from cases import Case, Operand
 from torch import Tensor
 
 import mxmm
+from mxmm._formats import PACKED
 
 # What an element may be off by beyond its own rounding to bf16, in standard deviations of the
 # output. Leaving out one run of 128 terms in 28672 moves some element by about 2^-2.
@@ -20,7 +21,8 @@ def tolerance(case: Case) -> float:
     """The error that mxmm's documented numerics allow."""
     if case.backward:
         return _ROUNDED_SCALES if case.w_format in ("fp8_block", "fp8_group") else _FP32_SUMS
-    return _FP32_SUMS if case.x_format == "bf16" and not case.activations else _FP8_TENSOR_CORES
+    bits = [PACKED[name].code_bits for name in (case.x_format, case.w_format) if name in PACKED]
+    return _FP8_TENSOR_CORES if bits == [8, 8] or case.activations else _FP32_SUMS
 
 
 def _values(operand: Operand) -> Tensor:

@@ -35,6 +35,9 @@ _SCHEMAS = {
         weight_scale_2_type="tensor",
     ),
     "mxfp4": HummingWeightSchema(b_dtype="float4e2m1", **_E8M0_BLOCKS),
+    "mxfp6_e2m3": HummingWeightSchema(b_dtype="float6e2m3", **_E8M0_BLOCKS),
+    "mxfp6_e3m2": HummingWeightSchema(b_dtype="float6e3m2", **_E8M0_BLOCKS),
+    "mxfp8_e5m2": HummingWeightSchema(b_dtype="float8e5m2", **_E8M0_BLOCKS),
     "mxfp8": HummingWeightSchema(b_dtype="float8e4m3", **_E8M0_BLOCKS),
     "fp8": HummingWeightSchema(
         b_dtype="float8e4m3", bs_dtype="float32", weight_scale_type="tensor"

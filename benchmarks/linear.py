@@ -36,8 +36,9 @@ from mxmm._linear import linear_with_plan
 if TYPE_CHECKING:
     from humming_rival import Humming
 
-# Left out by default, since they run much the same code as fp8 and fp8_block.
-FORMATS = [name for name, case in CASES.items() if case.w_format not in ("fp8_e5m2", "fp8_group")]
+# Left out by default, since they run much the same code as fp8, mxfp8 and fp8_block.
+_ALIKE = ("fp8_e5m2", "mxfp8_e5m2", "fp8_group")
+FORMATS = [name for name, case in CASES.items() if case.w_format not in _ALIKE]
 COLUMNS = [
     *("format", "n", "k", "m", "kernel"),
     *("mxmm_us", "cublas_us", "mxmm_no_overlap_us", "read_us", "read_no_overlap_us", "humming_us"),
@@ -87,10 +88,10 @@ def checked_humming(humming: "Humming", x: Tensor, reference: Reference) -> tupl
     return {}, found | {"fault": "humming is wrong"}
 
 
-def best_times(rivals: Rivals) -> Row:
+def best_times(rivals: Rivals, **effort: int) -> Row:
     """Rivals whose names start with the same word share a column, which gets the fastest."""
     best: Row = {}
-    for name, microseconds in compare(rivals).items():
+    for name, microseconds in compare(rivals, **effort).items():
         column = f"{name.split()[0]}_us"
         best[column] = min(round(microseconds, 2), best.get(column, float("inf")))
     return best

@@ -70,8 +70,9 @@ def humming(rows: Rows) -> Figure:
         raise SystemExit("this CSV has no times of Humming; install it and run linear.py again")
     figure = plt.figure(figsize=(10, 5.6), layout="constrained")
     figure.suptitle("Speed over Humming: under the dashed line, mxmm is slower")
+    columns = -(-len(formats) // 2)
     for index, ((format,), cells) in enumerate(formats.items()):
-        axes = figure.add_subplot(2, 3, index + 1, sharey=figure.axes[0] if index else None)
+        axes = figure.add_subplot(2, columns, index + 1, sharey=figure.axes[0] if index else None)
         ratios = speeds(cells, "humming_us")
         draw_mean(axes, ratios, "geometric mean")
         points = [(m, ratio) for m, values in ratios.items() for ratio in values]
