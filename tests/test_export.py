@@ -39,6 +39,10 @@ SAVED_SCHEMAS = [
         "bool fp8_activations=False) -> Tensor"
     ),
     f"_linear_activations({OPERANDS}, bool transposed, str activations, int out_format) -> Tensor",
+    (
+        f"_matmul({OPERANDS}, Tensor? c, float alpha, float beta, int out_format, "
+        "Tensor? out_global_scale, bool transposed, int[]? plan) -> (Tensor, Tensor)"
+    ),
     "_global_scale(Tensor x, int format, bool per_row) -> Tensor",
     "_quantize(Tensor x, Tensor? global_scale, int format, int recipe) -> (Tensor, Tensor)",
     "_quantize_rows(Tensor x, bool interleaved) -> (Tensor, Tensor)",

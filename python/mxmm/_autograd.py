@@ -73,6 +73,13 @@ def wrapped_needs_gradient(*tensors: Tensor | None) -> bool:
     return needs_gradient(*layers)
 
 
+def is_followed(*tensors: Tensor | None) -> bool:
+    """`needs_gradient`, inside torch.func or outside."""
+    if torch._C._are_functorch_transforms_active():
+        return wrapped_needs_gradient(*tensors)
+    return needs_gradient(*tensors)
+
+
 def below_autograd(op: Callable[..., Tensor], *args: Any) -> Tensor:
     """`op(*args)`, from inside that op's own autograd kernel."""
     with torch._C._AutoDispatchBelowAutograd():

@@ -6,11 +6,13 @@ import torch
 from torch import Tensor
 
 from mxmm import _C
-from mxmm._formats import dense_id
+from mxmm._formats import FORMATS, dense_id
 from mxmm._linear import operands, stored, weight
-from mxmm._matmul import right_operand
+from mxmm._lowering import Call, lower
 from mxmm._product import Operand, quantized_before_op
 from mxmm._qtensor import QTensor
+
+PlannerInput = tuple[_C.Problem, _C.Device] | None  # None if no GPU kernel would be launched
 
 
 def explain(
@@ -21,19 +23,36 @@ def explain(
     out_dtype: torch.dtype | None = None,
     activations: str | None = None,
     op: Literal["linear", "matmul"] = "linear",
+    alpha: float = 1.0,
+    c: Tensor | QTensor | None = None,
+    beta: float = 1.0,
+    out_format: str | None = None,
+    out_global_scale: Tensor | None = None,
 ) -> str:
     """The kernel and tiling that `linear(x, w)` or `matmul(x, w)` would use, as text for people.
 
-    `bias` and `out_dtype` are checked, but every kernel takes them all.
+    It takes the arguments of that function and checks them. Only the operands and `activations`
+    affect the choice of kernel.
     """
     if op not in ("linear", "matmul"):
         raise ValueError(f"op is {op!r}; it must be 'linear' or 'matmul'")
-    if op == "matmul" and activations is not None:
-        raise ValueError(f"activations is {activations!r}, but only linear takes that argument")
+    if op == "matmul":
+        if activations is not None:
+            raise ValueError(f"activations is {activations!r}, but only linear takes that argument")
+        call = lower(x, w, bias, alpha, c, beta, out_dtype, out_format, out_global_scale)
+        found = _ask(call.x, call.w, call.bias, call.transposed, None)
+        return "; ".join([_kernel(x, found, call.transposed), *_steps(call, out_format)])
+    if (alpha, beta) != (1, 1) or any(v is not None for v in (c, out_format, out_global_scale)):
+        raise ValueError(
+            "only matmul takes alpha, c, beta, out_format and out_global_scale; pass op='matmul'"
+        )
     if out_dtype is not None:
         dense_id(out_dtype, "out_dtype")
-    right = weight(w) if op == "linear" else right_operand(x, w)
-    found = _planner_input(x, *right, bias, activations)
+    right, transposed = weight(w)
+    return _kernel(x, _linear_input(x, right, transposed, bias, activations), transposed)
+
+
+def _kernel(x: Tensor | QTensor, found: PlannerInput, transposed: bool) -> str:
     if found is None:
         if x.device.type == "cpu":
             return f"cpu: {_C.cpu_instruction_set}, {torch.get_num_threads()} threads"
@@ -42,7 +61,6 @@ def explain(
     plan = _C.choose(problem, device)
     text = _C.describe(problem, plan)
     if plan.kernel == _C.Kernel.general:
-        _, transposed = right
         plan.kernel, plan.tokens = (
             (_C.Kernel.transposed, 128) if transposed else (_C.Kernel.tile, 64)
         )
@@ -50,32 +68,61 @@ def explain(
     return f"{text} (built for sm_{device.arch})"
 
 
+def _steps(call: Call, out_format: str | None) -> list[str]:
+    """What `matmul` does around the op."""
+    steps = []
+    if call.swapped:
+        steps.append("computed as (b.mT @ a.mT).mT, with a as the weight")
+    if call.expanded:
+        name = "b" if call.swapped else "a"
+        steps.append(f"{name} is first expanded to {FORMATS[call.x[3]].name}")
+    if out_format is not None and FORMATS[call.out_format].dense:
+        steps.append(f"an fp32 result is then quantised to {out_format}")
+    return steps
+
+
 def planner_input(
     x: Tensor | QTensor,
     w: Tensor | QTensor,
     bias: Tensor | None = None,
     activations: str | None = None,
-) -> tuple[_C.Problem, _C.Device] | None:
-    """What `linear_with_plan` would tell the planner, or None if it would launch nothing."""
-    return _planner_input(x, *stored(w, "w"), bias, activations)
+) -> PlannerInput:
+    """What `linear_with_plan` would tell the planner."""
+    return _linear_input(x, *stored(w, "w"), bias, activations)
+
+
+def matmul_planner_input(a: Tensor | QTensor, b: Tensor | QTensor) -> PlannerInput:
+    """What `matmul_with_plan` would tell the planner, whatever its options."""
+    call = lower(a, b, None, 1.0, None, 1.0, None, None, None)
+    return _ask(call.x, call.w, None, call.transposed, None)
 
 
 def every_plan(
     x: Tensor | QTensor, w: Tensor | QTensor, activations: str | None = None
 ) -> list[list[int] | None]:
     """None, for the planner's own choice, then a plan for each kernel variant that can run."""
-    found = planner_input(x, w, None, activations)
+    return plans_for(planner_input(x, w, None, activations))
+
+
+def plans_for(found: PlannerInput) -> list[list[int] | None]:
+    """`every_plan`, given what the planner would be told."""
     return [None, *(plan.integers() for plan in (_C.every_plan(*found) if found else ()))]
 
 
-def _planner_input(
+def _linear_input(
     x: Tensor | QTensor, w: Operand, transposed: bool, bias: Tensor | None, activations: str | None
-) -> tuple[_C.Problem, _C.Device] | None:
+) -> PlannerInput:
     left, w, _ = operands(x, w, transposed, activations)
-    if left[0].is_meta or w[0].is_meta:
+    return _ask(left, w, bias, transposed, activations)
+
+
+def _ask(
+    x: Operand, w: Operand, bias: Tensor | None, transposed: bool, activations: str | None
+) -> PlannerInput:
+    if x[0].is_meta or w[0].is_meta:
         raise ValueError("an operand is on the meta device; the kernel depends on the real one")
-    left, fp8_activations = quantized_before_op(left, activations, transposed)
-    problem, device = torch.ops.mxmm._planner_input(*left, *w, bias, transposed, fp8_activations)
-    if x.device.type == "cpu" or 0 in problem[2:5]:
+    x, fp8_activations = quantized_before_op(x, activations, transposed)
+    problem, device = torch.ops.mxmm._planner_input(*x, *w, bias, transposed, fp8_activations)
+    if x[0].device.type == "cpu" or 0 in problem[2:5]:
         return None
     return _C.Problem(*problem), _C.Device(*device)

@@ -1,7 +1,7 @@
 """The ops that an exported program holds for a product, with their backward.
 
 torch.export records ops, not the autograd functions around them. These take a pass through Python
-on each call, so eager and compiled code use `_linear_forward` instead.
+on each call, so eager and compiled code use `_linear_forward` and `_matmul_forward` instead.
 """
 
 from collections.abc import Callable
@@ -12,14 +12,16 @@ import torch
 from torch import Tensor
 
 from mxmm._autograd import below_autograd, needs_gradient
-from mxmm._product import backward, launch, remember
+from mxmm._formats import FORMATS
+from mxmm._product import NO_PACKED_GRADIENT, backward, launch, remember
 
 _linear = torch.ops.mxmm._linear.default.op
+_matmul = torch.ops.mxmm._matmul.default.op
 _ROUNDED = "mxmm::_linear_activations"
 
 
 class _Recorded(torch.autograd.Function):
-    """Takes the arguments of `_Product` up to `activations`, then the op's call."""
+    """Takes the arguments of `_Product` up to `activations` or further, then the op's call."""
 
     @staticmethod
     def forward(ctx: Any, *args: Any) -> Tensor:
@@ -44,6 +46,20 @@ def _(*args: Any) -> Tensor:
     # The dispatcher leaves out trailing arguments that have their defaults.
     transposed, fp8_activations = (*args[11:], False, False)[:2]
     return _tracked(_linear, args, transposed, "fp8" if fp8_activations else None)
+
+
+@torch.library.impl("mxmm::_matmul", "Autograd")
+def _(*args: Any) -> tuple[Tensor, Tensor]:
+    terms, (out_format, _, transposed, plan) = args[9:12], args[12:]
+    call: Callable[[], Any] = partial(below_autograd, _matmul, *args)
+    if not needs_gradient(*(arg for arg in args if isinstance(arg, Tensor))):
+        codes, scales = call()
+        return codes, scales
+    if not FORMATS[out_format].dense:
+        raise RuntimeError(NO_PACKED_GRADIENT)
+    apply: Callable[..., Tensor] = _Recorded.apply
+    out = apply(*args[:9], transposed, None, out_format, plan, *terms, lambda: call()[0])
+    return out, out.new_empty(0, dtype=torch.uint8)
 
 
 # Quantising x in ops of its own would cut it off from its gradient.

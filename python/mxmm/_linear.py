@@ -4,6 +4,7 @@ import torch
 from torch import Tensor
 
 from mxmm._autograd import needs_gradient
+from mxmm._batches import batches_of
 from mxmm._formats import DENSE_IDS, FORMATS, PACKED_IDS, dense_id, packed_format
 from mxmm._product import Operand, op_quantizes, product
 from mxmm._qtensor import QTensor
@@ -139,16 +140,9 @@ def operands(
     x: Tensor | QTensor, w: Operand, transposed: bool, activations: str | None
 ) -> tuple[Operand, Operand, int]:
     """Both operands as `product` takes them, and the default output format."""
-    left = operand(x, "x")
-    out_format = _BF16
-    if torch._C._is_any_autocast_enabled() and not left[0].is_meta:
-        device_type = left[0].device.type
-        if torch.is_autocast_enabled(device_type):
-            dtype = torch.get_autocast_dtype(device_type)
-            out_format = dense_id(dtype, "the autocast dtype")
-            left, w = _cast(left, dtype), _cast(w, dtype)
+    left, w, out_format = autocast(operand(x, "x"), w)
     if not _DENSE[left[3]] and isinstance(x, QTensor):
-        return _packed_input(x, left, w, activations), w, w[3] if _DENSE[w[3]] else out_format
+        return _packed_input(x, left, w, activations), w, out_format
     if _DENSE[w[3]] and w[3] != left[3]:
         raise TypeError(
             f"x is {left[0].dtype} but w is {w[0].dtype}; two dense operands must share a dtype"
@@ -157,7 +151,18 @@ def operands(
         packed_format(activations, "activations")
         if left[0].ndim > w[0].ndim:
             left = (left[0].flatten(0, -2), None, None, left[3])
-    return left, w, left[3]
+    return left, w, out_format
+
+
+def autocast(x: Operand, w: Operand) -> tuple[Operand, Operand, int]:
+    """Both operands as autocast has them, and the default output format."""
+    if torch._C._is_any_autocast_enabled() and not x[0].is_meta:
+        device_type = x[0].device.type
+        if torch.is_autocast_enabled(device_type):
+            dtype = torch.get_autocast_dtype(device_type)
+            out_format = dense_id(dtype, "the autocast dtype")
+            return _cast(x, dtype), _cast(w, dtype), out_format
+    return x, w, x[3] if _DENSE[x[3]] else w[3] if _DENSE[w[3]] else _BF16
 
 
 def _cast(parts: Operand, dtype: torch.dtype) -> Operand:
@@ -175,9 +180,4 @@ def _packed_input(x: QTensor, parts: Operand, w: Operand, activations: str | Non
         )
     if x.codes.ndim <= w[0].ndim:
         return parts
-    # With a dimension between them, rows share no block, as rows of different matrices must not.
-    codes, scales, global_scale, format = operand(x[..., None, :], "x")
-    if global_scale is not None and global_scale.ndim > 1:
-        global_scale = global_scale.expand(*codes.shape[:-1], 1).flatten(0, -2)
-    scales = None if scales is None else scales.flatten(0, -2)
-    return codes.flatten(0, -2), scales, global_scale, format
+    return batches_of(x.codes.shape[:-2], ()).left(parts)

@@ -1,73 +1,148 @@
-"""`matmul`: torch.matmul's shapes, on the op behind `linear`."""
+"""`matmul`: torch.matmul's shapes and torch.addmm's terms, with a dense or a packed result."""
+
+from typing import Any, overload
 
 import torch
 from torch import Tensor
 
+from mxmm._autograd import is_followed
+from mxmm._formats import FORMATS
 from mxmm._linear import multiply, operand, stored
-from mxmm._product import Operand
+from mxmm._lowering import Call, checked_shapes, lower
+from mxmm._product import NO_PACKED_GRADIENT, packed_product, product
 from mxmm._qtensor import QTensor
-from mxmm._quantize import check_devices
+from mxmm._quantize import quantize
 
 
+@overload
 def matmul(
     a: Tensor | QTensor,
     b: Tensor | QTensor,
     *,
     bias: Tensor | None = None,
+    alpha: float = 1.0,
+    c: Tensor | QTensor | None = None,
+    beta: float = 1.0,
     out_dtype: torch.dtype | None = None,
-) -> Tensor:
-    """Computes `a @ b + bias` from the packed bytes, summing in fp32 and rounding once.
+    out_format: None = None,
+    out_global_scale: None = None,
+) -> Tensor: ...
+@overload
+def matmul(
+    a: Tensor | QTensor,
+    b: Tensor | QTensor,
+    *,
+    bias: Tensor | None = None,
+    alpha: float = 1.0,
+    c: Tensor | QTensor | None = None,
+    beta: float = 1.0,
+    out_dtype: None = None,
+    out_format: str,
+    out_global_scale: Tensor | None = None,
+) -> QTensor: ...
+def matmul(
+    a: Tensor | QTensor,
+    b: Tensor | QTensor,
+    *,
+    bias: Tensor | None = None,
+    alpha: float = 1.0,
+    c: Tensor | QTensor | None = None,
+    beta: float = 1.0,
+    out_dtype: torch.dtype | None = None,
+    out_format: str | None = None,
+    out_global_scale: Tensor | None = None,
+) -> Tensor | QTensor:
+    """Computes `alpha * a @ b + beta * c + bias` from the packed bytes, in fp32, and rounds once.
 
     `matmul(x, w.mT)` is `linear(x, w)`. `matmul(dy, w)` sums across the blocks of `w`, as backward
-    does, and makes no transposed or expanded copy of it.
+    does, and makes no transposed or expanded copy of it. Autocast and gradients are as in `linear`.
 
     Args:
-        a: `[..., K]`, a bf16, fp16 or fp32 tensor, or a QTensor that is not transposed.
-        b: `[K, N]` or `[K]`, or `[B, K, N]` for an `a` of `[B, M, K]`. A dense tensor or any
-            QTensor. Two dense operands share a dtype.
-        bias: `[N]`, in bf16, fp16 or fp32. N is 1 if `b` is a vector.
+        a: `[..., M, K]` or `[K]`: a bf16, fp16 or fp32 tensor, or any QTensor.
+        b: `[..., K, N]` or `[K]`, likewise. Batch dimensions broadcast as in `torch.matmul`. Two
+            dense operands share a dtype.
+        bias: `[N]`, in bf16, fp16 or fp32. If `b` is a vector, `[M]` or `[1]`.
+        alpha: The product's factor.
+        c: A dense tensor or a QTensor that broadcasts to the result.
+        beta: The factor of `c`. If it is 0, `c` is ignored, NaN and Inf included.
         out_dtype: As in `linear`.
+        out_format: A format to quantise the result to, instead of `out_dtype`. The bytes are those
+            that `quantize` gives the fp32 result. No input may need a gradient.
+        out_global_scale: The packed result's global scale, as in `quantize`. None stands for 1.
 
     Returns:
-        A tensor of the shape that `torch.matmul` gives. Autocast and gradients are as in `linear`.
+        A contiguous tensor of the shape that `torch.matmul` gives, or with `out_format` a QTensor.
     """
-    out = multiply(a, *right_operand(a, b), bias, out_dtype, None)
-    rank = b.codes.ndim if isinstance(b, QTensor) else b.ndim  # a QTensor's shape takes longer
-    return out.squeeze(-1) if rank == 1 else out
+    if (  # the call that `linear` could make, which is kept to a few look-ups
+        c is None
+        and out_format is None
+        and out_global_scale is None
+        and isinstance(a, Tensor)
+        and isinstance(alpha, float)
+        and isinstance(beta, float)
+        and alpha == 1
+        and len(checked_shapes(a, b)[1]) == 2
+    ):
+        w = (operand(b, "b"), not b.transposed) if isinstance(b, QTensor) else stored(b.mT, "b")
+        return multiply(a, *w, bias, out_dtype, None)
+    return _run(a, b, None, bias, alpha, c, beta, out_dtype, out_format, out_global_scale)
 
 
-def right_operand(a: Tensor | QTensor, b: Tensor | QTensor) -> tuple[Operand, bool]:
-    """Checks `a @ b`. Returns `b` as the op's w, and whether the op is to read it transposed."""
-    left, right = operand(a, "a"), operand(b, "b")
-    _check_shapes(a.shape, b.shape)
-    check_devices(left[0], "a", b=right[0])
-    if isinstance(a, QTensor) and a.transposed:
-        raise ValueError(
-            "a is a transposed QTensor, which matmul does not take on the left; compute "
-            "matmul(b.mT, a.mT).mT, or pass a.dequantize()"
+def matmul_with_plan(
+    a: Tensor | QTensor, b: Tensor | QTensor, *, plan: list[int] | None, **options: Any
+) -> Any:
+    """`matmul` on the kernel that `plan` describes, for tests and benchmarks."""
+    return _run(a, b, plan, **options)
+
+
+def _run(
+    a: Tensor | QTensor,
+    b: Tensor | QTensor,
+    plan: list[int] | None,
+    bias: Tensor | None = None,
+    alpha: float = 1.0,
+    c: Tensor | QTensor | None = None,
+    beta: float = 1.0,
+    out_dtype: torch.dtype | None = None,
+    out_format: str | None = None,
+    out_global_scale: Tensor | None = None,
+) -> Tensor | QTensor:
+    if out_format is not None and is_followed(*_tensors(a, b, bias, c, out_global_scale)):
+        raise RuntimeError(NO_PACKED_GRADIENT)
+    call = lower(a, b, bias, alpha, c, beta, out_dtype, out_format, out_global_scale)
+    operands = (call.x, call.w, call.bias, call.transposed)
+    if not FORMATS[call.out_format].dense:
+        codes, scales = packed_product(
+            *operands, call.out_format, call.out_global_scale, plan, call.terms
         )
-    dense = isinstance(a, Tensor) and isinstance(b, Tensor)
-    if dense and left[3] != right[3] and not _autocasts(left[0]):
-        raise TypeError(
-            f"a is {left[0].dtype} but b is {right[0].dtype}; two dense operands must share a dtype"
+        name = FORMATS[call.out_format].name
+        return QTensor(
+            name, _packed_part(call, codes), _packed_part(call, scales), out_global_scale
         )
-    if right[0].ndim == 1:
-        return operand(b[None], "b"), False
-    return (right, not b.transposed) if isinstance(b, QTensor) else stored(b.mT, "b")
+
+    out = call.batches.split(product(*operands, None, call.out_format, plan, call.terms), call.rows)
+    if out.ndim != len(call.shape):  # a vector's dimension is dropped
+        out = out.reshape(call.shape)
+    elif call.swapped:
+        out = out.mT
+    if out_format is None:
+        return out.contiguous()
+    scale = out.new_ones(()) if out_global_scale is None else out_global_scale
+    packed = quantize(out, out_format, global_scale=scale)
+    return QTensor(out_format, packed.codes, packed.scales, out_global_scale)
 
 
-def _autocasts(tensor: Tensor) -> bool:
-    return not tensor.is_meta and torch.is_autocast_enabled(tensor.device.type)
+def _packed_part(call: Call, part: Tensor) -> Tensor:
+    part = call.batches.split(part, call.rows).contiguous()
+    return part if part.ndim == len(call.shape) else part.squeeze(-2)
 
 
-def _check_shapes(a: torch.Size, b: torch.Size) -> None:
-    if not a or not b:
-        remedy = "each needs at least one dimension"
-    elif len(b) > 2 and not (len(a) == len(b) == 3 and a[0] == b[0]):
-        remedy = "b must be [K] or [K, N], or [B, K, N] with a [B, M, K]; batches do not broadcast"
-    # A traced call leaves K to the op, for the reason that its fake kernel gives.
-    elif not torch.compiler.is_compiling() and a[-1] != b[-2 if len(b) > 1 else 0]:
-        remedy = "the last dimension of a must match the rows of b"
-    else:
-        return
-    raise ValueError(f"a has shape {list(a)} and b has shape {list(b)}; {remedy}")
+def _tensors(*values: object) -> list[Tensor | None]:
+    """All in `values` that could require a gradient."""
+    tensors: list[Tensor | None] = []
+    for value in values:
+        if isinstance(value, QTensor):
+            tensors += [value.scales, value.global_scale]
+        elif isinstance(value, Tensor):
+            tensors.append(value)
+    return tensors

@@ -1,7 +1,7 @@
-"""The linear op on operands that are taken apart: its fake kernel and its gradients."""
+"""The product ops on operands that are taken apart: their fake kernels and their gradients."""
 
 from collections.abc import Sequence
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
@@ -14,6 +14,7 @@ from mxmm._quantize import check_devices, quantize
 Operand = tuple[Tensor, Tensor | None, Tensor | None, int]
 
 _op = torch.ops.mxmm._linear_forward.default
+_matmul_op = torch.ops.mxmm._matmul_forward.default
 _FROZEN = (
     "mxmm.linear and mxmm.matmul have no gradient for {}, which requires one; detach it, or "
     "multiply by it outside the call"
@@ -22,6 +23,18 @@ _UNTRACKED = (
     "backward needs {}, but it was made under torch.inference_mode(), where changes to it are not "
     "tracked; make it under torch.no_grad(), or clone it"
 )
+NO_PACKED_GRADIENT = (
+    "out_format gives codes, which have no gradient, but an input requires one; call matmul under "
+    "torch.no_grad(), or ask for a dense result"
+)
+
+
+class Terms(NamedTuple):
+    """Makes a product `alpha * product + beta * c`. `c` is dense and has the output's shape."""
+
+    c: Tensor | None
+    alpha: float
+    beta: float
 
 
 def product(
@@ -32,22 +45,41 @@ def product(
     activations: str | None,
     out_format: int,
     plan: list[int] | None = None,
+    terms: Terms | None = None,
 ) -> Tensor:
     """`x @ w.T + bias`, or `x @ w + bias` if `transposed`. A packed x has w's rank or less."""
     function: Any = None
+    c, extra = (None, ()) if terms is None else (terms.c, tuple(terms))
     if torch._C._are_functorch_transforms_active():
-        if wrapped_needs_gradient(*x[:3], *w[:3], bias):
+        if wrapped_needs_gradient(*x[:3], *w[:3], bias, c):
             function = _TransformedProduct
-    elif needs_gradient(x[0], x[1], x[2], w[0], w[1], w[2], bias):
+    elif needs_gradient(x[0], x[1], x[2], w[0], w[1], w[2], bias, c):
         function = _Product
     out: Tensor
     if _is_exporting() and function is not _TransformedProduct:
-        out = _exported(x, w, bias, transposed, activations, out_format)
+        out = _exported(x, w, bias, transposed, activations, out_format, terms)
     elif function is not None:
-        out = function.apply(*x, *w, bias, transposed, activations, out_format, plan)
+        out = function.apply(*x, *w, bias, transposed, activations, out_format, plan, *extra)
     else:
-        out = launch(x, w, bias, transposed, activations, out_format, plan)
+        out = launch(x, w, bias, transposed, activations, out_format, plan, *extra)
     return out
+
+
+def packed_product(
+    x: Operand,
+    w: Operand,
+    bias: Tensor | None,
+    transposed: bool,
+    out_format: int,
+    out_global_scale: Tensor | None,
+    plan: list[int] | None,
+    terms: Terms | None,
+) -> tuple[Tensor, Tensor]:
+    """The codes and scales of `product`, in a format that the op writes. They have no gradient."""
+    op = torch.ops.mxmm._matmul.default if _is_exporting() else _matmul_op
+    extra = (None, 1.0, 0.0) if terms is None else tuple(terms)
+    codes, scales = op(*x, *w, bias, *extra, out_format, out_global_scale, transposed, plan)
+    return codes, scales
 
 
 def _is_exporting() -> bool:
@@ -66,10 +98,15 @@ def _exported(
     transposed: bool,
     activations: str | None,
     out_format: int,
+    terms: Terms | None,
 ) -> Tensor:
     """The product as one of the ops in _export.py, since a gradient may be asked for later."""
-    if activations is None:
-        out: Tensor = torch.ops.mxmm._linear.default(*x, *w, bias, out_format, None, transposed)
+    out: Tensor
+    if terms is not None:
+        op = torch.ops.mxmm._matmul.default
+        out = op(*x, *w, bias, *terms, out_format, None, transposed, None)[0]
+    elif activations is None:
+        out = torch.ops.mxmm._linear.default(*x, *w, bias, out_format, None, transposed)
     elif op_quantizes(activations, transposed):
         out = torch.ops.mxmm._linear.default(*x, *w, bias, out_format, None, False, True)
     else:
@@ -87,12 +124,17 @@ def launch(
     activations: str | None,
     out_format: int,
     plan: list[int] | None,
+    *terms: Any,
 ) -> Tensor:
-    """`product`, unseen by autograd."""
+    """`product`, unseen by autograd. `terms` are the fields of a Terms, if there is one."""
+    out: Tensor
+    if terms:
+        out = _matmul_op(*x, *w, bias, *terms, out_format, None, transposed, plan)[0]
+        return out
     fp8_activations = False
     if activations is not None:
         x, fp8_activations = quantized_before_op(x, activations, transposed)
-    out: Tensor = _op(*x, *w, bias, out_format, plan, transposed, fp8_activations)
+    out = _op(*x, *w, bias, out_format, plan, transposed, fp8_activations)
     return out
 
 
@@ -124,18 +166,23 @@ def _rows(tensor: Tensor) -> Tensor:
     return tensor.flatten(0, -2) if tensor.ndim > 1 else tensor[None]
 
 
-def _gradient(grad: Tensor, other: Operand, transposed: bool, out_format: int) -> Tensor:
+def _gradient(
+    grad: Tensor, other: Operand, transposed: bool, out_format: int, alpha: float | None
+) -> Tensor:
     if FORMATS[other[3]].dense and other[0].dtype != grad.dtype:  # out_dtype was another
-        grad, other = grad.float(), _dense(other[0].float())
-    return product(_dense(grad), other, None, transposed, None, out_format)
+        grad, other = grad.float(), (other[0].float(), None, other[2], DENSE_IDS[torch.float32])
+    terms = None if alpha is None or alpha == 1 else Terms(None, alpha, 0.0)
+    return product(_dense(grad), other, None, transposed, None, out_format, None, terms)
 
 
 def remember(ctx: Any, args: tuple[Any, ...]) -> None:
-    """Saves what `backward` needs of `product`'s arguments, with each operand spread over four."""
+    """Saves what `backward` needs of `product`'s arguments, with the tuples spread out."""
     x, w = args[:4], args[4:8]
     bias, ctx.transposed, ctx.activations = args[8:11]
     ctx.formats, ctx.batched = (x[3], w[3]), w[0].ndim > 2
     ctx.bias_dtype = None if bias is None else bias.dtype
+    c, ctx.alpha, ctx.beta = args[13:16] if len(args) > 15 else (None, None, None)
+    ctx.c_dtype = None if c is None else c.dtype
 
     ctx.refusals = []
     for at, name in ((1, "scales"), (2, "global_scale"), (5, "scales"), (6, "global_scale")):
@@ -160,16 +207,19 @@ def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
     for at, shape, dtype, reason in ctx.refusals:
         grads[at] = refused_gradient(grad, shape, dtype, reason)
     if saved[3] is not None:
-        grads[0] = _gradient(grad, (*saved[3:], w_format), not ctx.transposed, x_format)
+        grads[0] = _gradient(grad, (*saved[3:], w_format), not ctx.transposed, x_format, ctx.alpha)
     if saved[0] is not None:
         grads[4] = _weight_gradient(ctx, grad, (*saved[:3], x_format), w_format)
     if ctx.bias_dtype is not None and ctx.needs_input_grad[8]:
         grads[8] = _rows(grad).sum(0, dtype=torch.float32).to(ctx.bias_dtype)
+    if ctx.c_dtype is not None and ctx.needs_input_grad[13]:
+        wide = grad if grad.dtype == ctx.c_dtype else grad.float()  # so that it is rounded once
+        grads[13] = (wide * ctx.beta).to(ctx.c_dtype)
     return tuple(grads)
 
 
 class _Product(torch.autograd.Function):
-    """Takes the arguments of `product`, with each operand spread over four."""
+    """Takes the arguments of `product`, with the tuples spread out."""
 
     @staticmethod
     def forward(ctx: Any, *args: Any) -> Tensor:
@@ -211,7 +261,7 @@ def _weight_gradient(ctx: Any, grad: Tensor, x: Operand, w_format: int) -> Tenso
                 "pass create_graph=False, or detach x or w"
             )
         x = _quantized(x[0], ctx.activations)
-    gradient = _gradient(grad.mT, x, True, w_format)
+    gradient = _gradient(grad.mT, x, True, w_format, ctx.alpha)
     return gradient.mT if ctx.transposed else gradient
 
 
@@ -244,5 +294,20 @@ def _fake(
     return x.new_empty((*x.shape[:-1], n), dtype=FORMATS[out_format].code_dtype)
 
 
+def _fake_matmul(*args: Any) -> tuple[Tensor, Tensor]:
+    c, _, _, out_format, out_global_scale, transposed, plan = args[9:]
+    check_devices(args[0], "x", c=c, out_global_scale=out_global_scale)
+    format = FORMATS[out_format]
+    dense_format = out_format if format.dense else DENSE_IDS[torch.float32]
+    product_args: Any = (*args[:9], dense_format, plan, transposed)
+    out = _fake(*product_args)
+    if format.dense:
+        return out, out.new_empty(0, dtype=torch.uint8)
+    codes = out.new_empty(format.codes_shape(out.shape), dtype=torch.uint8)
+    return codes, codes.new_empty(format.scales_shape(out.shape))
+
+
+torch.library.register_fake("mxmm::_matmul", _fake_matmul)
+torch.library.register_fake("mxmm::_matmul_forward", _fake_matmul)
 torch.library.register_fake("mxmm::_linear", _fake)
 torch.library.register_fake("mxmm::_linear_forward", _fake)
