@@ -5,6 +5,7 @@
 #include <mutex>
 
 #include "cpu/spans.h"
+#include "formats/search.h"
 
 namespace mxmm::cpu {
 namespace {
@@ -32,6 +33,16 @@ float amax_of(const float* values, int count) {
   int32_t amax = 0;
   for (int i = 0; i < count; ++i) amax = std::max(amax, magnitude_bits(values[i]));
   return bit_cast<float>(amax);
+}
+
+// Inlined, it would crowd the other recipes' loop.
+template <typename F>
+__attribute__((noinline)) uint32_t searched_scale(const float* values, float global) {
+  if constexpr (kCanSearch<F>) {
+    return searched_scale_code<F>(values, amax_of(values, F::kBlock), global);
+  } else {
+    return 0;
+  }
 }
 
 template <typename Element, typename CodeOf>
@@ -70,14 +81,19 @@ void quantize_span(const Matrix& x, const Matrix& out, Recipe recipe, const Span
 
   std::array<uint32_t, kColumns / kBlock> scales{};
   if constexpr (F::kHasScales) {
-    for (int block = 0; block < blocks; ++block) {
-      const int start = block * kBlock;
+    const auto demand_of = [&](int start) {
       float demand = 0;
       for (int row = 0; row < span.rows; ++row) {
         const float amax = amax_of(&values[row][start], std::min(kBlock, count - start));
         demand = larger_magnitude(demand, scale_demand<F>(amax, global_of(row)));
       }
-      scales[block] = scale_code<F>(demand, recipe);
+      return demand;
+    };
+    for (int block = 0; block < blocks; ++block) {
+      const int start = block * kBlock;
+      scales[block] = kCanSearch<F> && recipe == Recipe::kMse
+                          ? searched_scale<F>(&values[0][start], global_of(0))
+                          : scale_code<F>(demand_of(start), recipe);
       store_scale<F>(out, span.batch, span.row, span.column / kBlock + block, scales[block]);
     }
   }

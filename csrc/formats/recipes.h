@@ -14,15 +14,18 @@
 
 namespace mxmm {
 
-// The order gives the ids that ops take. MX formats take all but kAmax, the others only kAmax.
-enum class Recipe : uint8_t { kAmax, kFloor, kRceil, kEven };
-constexpr int kRecipeCount = 4;
+// The order gives the ids that ops take. kMse needs a block's values, and is in search.h.
+enum class Recipe : uint8_t { kAmax, kFloor, kRceil, kEven, kMse };
+constexpr int kRecipeCount = 5;
 
 template <typename F>
 constexpr bool kIsMx = std::is_same_v<typename F::Scale, E8M0>;
 
 template <typename F>
 constexpr bool kHasMinifloatScales = F::Scale::kBits == 8 && !kIsMx<F>;
+
+template <typename F>
+constexpr bool kCanSearch = F::Scale::kBits == 8;
 
 // MX and fp32 block scales span fp32's range unaided; the other formats need a global scale.
 template <typename F>

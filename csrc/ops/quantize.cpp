@@ -32,10 +32,13 @@ std::vector<int64_t> resized(const Tensor& tensor, int64_t rows, int64_t columns
 
 Recipe checked_recipe(int64_t id, Format format) {
   const bool mx = visit(format, [](auto traits) { return kIsMx<decltype(traits)>; });
+  const bool searches = visit(format, [](auto traits) { return kCanSearch<decltype(traits)>; });
   const auto recipe = static_cast<Recipe>(id);
-  STD_TORCH_CHECK(id >= 0 && id < kRecipeCount && mx == (recipe != Recipe::kAmax), "recipe id ", id,
-                  " does not suit ", info(format).name, "; it takes ",
-                  mx ? "1 (floor), 2 (rceil) or 3 (even)" : "0 (amax)");
+  const bool suits = recipe == Recipe::kMse ? searches : mx == (recipe != Recipe::kAmax);
+  STD_TORCH_CHECK(id >= 0 && id < kRecipeCount && suits, "recipe id ", id, " does not suit ",
+                  info(format).name, "; it takes ",
+                  mx ? "1 (floor), 2 (rceil), 3 (even)" : "0 (amax)",
+                  searches ? " or 4 (mse)" : "");
   return recipe;
 }
 

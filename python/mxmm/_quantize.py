@@ -9,7 +9,7 @@ from mxmm._autograd import below_autograd, forward_only, needs_gradient
 from mxmm._formats import FORMATS, Format, dense_id, packed_format
 from mxmm._qtensor import QTensor, check_global_scale, flatten_global_scale
 
-_RECIPES = ("amax", "floor", "rceil", "even")  # in the order of csrc/formats/recipes.h
+_RECIPES = ("amax", "floor", "rceil", "even", "mse")  # in the order of csrc/formats/recipes.h
 
 
 def quantize(
@@ -27,9 +27,11 @@ def quantize(
     Args:
         x: `[..., N, K]` or `[K]`, in fp32, bf16 or fp16. K is a multiple of 16 for nvfp4 and of 32
             for the MX formats.
-        format: "nvfp4", "mxfp4", "mxfp8", "fp8", "fp8_e5m2", "fp8_block" or "fp8_group".
+        format: "nvfp4", "mxfp4", "mxfp6_e2m3", "mxfp6_e3m2", "mxfp8", "mxfp8_e5m2", "fp8",
+            "fp8_e5m2", "fp8_block" or "fp8_group".
         recipe: How block scales are chosen: "floor", "rceil" or "even" (the default) for the MX
-            formats, "amax" for the others.
+            formats, "amax" for the others. In nvfp4 and the MX formats, "mse" searches for the
+            scale with the least squared error.
         global_scale: "tensor" computes one for each matrix and "row" one for each row, in nvfp4,
             fp8 and fp8_e5m2; the other formats need none and get none. In any format, an fp32
             tensor that broadcasts to `[..., N, 1]` becomes the result's global scale. Where it is
@@ -63,11 +65,18 @@ def quantize(
     return QTensor(format, _unflatten(codes, x), scales, kept)
 
 
+def recipes_of(format: Format) -> tuple[str, ...]:
+    """The recipes that a format takes, its default first."""
+    if format.scale_dtype == torch.float8_e8m0fnu:
+        return ("even", "floor", "rceil", "mse")
+    return ("amax", "mse") if format.scale_bits == 8 else ("amax",)
+
+
 def _recipe_id(recipe: str | None, format: Format) -> int:
-    allowed = _RECIPES[1:] if format.scale_dtype == torch.float8_e8m0fnu else _RECIPES[:1]
+    allowed = recipes_of(format)
     if recipe is not None and recipe not in allowed:
         raise ValueError(f"recipe is {recipe!r}; {format.name} takes one of {list(allowed)}")
-    return _RECIPES.index(recipe or allowed[-1])
+    return _RECIPES.index(recipe or allowed[0])
 
 
 def _check_input(x: Tensor, format: Format) -> None:

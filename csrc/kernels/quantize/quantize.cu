@@ -218,6 +218,10 @@ void global_scale(const Queue& queue, const Matrix& x, float range, bool per_row
 
 void quantize(const Queue& queue, const Matrix& x, const Matrix& out, Recipe recipe) {
   if (x.batches == 0 || x.rows == 0 || x.columns == 0) return;
+  if (recipe == Recipe::kMse) {
+    quantize_by_search(queue, x, out);
+    return;
+  }
   visit(x.format, [&](auto from) {
     visit(out.format,
           [&](auto to) { launch_quantize<decltype(from), decltype(to)>(queue, x, out, recipe); });
