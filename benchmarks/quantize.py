@@ -1,12 +1,13 @@
 """Times each pass of quantising and dequantising on the GPU, beside a device copy.
 
-Bandwidth counts the bytes that a pass must read and write.
+Bandwidth counts the bytes that a pass must read and write; "dense GB/s" only the dense side's.
 """
 
 import argparse
 import csv
 import statistics
 from collections.abc import Callable, Iterator
+from functools import partial
 from pathlib import Path
 
 import torch
@@ -14,7 +15,8 @@ from timing import copies_needed, microseconds
 from torch import Tensor
 
 import mxmm
-from mxmm._formats import FORMATS, PACKED_IDS
+from mxmm._formats import FORMATS, PACKED, PACKED_IDS
+from mxmm._quantize import recipes_of
 
 DTYPES = {format.name: format.code_dtype for format in FORMATS if format.dense}
 ROUNDS = 3
@@ -23,18 +25,18 @@ ROUNDS = 3
 Pass = tuple[str, int, Callable[[int], object]]
 
 
-def check(x: Tensor, format: str) -> None:
+def check(x: Tensor, format: str, recipe: str) -> None:
     """Exits unless the GPU gives the CPU's bytes and values for the last rows of `x`."""
     start = max(0, len(x) // 128 - 2) * 128
-    on_gpu = mxmm.quantize(x, format, global_scale="row")
-    on_cpu = mxmm.quantize(x[start:].cpu(), format, global_scale="row")
+    on_gpu = mxmm.quantize(x, format, recipe=recipe, global_scale="row")
+    on_cpu = mxmm.quantize(x[start:].cpu(), format, recipe=recipe, global_scale="row")
     same = torch.equal(on_gpu.codes[start:].cpu(), on_cpu.codes)
     same &= torch.equal(on_gpu.dequantize(x.dtype)[start:].cpu(), on_cpu.dequantize(x.dtype))
     if on_gpu.global_scale is not None:
         whole = mxmm.quantize(x, format).global_scale
         same &= bool(whole == on_gpu.global_scale.max())
     if not same:
-        raise SystemExit(f"{format}: the GPU's answer differs from the CPU's")
+        raise SystemExit(f"{format}, {recipe}: the GPU's answer differs from the CPU's")
 
 
 def passes(inputs: list[Tensor], format: str) -> Iterator[Pass]:
@@ -48,6 +50,9 @@ def passes(inputs: list[Tensor], format: str) -> Iterator[Pass]:
         yield "amax by row", x.nbytes, lambda i: find(inputs[i], PACKED_IDS[format], True)
     moved = x.nbytes + packed[0].nbytes
     yield "quantise", moved, lambda i: mxmm.quantize(inputs[i], format, global_scale=scales[i])
+    if "mse" in recipes_of(PACKED[format]):
+        search = partial(mxmm.quantize, format=format, recipe="mse")
+        yield "mse", moved, lambda i: search(inputs[i], global_scale=scales[i])
     yield "dequantise", moved, lambda i: packed[i].dequantize(x.dtype)
 
 
@@ -56,7 +61,8 @@ def measure(shape: list[int], dtype: str, formats: list[str]) -> Iterator[dict[s
     inputs = [torch.randn(shape, device="cuda", dtype=DTYPES[dtype]) for _ in range(copies)]
     target = torch.empty_like(inputs[0])
     for format in formats:
-        check(inputs[0], format)
+        for recipe in recipes_of(PACKED[format]):
+            check(inputs[0], format, recipe)
         for name, moved, call in passes(inputs, format):
             rivals = (call, lambda i: target.copy_(inputs[i]))
             rounds = [[microseconds(rival, copies) for rival in rivals] for _ in range(ROUNDS)]
@@ -68,6 +74,7 @@ def measure(shape: list[int], dtype: str, formats: list[str]) -> Iterator[dict[s
                 "pass": name,
                 "us": round(ours, 1),
                 "GB/s": round(rate),
+                "dense GB/s": round(target.nbytes / ours / 1e3),
                 "copy GB/s": round(copy_rate),
                 "of copy": round(rate / copy_rate, 2),
             }

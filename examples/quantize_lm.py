@@ -1,6 +1,6 @@
 """Quantises a pretrained language model, and compares its size, perplexity and text with bf16's.
 
-python examples/quantize_lm.py --format nvfp4 fp8
+python examples/quantize_lm.py --format nvfp4 nvfp4:mse fp8
 python examples/quantize_lm.py --model openai-community/gpt2 --text book.txt
 """
 
@@ -17,7 +17,7 @@ from transformers.pytorch_utils import Conv1D
 
 import mxmm
 
-FORMATS = ["nvfp4", "mxfp4", "mxfp8", "fp8", "fp8_e5m2", "fp8_block", "fp8_group"]
+DTYPES = {"bf16": torch.bfloat16, "fp32": torch.float32}
 WINDOW = 512  # tokens in one forward pass
 
 
@@ -36,11 +36,26 @@ def read_text(path: str) -> str:
     return text.replace("\r\n", "\n").replace("\r", "\n")
 
 
+def options(name: str) -> dict[str, Any]:
+    """The arguments of `mxmm.quantize` that FORMAT or FORMAT:RECIPE stands for."""
+    format, _, recipe = name.partition(":")
+    return {"format": format, "recipe": recipe or None}
+
+
+def checked_name(name: str) -> str:
+    try:
+        mxmm.quantize(torch.ones(32), **options(name))
+    except ValueError as error:
+        raise argparse.ArgumentTypeError(str(error)) from error
+    return name
+
+
 def parser() -> argparse.ArgumentParser:
     parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])
     add = parser.add_argument
     add("--model", default="HuggingFaceTB/SmolLM2-135M-Instruct", help="a hub name or a folder")
-    add("--format", nargs="+", choices=FORMATS, default=["nvfp4"], help="one or more to compare")
+    add("--format", nargs="+", type=checked_name, default=["nvfp4"], help="each FORMAT[:RECIPE]")
+    add("--dtype", choices=DTYPES, default="bf16", help="of activations and unquantised weights")
     add("--prompt", default="Why do rivers bend?")
     add("--new-tokens", type=int, default=48, help="how many to generate; 0 for none")
     sample = str(Path(__file__).with_name("sample.txt"))
@@ -53,13 +68,20 @@ def megabytes(model: torch.nn.Module) -> float:
     return sum(tensor.nbytes for tensor in (*model.parameters(), *model.buffers())) / 1e6
 
 
-def perplexity(model: Any, tokens: torch.Tensor) -> float:
+def token_losses(model: Any, tokens: torch.Tensor) -> torch.Tensor:
     """Predicts every token but the first once, from what precedes it in its window."""
-    total = 0.0
+    losses = []
     for inputs, targets in zip(tokens[:-1].split(WINDOW), tokens[1:].split(WINDOW), strict=True):
         logits = model(inputs[None], use_cache=False).logits[0].float()
-        total += torch.nn.functional.cross_entropy(logits, targets, reduction="sum").item()
-    return math.exp(total / (len(tokens) - 1))
+        losses.append(torch.nn.functional.cross_entropy(logits, targets, reduction="none"))
+    return torch.cat(losses).double()
+
+
+def score(losses: torch.Tensor, dense_losses: torch.Tensor) -> str:
+    """Perplexity, and the standard error of its distance from the dense model's."""
+    perplexity = losses.mean().exp().item()
+    spread = (losses - dense_losses).std(correction=0).item()
+    return f"{perplexity:11.2f} {perplexity * spread / math.sqrt(len(losses)):6.2f}"
 
 
 def generate(model: Any, tokenizer: Any, prompt: str, new_tokens: int) -> str:
@@ -83,23 +105,26 @@ def main() -> None:
     tokens = tokenizer(args.text, return_tensors="pt", verbose=False).input_ids[0].to(args.device)
     if len(tokens) < 2:
         parser().error(f"--text holds {len(tokens)} tokens; perplexity needs at least 2")
-    dense = AutoModelForCausalLM.from_pretrained(args.model, dtype=torch.bfloat16).to(args.device)
+    dtype = DTYPES[args.dtype]
+    dense = AutoModelForCausalLM.from_pretrained(args.model, dtype=dtype).to(args.device)
     for module in dense.modules():
         if isinstance(module, Conv1D):  # on a CPU, torch is many times faster with K contiguous
             module.weight.data = module.weight.T.contiguous().T
 
     rows = []
-    for format in ["bf16", *args.format]:
-        model = dense
-        if format != "bf16":
+    dense_losses = token_losses(dense, tokens)
+    for format in [args.dtype, *args.format]:
+        model, losses = dense, dense_losses
+        if format != args.dtype:
             # The output layer is the most sensitive one, and often shares the embedding's weight.
             head = [name for name, m in dense.named_modules() if m is dense.get_output_embeddings()]
-            model = mxmm.quantize_model(copy.deepcopy(dense), format, skip=head)
+            model = mxmm.quantize_model(copy.deepcopy(dense), skip=head, **options(format))
+            losses = token_losses(model, tokens)
         if args.new_tokens > 0:
             print(f"{format}: {generate(model, tokenizer, args.prompt, args.new_tokens)!r}")
-        rows.append(f"{format:10} {megabytes(model):9.1f} {perplexity(model, tokens):11.2f}")
+        rows.append(f"{format:16} {megabytes(model):9.1f} {score(losses, dense_losses)}")
     print(f"\n{args.model} on {args.device}, {len(tokens)} tokens")
-    print(f"{'format':10} {'size (MB)':>9} {'perplexity':>11}", *rows, sep="\n")
+    print(f"{'format':16} {'size (MB)':>9} {'perplexity':>11} {'+/-':>6}", *rows, sep="\n")
 
 
 if __name__ == "__main__":

@@ -3,7 +3,7 @@
 import ml_dtypes
 import numpy as np
 import torch
-from reference import E2M1, E4M3, E8M0, SPECS, encode, pack
+from reference import E4M3, E8M0, SPECS, encode, pack, table
 
 F32 = np.finfo(np.float32)
 MX_RECIPES = ("floor", "rceil", "even")
@@ -13,6 +13,8 @@ CASES = [
     for format, spec in SPECS.items()
     for recipe in (MX_RECIPES if spec.scale is E8M0 else ["amax"])
 ]
+SEARCHED = [format for format, spec in SPECS.items() if spec.scale in (E4M3, E8M0)]
+CASES += [(format, "mse") for format in SEARCHED]
 
 
 def largest(kind):
@@ -61,6 +63,37 @@ def _block_scales(x, g, spec, recipe):
     return np.where(np.isnan(demand), np.float32(np.nan), scales)
 
 
+def _divisors(scales, g):
+    return (scales * g).clip(F32.smallest_subnormal, F32.max)
+
+
+def _searched_scales(x, g, spec):
+    """The mse recipe with the library's roundings. test_quantize_mse.py judges it in float64."""
+
+    def nearest(values):
+        return np.fmin(values, largest(spec.element)).astype(spec.element).astype(np.float32)
+
+    blocks = np.abs(x).reshape(*x.shape[:-1], x.shape[-1] // spec.block, spec.block)
+    amax = blocks.max(-1)
+    unit = np.ldexp(np.float32(1), (1 - np.frexp(amax)[1]).clip(-100, 100))
+    blocks = blocks * unit[..., None]
+    usual, centre = (_block_scales(x, g, spec, recipe) for recipe in ("even", "floor"))
+    values = table(spec.scale).float().numpy()
+    offsets, limits = (range(-1, 2), (0, 254)) if spec.scale is E8M0 else (range(-3, 8), (1, 126))
+    best, least = centre, np.float32(np.inf)
+    for offset in offsets:
+        scales = values[(encode(centre, spec.scale).int().numpy() + offset).clip(*limits)]
+        divisors = _divisors(scales, g)
+        codes = nearest(blocks * (1 / (divisors * unit))[..., None])
+        error = (blocks - codes * (scales * (g * unit))[..., None]) ** 2
+        while error.shape[-1] > 1:
+            error = np.add(*np.split(error, 2, -1))
+        error = np.where(np.isfinite(nearest(amax / divisors) * scales * g), error[..., 0], np.nan)
+        better = (error < least) | ((error == least) & (scales == usual))
+        best, least = np.where(better, scales, best), np.where(better, error, least)
+    return np.where(np.isnan(centre), centre, best)
+
+
 @np.errstate(all="ignore")
 def quantize(x, format, recipe=None, global_scale="tensor"):
     """Codes, scales and global scale, on the CPU, of a tensor with at least two dimensions."""
@@ -78,17 +111,16 @@ def quantize(x, format, recipe=None, global_scale="tensor"):
 
     scales = None
     if spec.scale:
-        values = _block_scales(x, g, spec, recipe or "even")
+        if recipe == "mse":
+            values = _searched_scales(x, g, spec)
+        else:
+            values = _block_scales(x, g, spec, recipe or "even")
         scales = encode(values, spec.scale)
         values = values.repeat(spec.block_rows, -2).repeat(spec.block, -1)
-        divisor = (values[..., : x.shape[-2], : x.shape[-1]] * g).clip(
-            F32.smallest_subnormal, F32.max
-        )
+        divisor = _divisors(values[..., : x.shape[-2], : x.shape[-1]], g)
     top = largest(spec.element)
     codes = encode((x / divisor).clip(-top, top), spec.element)
-    codes[torch.from_numpy(~np.isfinite(x) | np.isnan(divisor))] = (
-        0 if spec.element is E2M1 else 127
-    )
+    codes[torch.from_numpy(~np.isfinite(x) | np.isnan(divisor))] = 127 if spec.bits == 8 else 0
     return pack(codes, format), scales, global_scale
 
 
@@ -109,6 +141,12 @@ def assert_same_bytes(tensor, expected, note=""):
         dict(zip(names, map(_bits, side), strict=True)) for side in (parts(tensor), expected)
     )
     torch.testing.assert_close(ours, theirs, rtol=0, atol=0, msg=lambda text: f"{note}: {text}")
+
+
+def varied(shape, device, dtype=torch.float32):
+    """Normal values whose size changes from row to row and along each row."""
+    rows, columns = torch.randn(*shape[:-1], 1), torch.linspace(0, 20, shape[-1]).sin()
+    return (torch.randn(shape) * 4**rows * 4**columns).to(device, dtype)
 
 
 def misaligned(tensor):

@@ -3,7 +3,7 @@
 import numpy as np
 import pytest
 import torch
-from recipes import assert_same_bytes, largest, misaligned, with_neighbours
+from recipes import SEARCHED, assert_same_bytes, largest, misaligned, with_neighbours
 from recipes import quantize as expected_bytes
 from reference import (
     DTYPES,
@@ -97,7 +97,7 @@ def test_every_rounding_boundary(format, device):
         assert torch.equal(unpack(q.codes, format).cpu(), expected)
 
 
-@pytest.mark.parametrize("format", ["nvfp4", "mxfp4", "mxfp8", "fp8", "fp8_e5m2"])
+@pytest.mark.parametrize("format", [*SEARCHED, "fp8", "fp8_e5m2"])
 def test_quotients_beside_ties(format, device):
     """A division that is off in its last place moves some of these across a boundary."""
     element = SPECS[format].element
@@ -145,6 +145,16 @@ def test_dequantize_strided_parts(format, device):
             if parts[name] is not None:
                 view = QTensor(format, **parts | {name: layout(parts[name])})
                 assert_identical(view.dequantize(torch.bfloat16), dequantized(view, torch.bfloat16))
+
+
+@pytest.mark.parametrize("format", FORMATS)
+def test_dequantize_many_rows_to_16_bits(format, cuda):
+    """Smaller matrices take a kernel of their own."""
+    q = random_operand(format, (2, 700, 1056), cuda, "row")
+    by_columns = None if q.scales is None else q.scales.mT.contiguous().mT
+    for dtype, scales in [(torch.bfloat16, q.scales), (torch.float16, by_columns)]:
+        values = QTensor(format, q.codes, scales, q.global_scale).dequantize(dtype)
+        assert_identical(values, dequantized(q, dtype))
 
 
 def test_dequantize_op_checks_its_arguments(device):

@@ -31,6 +31,13 @@ def test_reader_takes_text_as_editors_save_it(example, tmp_path):
         example["read_text"](str(tmp_path / "absent.txt"))
 
 
+def test_a_bad_format_or_recipe_is_named(example, capsys):
+    for name, message in [("int4", "format is 'int4'"), ("fp8:mse", "recipe is 'mse'")]:
+        with pytest.raises(SystemExit):
+            example["parser"]().parse_args(["--format", name])
+        assert message in capsys.readouterr().err
+
+
 def test_prints_size_and_perplexity_beside_bf16(example, tmp_path, monkeypatch, capsys):
     import tokenizers
     import transformers
@@ -45,11 +52,11 @@ def test_prints_size_and_perplexity_beside_bf16(example, tmp_path, monkeypatch, 
     model.save_pretrained(tmp_path)
     (tmp_path / "text.txt").write_text(TEXT * 20, encoding="utf-8")
 
-    flags = ["--model", tmp_path, "--text", tmp_path / "text.txt", "--format", "fp8", "nvfp4"]
+    flags = ["--model", tmp_path, "--text", tmp_path / "text.txt", "--format", "fp8", "nvfp4:mse"]
     monkeypatch.setattr(sys, "argv", [*map(str, [EXAMPLE, *flags]), "--device", "cpu"])
     example["main"]()
     rows = [line.split() for line in capsys.readouterr().out.splitlines()[-3:]]
-    assert [row[0] for row in rows] == ["bf16", "fp8", "nvfp4"]
+    assert [row[0] for row in rows] == ["bf16", "fp8", "nvfp4:mse"]
     assert float(rows[0][1]) > float(rows[1][1]) > float(rows[2][1])
     tokens = tokenizer(TEXT * 20, return_tensors="pt").input_ids
     with torch.no_grad():

@@ -8,9 +8,11 @@ from recipes import (
     CASES,
     COMPUTE_GLOBAL,
     MX_RECIPES,
+    SEARCHED,
     assert_same_bytes,
     misaligned,
     parts,
+    varied,
     with_neighbours,
 )
 from recipes import quantize as expected_bytes
@@ -28,10 +30,8 @@ def check(x, format, recipe=None, global_scale="tensor"):
     return q
 
 
-def varied(shape, device, dtype=torch.float32):
-    """Normal values whose size changes from row to row and along each row."""
-    rows, columns = torch.randn(*shape[:-1], 1), torch.linspace(0, 20, shape[-1]).sin()
-    return (torch.randn(shape) * 4**rows * 4**columns).to(device, dtype)
+# The default recipes, and mse, which has its own kernel.
+KERNELS = [*((format, None) for format in FORMATS), *((format, "mse") for format in SEARCHED)]
 
 
 @pytest.mark.parametrize(("format", "recipe"), CASES)
@@ -47,12 +47,13 @@ def test_recipes(format, recipe, device):
 def test_round_trip_error(format, device):
     x = torch.randn(256, 512, device=device)
     error = (decode(mxmm.quantize(x, format)) - x).norm() / x.norm()
-    limits = {"nvfp4": 0.1, "mxfp4": 0.12, "fp8_e5m2": 0.055}
+    limits = {"nvfp4": 0.1, "mxfp4": 0.12, "mxfp6_e2m3": 0.029}
+    limits |= dict.fromkeys(["fp8_e5m2", "mxfp8_e5m2", "mxfp6_e3m2"], 0.055)
     assert error < limits.get(format, 0.028)
 
 
-@pytest.mark.parametrize("format", FORMATS)
-def test_shapes(format, device):
+@pytest.mark.parametrize(("format", "recipe"), KERNELS)
+def test_shapes(format, recipe, device):
     shapes = [(1, 1), (1, 464), (160, 2880), (130, 257), (3, 16416), (1100, 3), (300, 1, 48)]
     for *lead, k in [
         *shapes,
@@ -65,7 +66,7 @@ def test_shapes(format, device):
     ]:
         x = varied((*lead, fit_k(k, format)), device, torch.bfloat16)
         for global_scale in ("tensor", "row") if format in COMPUTE_GLOBAL else ("tensor",):
-            check(x, format, None, global_scale)
+            check(x, format, recipe, global_scale)
 
 
 @pytest.mark.parametrize("format", FORMATS)
@@ -83,20 +84,20 @@ def test_given_global_scale_broadcasts_over_many_dimensions(device):
         assert check(x, "nvfp4", None, scale).global_scale is scale
 
 
-@pytest.mark.parametrize("format", FORMATS)
-def test_strided_inputs(format, device):
+@pytest.mark.parametrize(("format", "recipe"), KERNELS)
+def test_strided_inputs(format, recipe, device):
     for dtype in DTYPES.values():
         x = varied((2, 160, 192), device, dtype)
         views = [x[0, :2, :32], x[..., 1:33], x[..., ::2], x[:, ::3], x.mT, misaligned(x)]
         views += [x[:1, :1].expand_as(x), x[..., :1].expand_as(x), x.transpose(0, 1)]
         for view in [*views, x.view(2, 4, 40, 192).transpose(0, 1)]:
-            check(view, format, None, "row" if dtype == torch.float16 else "tensor")
+            check(view, format, recipe, "row" if dtype == torch.float16 else "tensor")
 
 
 @pytest.mark.parametrize(("format", "recipe"), CASES)
 def test_whole_exponent_range(format, recipe, device):
     """Rows from subnormal to the largest fp32, with maxima on both sides of each recipe's steps."""
-    steps = torch.tensor([1, 1.5, 1.75, 1.9375], dtype=torch.float64)
+    steps = torch.tensor([1, 1.5, 1.75, 1.875, 1.9375], dtype=torch.float64)
     amax = with_neighbours((2.0 ** torch.arange(-148, 128).double()[:, None] * steps).float())
     amax = torch.cat([amax.flatten(), torch.tensor([torch.finfo().max])])[:, None]
     x = torch.cat([amax, amax * (2 * torch.rand(len(amax), 31) - 1)], 1).to(device)
@@ -105,28 +106,28 @@ def test_whole_exponent_range(format, recipe, device):
         check(x, format, recipe, global_scale)
 
 
-@pytest.mark.parametrize("format", FORMATS)
-def test_every_16_bit_input(format, device):
+@pytest.mark.parametrize(("format", "recipe"), KERNELS)
+def test_every_16_bit_input(format, recipe, device):
     for dtype in (torch.bfloat16, torch.float16):
         x = torch.arange(-(2**15), 2**15).short().view(dtype).view(-1, 32).to(device)
         for global_scale in ("tensor", "row", torch.ones((), device=device)):
-            check(x, format, None, global_scale)
+            check(x, format, recipe, global_scale)
 
 
-@pytest.mark.parametrize("format", FORMATS)
-def test_zeros(format, device):
+@pytest.mark.parametrize(("format", "recipe"), KERNELS)
+def test_zeros(format, recipe, device):
     x = torch.zeros(3, 130, 256, device=device)
     x[1, :, 144:] = 0.01
     x[2] = -0.0
     for mode in ("tensor", "row"):
-        values = decode(check(x, format, None, mode))  # NaN if a scale were not finite
+        values = decode(check(x, format, recipe, mode))  # NaN if a scale were not finite
         assert (values[x == 0] == 0).all()
         assert (values[x != 0] - 0.01).abs().max() < 0.002
 
 
 @pytest.mark.parametrize("special", [math.inf, -math.inf, math.nan])
-@pytest.mark.parametrize("format", FORMATS)
-def test_inf_and_nan_spoil_only_their_block(format, special, device):
+@pytest.mark.parametrize(("format", "recipe"), KERNELS)
+def test_inf_and_nan_spoil_only_their_block(format, recipe, special, device):
     spec = SPECS[format]
     spoilt = torch.zeros(260, 384, dtype=torch.bool, device=device)
     row, column = 131 - 131 % spec.block_rows, 217 - 217 % spec.block
@@ -136,17 +137,19 @@ def test_inf_and_nan_spoil_only_their_block(format, special, device):
         x = clean.clone()
         x[131, 217] = special
         for layout, mode in [(x, "tensor"), (x, "row"), (misaligned(x), "tensor")]:
-            values = check(layout, format, None, mode).dequantize()
+            values = check(layout, format, recipe, mode).dequantize()
             assert torch.equal(values.isnan(), spoilt)
-            assert torch.equal(values[~spoilt], mxmm.quantize(clean, format).dequantize()[~spoilt])
+            assert torch.equal(
+                values[~spoilt], mxmm.quantize(clean, format, recipe=recipe).dequantize()[~spoilt]
+            )
 
 
-@pytest.mark.parametrize("format", FORMATS)
-def test_unusable_global_scale_gives_nan(format, device):
+@pytest.mark.parametrize(("format", "recipe"), KERNELS)
+def test_unusable_global_scale_gives_nan(format, recipe, device):
     scales = torch.tensor([0.5, 0, -0.0, -1, math.inf, math.nan], device=device)[:, None, None]
     x = torch.randn(6, 2, 64, device=device)
     x[:, 0] = 0
-    values = check(x, format, None, scales).dequantize()
+    values = check(x, format, recipe, scales).dequantize()
     assert values[0].isfinite().all()
     assert values[1:].isnan().all()
 
@@ -170,7 +173,7 @@ def test_known_values(device):
 
 def test_default_recipes(device):
     x = varied((64, 256), device)
-    for format in ("mxfp4", "mxfp8"):
+    for format in ("mxfp4", "mxfp6_e2m3", "mxfp6_e3m2", "mxfp8", "mxfp8_e5m2"):
         default = mxmm.quantize(x, format).scales
         same = [torch.equal(default, check(x, format, recipe).scales) for recipe in MX_RECIPES]
         assert same == [False, False, True]
@@ -217,7 +220,7 @@ def test_result_is_detached(device):
     [
         ({"format": "int4"}, ValueError, "format is 'int4'.*nvfp4"),
         ({"format": "bf16"}, ValueError, "format is 'bf16'"),
-        ({"recipe": "mse"}, ValueError, r"recipe is 'mse'.*\['amax'\]"),
+        ({"format": "fp8", "recipe": "mse"}, ValueError, r"recipe is 'mse'.*\['amax'\]"),
         ({"recipe": "even"}, ValueError, "recipe is 'even'; nvfp4"),
         ({"format": "mxfp4", "recipe": "amax"}, ValueError, "recipe is 'amax'.*rceil"),
         ({"x": [1.0]}, TypeError, "x is a list"),
@@ -242,6 +245,7 @@ def test_ops_check_their_arguments(device):
         (ops._quantize, (x, None, DENSE_IDS[torch.float16], 0), "packed format"),
         (ops._quantize, (x, None, ids["mxfp4"], 0), "recipe id 0"),
         (ops._quantize, (x, None, ids["mxfp4"], 257), "recipe id 257"),
+        (ops._quantize, (x, None, ids["fp8_group"], 4), "recipe id 4"),
         (ops._quantize, (x[:, :31], None, ids["nvfp4"], 0), "K = 31"),
         (ops._quantize, (x, x[:3, :1], ids["fp8"], 0), "global_scale has shape"),
         (ops._quantize, (x[None, None], None, ids["fp8"], 0), "at most 3 dimensions"),
@@ -284,17 +288,17 @@ def test_compiles_once_for_any_number_of_rows(device):
         torch.testing.assert_close(values, expected_values, rtol=0, atol=0)
 
 
-@pytest.mark.parametrize("format", FORMATS)
-def test_graph_replay_follows_the_input(format, cuda):
+@pytest.mark.parametrize(("format", "recipe"), KERNELS)
+def test_graph_replay_follows_the_input(format, recipe, cuda):
     x = varied((130, 256), cuda, torch.bfloat16)
     graph = torch.cuda.CUDAGraph()
     with torch.cuda.graph(graph):
-        q = mxmm.quantize(x, format)
+        q = mxmm.quantize(x, format, recipe=recipe)
         values = q.dequantize()
     for size in (100, 0.01):  # a maximum left over from the larger input would show
         x.copy_(size * torch.randn_like(x))
         graph.replay()
-        assert_same_bytes(q, expected_bytes(x, format))
+        assert_same_bytes(q, expected_bytes(x, format, recipe))
         assert torch.equal(values, q.dequantize())
 
 

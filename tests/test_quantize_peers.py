@@ -5,7 +5,7 @@ import json
 import pytest
 import torch
 from recipes import MX_RECIPES
-from reference import decode
+from reference import decode, unpack
 
 import mxmm
 from mxmm import QTensor
@@ -23,12 +23,22 @@ def entries(data, prefix, device):
 
 
 @pytest.mark.parametrize("recipe", MX_RECIPES)
-@pytest.mark.parametrize(("format", "element"), [("mxfp4", "e2m1"), ("mxfp8", "e4m3")])
+@pytest.mark.parametrize(
+    ("format", "element"),
+    [
+        ("mxfp4", "e2m1"),
+        ("mxfp6_e2m3", "e2m3"),
+        ("mxfp6_e3m2", "e3m2"),
+        ("mxfp8", "e4m3"),
+        ("mxfp8_e5m2", "e5m2"),
+    ],
+)
 def test_mx_bytes_are_torchaos(format, element, recipe, reference_data, device):
     theirs = entries(reference_data, f"torchao.mx.{element}.{recipe}.", device)
     q = mxmm.quantize(reference_data["x"].to(device), format, recipe=recipe)
     assert torch.equal(q.scales, theirs["scale"])
-    assert torch.equal(q.codes, theirs["data"])
+    codes = unpack(q.codes, format) if "fp6" in format else q.codes  # torchao leaves FP6 unpacked
+    assert torch.equal(codes, theirs["data"])
     special = mxmm.quantize(reference_data["x_special"].to(device), format, recipe=recipe)
     assert torch.equal(special.scales, theirs["special_scale"])
 

@@ -31,15 +31,16 @@ MXMM_INLINE float rounded_product(float a, float b) {
 #endif
 }
 
-// The value of the code that a magnitude gets.
+// The value of the code that a magnitude gets, by the adder's rounding as in round_magnitude. One
+// so large that this overflows to NaN saturates too.
 template <typename Element>
 MXMM_INLINE float nearest_value(float magnitude) {
-  const float saturated = magnitude < Element::kMax ? magnitude : Element::kMax;
-  const auto binade = bit_cast<float>(bit_cast<uint32_t>(saturated) & kFloatInfBits);
-  const float min_normal = power_of_two(1 - Element::kBias);
-  const auto magic = bit_cast<float>(bit_cast<uint32_t>(binade > min_normal ? binade : min_normal) +
-                                     ((23 - Element::kMantissaBits) << 23));
-  return (saturated + magic) - magic;
+  const auto binade = bit_cast<float>(bit_cast<uint32_t>(magnitude) & kFloatInfBits);
+  const float least = power_of_two(24 - Element::kBias - Element::kMantissaBits);
+  const float magic =
+      at_least(rounded_product(binade, power_of_two(23 - Element::kMantissaBits)), least);
+  const float rounded = (magnitude + magic) - magic;
+  return rounded < Element::kMax ? rounded : Element::kMax;
 }
 
 // A power of two that brings `amax` near enough to 1 for squares to neither overflow nor vanish.
