@@ -105,7 +105,7 @@ def among_nans(tensor, offset=0, row_gap=0, step=1):
 
 
 def column_major(tensor):
-    return tensor.t().contiguous().t()
+    return tensor.mT.contiguous().mT if tensor.ndim > 1 else tensor
 
 
 def first_row_expanded(tensor):

@@ -211,7 +211,7 @@ class Product:
         if activations is not None:
             left = left.squeeze(-2)
         self.expected = torch.matmul(left, right)
-        self.magnitude = torch.matmul(left.abs(), right.abs())
+        self.magnitude = 0.0 if exact else torch.matmul(left.abs(), right.abs())
         if bias is not None:
             self.expected += decode(bias)
             self.magnitude += decode(bias).abs()

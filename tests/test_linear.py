@@ -66,9 +66,11 @@ def test_row_counts(pair, device):
 
 @pytest.mark.parametrize("x_format", FORMATS)
 def test_packed_x_against_every_weight(x_format, device):
-    for w_format in [*FORMATS, *DTYPES]:
-        for shape in [(1, 130, 256), (11, 40, 464), (133, 70, 384)]:
-            check_linear(*problem(random_operand, (x_format, w_format), shape, device))
+    """On every plan; test_pairs.py has more shapes and data, on one plan of each kernel."""
+    shapes = itertools.cycle([(1, 130, 256), (11, 40, 448), (133, 70, 384)])
+    shapes = itertools.islice(shapes, FORMATS.index(x_format), None)
+    for w_format, shape in zip([*FORMATS, *DTYPES], shapes, strict=False):
+        check_linear(*problem(random_operand, (x_format, w_format), shape, device))
 
 
 @pytest.mark.parametrize("pair", TUNED, ids="-".join)

@@ -88,6 +88,13 @@ def test_op_quantises_only_a_dense_x_for_the_plain_product(problem):
             torch.ops.mxmm._linear(*args, transposed, True)
 
 
+def test_op_does_not_drop_the_global_scale_of_an_x_that_it_quantises(problem):
+    x, w = problem
+    left = (x, None, w.global_scale[:1], DENSE_IDS[x.dtype])
+    with pytest.raises(RuntimeError, match="x has a global scale"):
+        torch.ops.mxmm._linear(*left, *operand(w, "w"), None, left[3], None, False, True)
+
+
 def test_op_refuses_batches_of_different_sizes(problem):
     x, w = problem
     x_id, w_id = operand(x, "x")[3], operand(w, "w")[3]

@@ -39,7 +39,7 @@ void read(const Matrix& in, const Span& span, Values& values) {
     const uint8_t* codes =
         in.codes.row(span.batch, span.row) + column * std::min(Element::kBits, 8) / 8 * stride;
     const float scale = block_scale<F>(in, span.batch, span.row, column);
-#pragma GCC unroll 16
+#pragma GCC unroll 32
     for (int i = 0; i < count; ++i) values[start + i] = load<Codec>(codes, stride, i) * scale;
   }
 }
