@@ -42,6 +42,15 @@ def main() -> None:
     report("with bias", lambda: mxmm.linear(x, w, bias), lambda: F.linear(x, dense_w, bias))
     report("nn.Linear", lambda: layer(x), lambda: dense(x))
 
+    a, b = (t.to(torch.float8_e4m3fn) for t in (dense_w[:16], dense_w.T))
+    scaling = (torch.ones((), device="cuda"), F.ScalingType.TensorWise)
+    fp8 = (a, b, *scaling, *scaling)
+    report("scaled_mm, FP8", lambda: mxmm.scaled_mm(*fp8), lambda: F.scaled_mm(*fp8))
+    scales = [mxmm.to_blocked(mxmm.quantize(t, "mxfp8").scales) for t in (dense_w[:16], dense_w)]
+    recipe, swizzle = F.ScalingType.BlockWise1x32, F.SwizzleType.SWIZZLE_32_4_4
+    mx = (a, b, scales[0], recipe, scales[1], recipe, swizzle, swizzle)
+    report("scaled_mm, MXFP8", lambda: mxmm.scaled_mm(*mx), lambda: F.scaled_mm(*fp8))
+
 
 if __name__ == "__main__":
     main()

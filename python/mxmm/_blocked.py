@@ -4,8 +4,6 @@ Scales are cut into tiles of 128 rows and 4 columns. With a row's four scales as
 of 128 rows is `[4, 32, tiles]` cells in row-major order and `[tiles, 32, 4]` in this one.
 """
 
-import math
-
 import torch
 import torch.nn.functional as F
 from torch import Tensor
@@ -26,9 +24,15 @@ def to_blocked(scales: Tensor) -> Tensor:
         raise ValueError(f"scales has shape {list(scales.shape)}; it must be [..., rows, columns]")
     *batch, rows, columns = scales.shape
     bands, tiles = _tiles(rows, columns)
-    padded = F.pad(_movable(scales), (0, tiles * 4 - columns, 0, bands * 128 - rows))
-    blocked = _swapped(padded.flatten(), math.prod(batch) * bands, 4, tiles)
-    return _typed(blocked.view(*batch, bands * tiles * 512), scales.dtype)
+    source = _movable(scales)
+    if source.itemsize == 1 and not torch.compiler.is_compiling() and source.numel() > 0:
+        if rows % 128 or columns % 4:
+            source = F.pad(source, (0, tiles * 4 - columns, 0, bands * 128 - rows))
+        blocked = _swapped(source, 4, tiles).view(*batch, bands * tiles * 512)
+    else:
+        blocked = source.new_zeros((*batch, bands * tiles * 512))
+        blocked[..., _offsets(rows, columns, scales.device)] = source
+    return _typed(blocked, scales.dtype)
 
 
 def from_blocked(blocked: Tensor, rows: int, columns: int) -> Tensor:
@@ -49,10 +53,14 @@ def from_blocked(blocked: Tensor, rows: int, columns: int) -> Tensor:
         if size < 0:
             raise ValueError(f"{name} is {size}; it must not be negative")
     bands, tiles = _tiles(rows, columns)
-    batched = blocked.ndim > 1 and blocked.shape[-1] == bands * tiles * 512
-    if not batched:
+    if blocked.ndim > 1 and blocked.shape[-1] == bands * tiles * 512:
+        scales = _movable(blocked)[..., _offsets(rows, columns, blocked.device)]
+    else:
         check_blocked(blocked, "blocked", rows, columns)
-    scales = unblocked(blocked, rows, columns, tuple(blocked.shape[:-1]) if batched else ())
+        if blocked.itemsize == 1:
+            scales = unblocked(blocked, rows, columns)
+        else:
+            scales = blocked.flatten()[_offsets(rows, columns, blocked.device)]
     return _typed(scales.contiguous(), blocked.dtype)
 
 
@@ -71,41 +79,56 @@ def check_blocked(blocked: Tensor, name: str, rows: int, columns: int) -> None:
         )
 
 
-def unblocked(blocked: Tensor, rows: int, columns: int, batch: tuple[int, ...] = ()) -> Tensor:
-    """`from_blocked` in one copy: unchecked, with narrow dtypes as uint8 and gaps between rows."""
-    bands, tiles = _tiles(rows, columns)
-    flat = _movable(blocked if blocked.ndim == 1 else blocked.flatten())
-    padded = _swapped(flat, math.prod(batch) * bands, tiles, 4)
-    if batch:
-        return padded.view(*batch, bands * 128, tiles * 4)[..., :rows, :columns]
-    return padded.as_strided((rows, columns), (tiles * 4, 1))
+def unblocked(blocked: Tensor, rows: int, columns: int) -> Tensor:
+    """One matrix of byte scales, unchecked and in one copy: uint8, with gaps between its rows."""
+    if torch.compiler.is_compiling():
+        scales: Tensor = torch.ops.mxmm._unblock.default(_movable(blocked), rows, columns)
+        return scales
+    return _unblock(blocked, rows, columns)
+
+
+def _unblock(blocked: Tensor, rows: int, columns: int) -> Tensor:
+    if blocked.numel() == 0:
+        return _empty_unblocked(blocked, rows, columns)
+    tiles = (columns + 3) // 4
+    return _swapped(blocked, tiles, 4).as_strided((rows, columns), (tiles * 4, 1))
+
+
+def _empty_unblocked(blocked: Tensor, rows: int, columns: int) -> Tensor:
+    strides = ((columns + 3) // 4 * 4, 1)
+    return blocked.new_empty_strided((rows, columns), strides, dtype=torch.uint8)
+
+
+# An op, since the compiler cannot see a tensor's alignment, and Triton loads no e4m3 on Ampere.
+torch.library.define("mxmm::_unblock", "(Tensor blocked, SymInt rows, SymInt columns) -> Tensor")
+torch.library.impl("mxmm::_unblock", "default", _unblock)
+torch.library.register_fake("mxmm::_unblock", _empty_unblocked)
 
 
 def _tiles(rows: int, columns: int) -> tuple[int, int]:
     return (rows + 127) // 128, (columns + 3) // 4
 
 
-def _swapped(flat: Tensor, bands: int, first: int, last: int) -> Tensor:
-    """Copies `[bands, first, 32, last]` cells into the order `[bands, last, 32, first]`."""
-    if (  # a cell of bytes moves as one word; the compiler cannot know that it is aligned
-        flat.dtype == torch.uint8
-        and not torch.compiler.is_compiling()
-        and flat.numel() > 0
-        and flat.stride(0) == 1
-        and flat.storage_offset() % 4 == 0
-    ):
-        cells = first * 32 * last
-        words = flat.view(torch.int32).as_strided(
-            (bands, last, 32, first), (cells, 1, last, 32 * last)
-        )
-        return words.flatten().view(torch.uint8)
-    return flat.view(bands, first, 32, last, 4).transpose(1, 3).flatten()
+def _offsets(rows: int, columns: int, device: torch.device) -> Tensor:
+    """Where each scale lies. Compiled, this costs no memory and needs no guard on the sizes."""
+    row, column = torch.arange(rows, device=device)[:, None], torch.arange(columns, device=device)
+    tile = row // 128 * ((columns + 3) // 4) + column // 4
+    return tile * 512 + row % 32 * 16 + row % 128 // 32 * 4 + column % 4
+
+
+def _swapped(cells: Tensor, first: int, last: int) -> Tensor:
+    """Copies `[bands, first, 32, last]` cells of 4 bytes into `[bands, last, 32, first]`, flat."""
+    if not cells.is_contiguous() or cells.storage_offset() % 4:
+        cells = _movable(cells).clone(memory_format=torch.contiguous_format)
+    words = (cells if cells.ndim == 1 else cells.flatten()).view(torch.int32)
+    band = first * 32 * last
+    words = words.as_strided((words.numel() // band, last, 32, first), (band, 1, last, 32 * last))
+    return words.flatten().view(torch.uint8)
 
 
 def _movable(tensor: Tensor) -> Tensor:
     """torch cannot pad its narrow dtypes, nor compile copies of them for every device."""
-    narrow = tensor.dtype.itemsize == 1
-    return _typed(tensor, torch.uint8) if narrow else tensor
+    return _typed(tensor, torch.uint8) if tensor.itemsize == 1 else tensor
 
 
 def _typed(tensor: Tensor, dtype: torch.dtype) -> Tensor:

@@ -1,4 +1,7 @@
-"""`scaled_mm`: the arguments of `F.scaled_mm`, read as the two operands of `linear`."""
+"""`scaled_mm`: the arguments of `F.scaled_mm`, read as the two operands of `linear`.
+
+Every eager call runs this Python, so the usual path looks things up and makes few views.
+"""
 
 from collections.abc import Sequence
 from typing import Any, NamedTuple
@@ -14,10 +17,6 @@ from mxmm._formats import DENSE_IDS, PACKED, Format, dense_id
 from mxmm._product import Operand, product
 from mxmm._quantize import check_devices
 
-_RECIPE_NAMES = {recipe.value: name for name, recipe in ScalingType.__members__.items()}
-_SWIZZLE_NAMES = {swizzle.value: name for name, swizzle in SwizzleType.__members__.items()}
-_GLOBAL_RECIPES = ("TensorWise", "RowWise")
-
 # The format that codes of each dtype have under each recipe for block scales, or under none.
 _FORMATS: dict[torch.dtype, dict[str | None, str]] = {
     torch.float8_e4m3fn: {
@@ -29,6 +28,19 @@ _FORMATS: dict[torch.dtype, dict[str | None, str]] = {
     torch.float8_e5m2: {None: "fp8_e5m2", "BlockWise1x32": "mxfp8_e5m2"},
     torch.float4_e2m1fn_x2: {"BlockWise1x16": "nvfp4", "BlockWise1x32": "mxfp4"},
 }
+# By a dtype and the values of its recipes: the format, the block recipe and the global one.
+_RECIPES = {
+    (dtype, *(getattr(ScalingType, name).value for name in (block, outer) if name)): (
+        PACKED[format],
+        block,
+        outer,
+    )
+    for dtype, formats in _FORMATS.items()
+    for block, format in formats.items()
+    for outer in (None, "TensorWise", "RowWise")
+    if block or outer
+}
+_SWIZZLED = SwizzleType.SWIZZLE_32_4_4.value
 _LARGEST = {dtype: torch.finfo(dtype).max for dtype in (torch.float8_e4m3fn, torch.float8_e5m2)}
 
 
@@ -136,30 +148,29 @@ def _side(
         )
     if mat.ndim != 2:
         raise ValueError(f"mat_{side} has shape {list(mat.shape)}; it must be a matrix")
-    names = _names(recipes, ScalingType, _RECIPE_NAMES, "scale_recipe_", side)
-    layouts = _names(swizzles, SwizzleType, _SWIZZLE_NAMES, "swizzle_", side)
-    format = _format(side, mat.dtype, names)
-    if len(scales) != len(names) or len(layouts) > len(names):
+    for swizzle in swizzles:
+        if type(swizzle) is not SwizzleType:
+            raise TypeError(f"swizzle_{side} holds {swizzle!r}; it takes F.SwizzleType's members")
+    format, block, outer = _recipes(side, mat.dtype, recipes)
+    if len(scales) != len(recipes) or len(swizzles) > len(recipes):
         raise ValueError(
-            f"scale_{side} has {len(scales)} tensors and swizzle_{side} {len(layouts)} values; "
-            f"scale_recipe_{side} is {names}, and each recipe takes one tensor and one swizzle"
+            f"scale_{side} has {len(scales)} tensors and swizzle_{side} {len(swizzles)} values; "
+            f"they need one for each of the {len(recipes)} in scale_recipe_{side}"
         )
 
-    codes = mat.view(torch.uint8)
-    codes = codes if k_dim else codes.T
-    rows, k = codes.shape[0], format.columns(codes.shape[1])
+    codes = mat.view(torch.uint8) if k_dim else mat.view(torch.uint8).t()
+    rows, columns = codes.shape
+    k = format.columns(columns)
     name, block_scales, global_scale, swizzled = f"scale_{side}", None, None, False
-    for recipe, scale in zip(names, scales):  # noqa: B905  (the lengths are equal)
-        is_global = recipe in _GLOBAL_RECIPES
-        _check_scale(scale, name, recipe, torch.float32 if is_global else format.scale_dtype)
-        if scale.device != mat.device:
-            check_devices(mat, f"mat_{side}", **{name: scale})
-        if is_global:
-            global_scale = _global_scale(scale, name, recipe, rows, k_dim)
-            continue
+    if block is not None:
+        _check_scale(scales[0], name, block, format.scale_dtype, mat)
         # As in torch, a swizzle means nothing for fp32 scales.
-        swizzled = format.scale_bits == 8 and layouts[:1] == ["SWIZZLE_32_4_4"]
-        block_scales = _block_scales(scale, name, recipe, format.scales_shape((rows, k)), swizzled)
+        swizzled = format.scale_bits == 8 and len(swizzles) > 0 and swizzles[0].value == _SWIZZLED
+        needed = format.scales_shape((rows, k))
+        block_scales = _block_scales(scales[0], name, block, needed, swizzled)
+    if outer is not None:
+        _check_scale(scales[-1], name, outer, torch.float32, mat)
+        global_scale = _global_scale(scales[-1], name, outer, rows, side == "b" or k_dim == 0)
     return _Side(format, rows, k, codes, block_scales, swizzled, global_scale)
 
 
@@ -167,49 +178,49 @@ def _kind(value: object) -> str:
     return str(value.dtype) if isinstance(value, Tensor) else f"a {type(value).__name__}"
 
 
-def _names(
-    members: Sequence[Any], kind: type, names: dict[int, str], argument: str, side: str
-) -> list[str]:
-    for member in members:
-        if type(member) is not kind:
+def _recipes(
+    side: str, dtype: torch.dtype, recipes: Sequence[ScalingType]
+) -> tuple[Format, str | None, str | None]:
+    key: tuple[Any, ...] = (dtype,)
+    for recipe in recipes:
+        if type(recipe) is not ScalingType:
             raise TypeError(
-                f"{argument}{side} holds {member!r}; it takes members of torch.nn.functional's "
-                f"{kind.__name__.lstrip('_')}"
+                f"scale_recipe_{side} holds {recipe!r}; it takes F.ScalingType's members"
             )
-    return [names[member.value] for member in members]
-
-
-def _format(side: str, dtype: torch.dtype, recipes: list[str]) -> Format:
-    """Block scales come first, and a global scale last. Either may be missing."""
-    formats = _FORMATS[dtype]
-    blocks = recipes[:-1] if recipes and recipes[-1] in _GLOBAL_RECIPES else recipes
-    block = blocks[0] if blocks else None
-    if not recipes or len(blocks) > 1 or block not in formats:
-        choices = " or ".join(recipe for recipe in formats if recipe)
+        key += (recipe.value,)
+    found = _RECIPES.get(key)
+    if found is None:
+        blocks = " or ".join(block for block in _FORMATS[dtype] if block)
         raise ValueError(
-            f"scale_recipe_{side} is {recipes}; {dtype} takes {choices}, which TensorWise or "
-            f"RowWise may follow{' or replace' if None in formats else ''}"
+            f"scale_recipe_{side} is {[recipe.name for recipe in recipes]}; {dtype} takes {blocks},"
+            f" which TensorWise or RowWise may follow{' or replace' * (None in _FORMATS[dtype])}"
         )
-    return PACKED[formats[block]]
+    return found
 
 
-def _check_scale(scale: Tensor, name: str, recipe: str, dtype: torch.dtype | None) -> None:
-    if isinstance(scale, Tensor) and (
+def _check_scale(
+    scale: Tensor, name: str, recipe: str, dtype: torch.dtype | None, mat: Tensor
+) -> None:
+    if not isinstance(scale, Tensor) or not (
         scale.dtype == dtype or (dtype != torch.float32 and scale.dtype == torch.uint8)
     ):
-        return
-    raise TypeError(f"{name} is {_kind(scale)}; {recipe} needs a tensor of {dtype}")
+        raise TypeError(f"{name} is {_kind(scale)}; {recipe} needs a tensor of {dtype}")
+    if scale.device != mat.device:
+        check_devices(mat, "its matrix", **{name: scale})
 
 
-def _global_scale(scale: Tensor, name: str, recipe: str, rows: int, k_dim: int) -> Tensor:
+def _global_scale(scale: Tensor, name: str, recipe: str, rows: int, may_be_row: bool) -> Tensor:
     if recipe == "TensorWise":
         if scale.numel() != 1:
             raise ValueError(f"{name} has shape {list(scale.shape)}; TensorWise needs one element")
         return scale if scale.ndim <= 2 else scale.reshape(())
-    needed = (rows, 1) if k_dim else (1, rows)
-    if scale.shape not in (needed, (rows, 1), (rows,)):
-        raise ValueError(f"{name} has shape {list(scale.shape)}; RowWise needs {list(needed)}")
-    return scale.reshape(rows, 1)
+    shape = scale.shape
+    if shape == (rows, 1):
+        return scale
+    if shape == (rows,) or (may_be_row and shape == (1, rows)):
+        return scale.view(rows, 1)
+    needed = [1, rows] if may_be_row else [rows, 1]
+    raise ValueError(f"{name} has shape {list(shape)}; RowWise needs {needed}")
 
 
 def _block_scales(
@@ -230,7 +241,7 @@ def _block_scales(
                 f"needs {[padded, rows]}, the transpose of {list(needed)} row-major scales with or "
                 "without padding"
             )
-        return scale[:columns].T
+        return (scale if scale.shape[0] == columns else scale[:columns]).t()
     if scale.shape != needed:
         hint = "" if scale.dtype == torch.float32 else ", or SWIZZLE_32_4_4 for the 128x4 layout"
         raise ValueError(
