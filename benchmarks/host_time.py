@@ -49,7 +49,8 @@ def main() -> None:
     scales = [mxmm.to_blocked(mxmm.quantize(t, "mxfp8").scales) for t in (dense_w[:16], dense_w)]
     recipe, swizzle = F.ScalingType.BlockWise1x32, F.SwizzleType.SWIZZLE_32_4_4
     mx = (a, b, scales[0], recipe, scales[1], recipe, swizzle, swizzle)
-    report("scaled_mm, MXFP8", lambda: mxmm.scaled_mm(*mx), lambda: F.scaled_mm(*fp8))
+    # Few cards run that recipe in torch, so its time is again that of plain FP8.
+    report("MXFP8 beside FP8", lambda: mxmm.scaled_mm(*mx), lambda: F.scaled_mm(*fp8))
 
 
 if __name__ == "__main__":
