@@ -1,11 +1,12 @@
 """`python -m mxmm`: quantises, multiplies, verifies and times one problem."""
 
 import argparse
+import math
 import statistics
 import sys
 import time
 from collections.abc import Callable, Sequence
-from typing import TypeVar
+from typing import Any, NamedTuple, TypeVar
 
 import torch
 import torch.nn.functional as F
@@ -13,7 +14,7 @@ from torch import Tensor
 from torch.utils._pytree import tree_map
 
 import mxmm
-from mxmm import _C
+from mxmm import _C, QTensor
 from mxmm._formats import FORMATS, PACKED
 
 Weight = TypeVar("Weight")
@@ -22,6 +23,28 @@ _DTYPES = {format.name: format.code_dtype for format in FORMATS if format.dense}
 _COLD_BYTES = 256 << 20  # copies of a weight that add up to this outgrow every cache
 _MAX_COPIES = 64
 _CHECKED_AT_ONCE = 1 << 24  # elements of the weight, or of the result, held in float64
+# FP8 tensor cores keep 14 bits of a run's sum. On normal data that stays far below this share of
+# the terms' magnitudes, and their worst case would hide real faults.
+_FP8_SUM_ERROR = 2.0**-9
+
+
+class _Problem(NamedTuple):
+    """`alpha * x @ w.mT + beta * c`, with or without a batch dimension."""
+
+    x: Tensor | QTensor
+    w: Tensor | QTensor
+    alpha: float
+    beta: float
+    c: Tensor | None
+    dtype: torch.dtype
+
+    def is_plain(self) -> bool:
+        """Whether `linear(x, w)` computes it."""
+        dense = isinstance(self.x, Tensor) and self.x.dtype == self.dtype and self.x.ndim == 2
+        return dense and self.alpha == 1 and self.c is None
+
+    def terms(self) -> dict[str, Any]:
+        return {"alpha": self.alpha, "beta": self.beta, "c": self.c}
 
 
 def _size(text: str) -> int:
@@ -30,19 +53,34 @@ def _size(text: str) -> int:
     return int(text)
 
 
+def _factor(text: str) -> float:
+    value = float(text)
+    if not math.isfinite(value):
+        raise argparse.ArgumentTypeError(f"{text!r} is not a finite number")
+    return value
+
+
 def _parser() -> argparse.ArgumentParser:
     parser = argparse.ArgumentParser(
         "python -m mxmm",
         description="Quantises a random weight [N, K], multiplies activations [M, K] by it, checks "
         "the result against float64 and times it. Exits with 1 if the result is wrong.",
+        epilog="A batched NVFP4 GEMV with NVFP4 output: --left-format nvfp4 --out-format nvfp4 "
+        "--batch 8 --shape 1 4096 7168",
         formatter_class=argparse.ArgumentDefaultsHelpFormatter,
     )
     device = "cuda" if _C.cuda_targets and torch.cuda.is_available() else "cpu"
-    parser.add_argument("--format", choices=PACKED, default="nvfp4", help="of the weight")
+    formats = [*PACKED, *_DTYPES]
+    parser.add_argument("--format", choices=formats, default="nvfp4", help="of the weight")
+    parser.add_argument("--left-format", choices=formats, help="of x, in place of --dtype")
+    parser.add_argument("--out-format", choices=PACKED, help="of the result, in place of --dtype")
     parser.add_argument(
         "--shape", type=_size, nargs=3, metavar=("M", "N", "K"), default=[1, 4096, 4096],
         help="rows of x, output features and input features",
     )  # fmt: skip
+    parser.add_argument("--batch", type=_size, default=1, help="pairs of x and weight")
+    parser.add_argument("--alpha", type=_factor, default=1.0, help="the product's factor")
+    parser.add_argument("--beta", type=_factor, default=0.0, help="that of a random addend, c")
     parser.add_argument("--dtype", choices=_DTYPES, default="bf16", help="of x and the result")
     parser.add_argument("--device", default=device, help="cpu, cuda or cuda:N")
     return parser
@@ -55,21 +93,50 @@ def _device(name: str) -> torch.device:
     return torch.device(name)
 
 
-def _worst_error(y: Tensor, x: Tensor, w: mxmm.QTensor) -> float:
+def _convert(values: Tensor, format: str) -> Tensor | QTensor:
+    return values.to(_DTYPES[format]) if format in _DTYPES else mxmm.quantize(values, format)
+
+
+def _float64(operand: Tensor | QTensor) -> Tensor:
+    return (operand.dequantize() if isinstance(operand, QTensor) else operand).double()
+
+
+def _multiply(problem: _Problem, w: Tensor | QTensor, output: dict[str, Any]) -> Any:
+    if problem.is_plain() and output == {"out_dtype": problem.dtype}:
+        return mxmm.linear(problem.x, w)
+    return mxmm.matmul(problem.x, w.mT, **problem.terms(), **output)
+
+
+def _worst_error(y: Tensor, problem: _Problem, fp8_sums: bool) -> float:
     """The largest error in `y`, as a share of what fp32 sums and one rounding can cause."""
-    limits, left = torch.finfo(y.dtype), x.double()
-    step = max(_CHECKED_AT_ONCE // max(x.shape), 1)
+    limits, left = torch.finfo(y.dtype), problem.alpha * _float64(problem.x)
+    relative = (left.shape[-1] + 8) * 2.0**-23 + fp8_sums * _FP8_SUM_ERROR
+    step = max(_CHECKED_AT_ONCE * min(left.shape[-2:]) // left.numel(), 1)
     worst = []
-    for start in range(0, w.shape[0], step):
-        right = w[start : start + step].dequantize().double().T
-        exact = left @ right
-        bound = (x.shape[1] + 8) * 2.0**-23 * (left.abs() @ right.abs())
+    for start in range(0, y.shape[-1], step):
+        part = slice(start, start + step)
+        right = _float64(problem.w[..., part, :]).mT
+        exact, magnitude = left @ right, left.abs() @ right.abs()
+        if problem.c is not None:
+            addend = problem.beta * problem.c[..., part].double()
+            exact, magnitude = exact + addend, magnitude + addend.abs()
+        bound = relative * magnitude
         bound += (exact.abs() + bound).clamp(min=limits.smallest_normal) * limits.eps / 2
-        worst.append(((y[:, start : start + step] - exact).abs() / bound).max())
+        worst.append(((y[..., part] - exact).abs() / bound).max())
     return float(torch.stack(worst).max())
 
 
-def _seconds(call: Callable[[Weight], Tensor], weights: Sequence[Weight], cuda: bool) -> float:
+def _wrong_bytes(found: QTensor, expected: QTensor) -> int:
+    pairs = [(found.codes, expected.codes), (found.scales, expected.scales)]
+    return sum(int((a != b).sum()) for a, b in pairs if a is not None and b is not None)
+
+
+def _verdict(passed: bool, finding: str) -> bool:
+    print(f"check     {'passed' if passed else 'FAILED'}: {finding}")
+    return passed
+
+
+def _seconds(call: Callable[[Weight], object], weights: Sequence[Weight], cuda: bool) -> float:
     """The median time of a call. On a GPU the calls are replayed from a graph."""
 
     def run() -> None:
@@ -98,22 +165,28 @@ def _seconds(call: Callable[[Weight], Tensor], weights: Sequence[Weight], cuda: 
     return statistics.median(times) / len(weights)
 
 
-def _report_times(x: Tensor, dense: Tensor, w: mxmm.QTensor) -> None:
+def _report_times(problem: _Problem, output: dict[str, Any], x: Tensor, dense: Tensor) -> None:
+    """Beside torch on `x` and `dense`, from which the problem's operands were made."""
+    w, c = problem.w, problem.c
     # With many rows the arithmetic hides the reading, and fewer copies save time.
-    most = _MAX_COPIES if x.is_cuda or len(x) <= 16 else 1
+    most = _MAX_COPIES if x.is_cuda or x.shape[-2] <= 16 else 1
     copies = [range(min(most, _COLD_BYTES // size + 1)) for size in (w.nbytes, dense.nbytes)]
     packed = [tree_map(torch.clone, w) for _ in copies[0]]
-    ours = _seconds(lambda weight: mxmm.linear(x, weight), packed, x.is_cuda)
-    theirs = _seconds(
-        lambda weight: F.linear(x, weight), [dense.clone() for _ in copies[1]], x.is_cuda
-    )
-    flops = 2 * len(x) * dense.numel()
-    for name, seconds, size in (("mxmm", ours, w.nbytes), ("F.linear", theirs, dense.nbytes)):
+    ours = _seconds(lambda weight: _multiply(problem, weight, output), packed, x.is_cuda)
+    if x.ndim == 2 and problem.alpha == 1 and c is None:
+        rival, call = "F.linear", lambda weight: F.linear(x, weight)
+    else:
+        rival, addend = "addmm" if x.ndim == 2 else "baddbmm", x.new_zeros(()) if c is None else c
+        function, factors = getattr(torch, rival), {"alpha": problem.alpha, "beta": problem.beta}
+        call = lambda weight: function(addend, x, weight.mT, **factors)  # noqa: E731
+    theirs = _seconds(call, [dense.clone() for _ in copies[1]], x.is_cuda)
+    flops = 2 * x.shape[-2] * dense.numel()
+    for name, seconds, size in (("mxmm", ours, w.nbytes), (rival, theirs, dense.nbytes)):
         print(
             f"{name:9} {seconds * 1e6:.1f} us, {size / seconds / 1e9:.1f} GB/s of weights, "
             f"{flops / seconds / 1e12:.3g} TFLOP/s"
         )
-    print(f"speed     {theirs / ours:.2f} x that of F.linear on the dense weight")
+    print(f"speed     {theirs / ours:.2f} x that of {rival} on the dense weight")
 
 
 def main(argv: Sequence[str] | None = None) -> int:
@@ -133,21 +206,37 @@ def main(argv: Sequence[str] | None = None) -> int:
         else:
             print(f"device    cpu, {torch.get_num_threads()} threads")
         torch.manual_seed(0)
-        x = torch.randn(m, k, device=device, dtype=_DTYPES[args.dtype])
-        dense = torch.randn(n, k, device=device, dtype=x.dtype).mul_(k**-0.5)
-        w = mxmm.quantize(dense, args.format)
-        y = mxmm.linear(x, w)
-    except (ValueError, RuntimeError) as error:
+        dtype, batch = _DTYPES[args.dtype], [args.batch] if args.batch > 1 else []
+        x = torch.randn(*batch, m, k, device=device, dtype=dtype)
+        dense = torch.randn(*batch, n, k, device=device, dtype=dtype).mul_(k**-0.5)
+        c = torch.randn(*batch, m, n, device=device, dtype=dtype) if args.beta else None
+        left_format = args.left_format or args.dtype
+        w = _convert(dense, args.format)
+        problem = _Problem(_convert(x, left_format), w, args.alpha, args.beta, c, dtype)
+        # A packed result is checked in two steps: the fp32 one, then its bytes.
+        output: dict[str, Any] = {"out_dtype": torch.float32 if args.out_format else dtype}
+        y = _multiply(problem, w, output)
+        if args.out_format:
+            expected = mxmm.quantize(y, args.out_format)
+            output = {"out_format": args.out_format, "out_global_scale": expected.global_scale}
+            wrong = _wrong_bytes(_multiply(problem, w, output), expected)
+    except (TypeError, ValueError, RuntimeError) as error:
         parser.error(str(error))
-    print(f"problem   {args.dtype} [{m}, {k}] x {args.format} [{n}, {k}]")
+    print(
+        f"problem   {left_format} {list(x.shape)} x {args.format} {list(dense.shape)} -> "
+        f"{args.out_format or args.dtype}, alpha {args.alpha:g}, beta {args.beta:g}"
+    )
     print(f"weight    {w.nbytes / 1e6:.3g} MB, from {dense.nbytes / 1e6:.3g} MB")
-    print(f"kernel    {mxmm.explain(x, w)}")
-    worst = _worst_error(y, x, w)
-    passed = worst <= 1  # false for NaN
-    verdict = "passed" if passed else "FAILED"
-    print(f"check     {verdict}: the largest error against float64 is {worst:.2g} of the bound")
+    kernel = mxmm.explain(problem.x, w.mT, op="matmul", **problem.terms(), **output)
+    print(f"kernel    {kernel}")
+    worst = _worst_error(y, problem, "fp8 tensor cores" in kernel)
+    # The comparison is false for NaN.
+    passed = _verdict(worst <= 1, f"the largest error against float64 is {worst:.2g} of the bound")
+    if args.out_format:
+        finding = f"{wrong} codes and scales differ from what quantize makes of the fp32 result"
+        passed &= _verdict(wrong == 0, finding)
     if passed:
-        _report_times(x, dense, w)
+        _report_times(problem, output, x, dense)
     return 0 if passed else 1
 
 

@@ -23,9 +23,9 @@ def explain(
     out_dtype: torch.dtype | None = None,
     activations: str | None = None,
     op: Literal["linear", "matmul"] = "linear",
-    alpha: float = 1.0,
+    alpha: float = 1,
     c: Tensor | QTensor | None = None,
-    beta: float = 1.0,
+    beta: float = 1,
     out_format: str | None = None,
     out_global_scale: Tensor | None = None,
 ) -> str:

@@ -150,7 +150,7 @@ def _number(value: float, name: str) -> float:
             f"{name} is a {type(value).__name__}; it must be a real number. A factor on the device "
             "can be a QTensor's global_scale"
         )
-    if torch.compiler.is_compiling():  # the op takes a constant; saying so now saves a second trace
+    if torch.compiler.is_compiling():  # the op takes a constant
         from torch.fx.experimental.symbolic_shapes import guard_scalar
 
         return float(guard_scalar(value))

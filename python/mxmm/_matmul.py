@@ -14,15 +14,16 @@ from mxmm._qtensor import QTensor
 from mxmm._quantize import quantize
 
 
+# The factors default to integers, since torch.compile(dynamic=True) traces twice for a float.
 @overload
 def matmul(
     a: Tensor | QTensor,
     b: Tensor | QTensor,
     *,
     bias: Tensor | None = None,
-    alpha: float = 1.0,
+    alpha: float = 1,
     c: Tensor | QTensor | None = None,
-    beta: float = 1.0,
+    beta: float = 1,
     out_dtype: torch.dtype | None = None,
     out_format: None = None,
     out_global_scale: None = None,
@@ -33,9 +34,9 @@ def matmul(
     b: Tensor | QTensor,
     *,
     bias: Tensor | None = None,
-    alpha: float = 1.0,
+    alpha: float = 1,
     c: Tensor | QTensor | None = None,
-    beta: float = 1.0,
+    beta: float = 1,
     out_dtype: None = None,
     out_format: str,
     out_global_scale: Tensor | None = None,
@@ -45,9 +46,9 @@ def matmul(
     b: Tensor | QTensor,
     *,
     bias: Tensor | None = None,
-    alpha: float = 1.0,
+    alpha: float = 1,
     c: Tensor | QTensor | None = None,
-    beta: float = 1.0,
+    beta: float = 1,
     out_dtype: torch.dtype | None = None,
     out_format: str | None = None,
     out_global_scale: Tensor | None = None,
@@ -78,8 +79,8 @@ def matmul(
         and out_format is None
         and out_global_scale is None
         and isinstance(a, Tensor)
-        and isinstance(alpha, float)
-        and isinstance(beta, float)
+        and isinstance(alpha, (int, float))
+        and isinstance(beta, (int, float))
         and alpha == 1
         and len(checked_shapes(a, b)[1]) == 2
     ):
@@ -100,9 +101,9 @@ def _run(
     b: Tensor | QTensor,
     plan: list[int] | None,
     bias: Tensor | None = None,
-    alpha: float = 1.0,
+    alpha: float = 1,
     c: Tensor | QTensor | None = None,
-    beta: float = 1.0,
+    beta: float = 1,
     out_dtype: torch.dtype | None = None,
     out_format: str | None = None,
     out_global_scale: Tensor | None = None,
