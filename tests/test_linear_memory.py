@@ -38,6 +38,15 @@ def test_each_tensor_in_each_layout(pair, m, device):
         check_linear(x, w, layout(bias), exact=True, note=f"bias {name}")
 
 
+@pytest.mark.parametrize("dtype", DTYPES)
+def test_column_major_x_with_aligned_columns(dtype, device):
+    """The GPU reads these in patches of 4 rows by 8 columns, and their ragged edges one by one."""
+    x = exact_operand(dtype, (72, 272), device).mT.contiguous().mT
+    w = exact_operand("fp8", (40, 272), device)
+    for rows in (4, 70, 72):
+        check_linear(x[:rows], w, exact=True, note=f"{rows} rows")
+
+
 def test_x_whose_leading_dimensions_do_not_merge(device):
     w = random_operand("nvfp4", (24, 64), device)
     x = random_operand("bf16", (4, 5, 128), device)

@@ -84,7 +84,7 @@ __global__ void __launch_bounds__(kThreads)
     }
   }
   const bool scaled = column_scales.data != nullptr;
-  const auto scales = gather<F32, kChunk>(column_scales.row(batch, column),
+  const auto scales = gather<F32, kChunk>(scaled ? column_scales.row(batch, column) : nullptr,
                                           column_scales.row_stride, scaled ? count : 0);
 
 #pragma unroll
