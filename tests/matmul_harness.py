@@ -1,5 +1,6 @@
 """Runs `matmul` on every kernel, and checks its dense and its packed results."""
 
+import pytest
 import torch
 from harness import describe
 from reference import DTYPES, SPECS, assert_within, decode, mismatches
@@ -28,6 +29,13 @@ ALONG = [
 ]
 ACROSS = [("bf16", "nvfp4"), ("fp16", "fp8"), ("bf16", "fp8_block"), ("bf16", "bf16")]
 PATHS = [*((*pair, "along") for pair in ALONG), *((*pair, "across") for pair in ACROSS)]
+every_path = pytest.mark.parametrize("path", PATHS, ids="-".join)
+# One for each way in which kernels store their results.
+few_paths = pytest.mark.parametrize(
+    "path",
+    [("bf16", "nvfp4", "along"), ("fp8_group", "fp8_block", "along"), ("bf16", "nvfp4", "across")],
+    ids="-".join,
+)
 
 
 def operands(make, path, shape, device, batch=()):
@@ -36,7 +44,8 @@ def operands(make, path, shape, device, batch=()):
     a = make(a_format, (*batch, m, k), device, "row")
     if direction == "along":
         return a, make(b_format, (*batch, n, k), device, "row").mT
-    n += -n % (1 if b_format in DTYPES else SPECS[b_format].k_multiple)
+    bits = 16 if b_format in DTYPES else SPECS[b_format].bits
+    n += -n % (128 // bits)  # the fast kernels need rows of whole 16-byte chunks
     return a, make(b_format, (*batch, k, n), device, "matrix")
 
 

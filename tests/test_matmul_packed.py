@@ -4,7 +4,14 @@ import itertools
 
 import pytest
 import torch
-from matmul_harness import PATHS, check_packed, float64_matmul, named_plans, operands
+from matmul_harness import (
+    check_packed,
+    every_path,
+    few_paths,
+    float64_matmul,
+    named_plans,
+    operands,
+)
 from reference import FORMATS, SPECS, assert_within, decode, exact_operand, random_operand
 from torch.profiler import ProfilerActivity, profile
 
@@ -14,12 +21,6 @@ from mxmm._matmul import matmul_with_plan
 WRITTEN = ["nvfp4", "mxfp4", "mxfp8"]
 INF, NAN = float("inf"), float("nan")
 every_format = pytest.mark.parametrize("format", WRITTEN)
-every_path = pytest.mark.parametrize("path", PATHS, ids="-".join)
-few_paths = pytest.mark.parametrize(
-    "path",
-    [("bf16", "nvfp4", "along"), ("fp8_group", "fp8_block", "along"), ("bf16", "nvfp4", "across")],
-    ids="-".join,
-)
 
 
 def global_scale(shape, device):

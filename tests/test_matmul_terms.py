@@ -5,18 +5,18 @@ import itertools
 import pytest
 import torch
 from harness import LAYOUTS, among_nans, capture, check_results
-from matmul_harness import PATHS, check_matmul, float64_matmul, operands, run_matmul_plans
+from matmul_harness import (
+    PATHS,
+    check_matmul,
+    every_path,
+    few_paths,
+    float64_matmul,
+    operands,
+    run_matmul_plans,
+)
 from reference import DTYPES, FORMATS, Product, assert_within, decode, exact_operand, random_operand
 
 import mxmm
-
-every_path = pytest.mark.parametrize("path", PATHS, ids="-".join)
-# One of each kind of store, for the tests of how c is read.
-few_paths = pytest.mark.parametrize(
-    "path",
-    [("bf16", "nvfp4", "along"), ("fp8_group", "fp8_block", "along"), ("bf16", "nvfp4", "across")],
-    ids="-".join,
-)
 
 
 def terms(a, b, c_format="bf16"):

@@ -6,7 +6,7 @@ from torch import Tensor
 from mxmm._autograd import needs_gradient
 from mxmm._batches import batches_of
 from mxmm._formats import DENSE_IDS, FORMATS, PACKED_IDS, dense_id, packed_format
-from mxmm._product import Operand, op_quantizes, product
+from mxmm._product import Operand, is_column_major, op_quantizes, product
 from mxmm._qtensor import QTensor
 
 _BF16 = DENSE_IDS[torch.bfloat16]
@@ -115,7 +115,7 @@ def stored(w: Tensor | QTensor, name: str) -> tuple[Operand, bool]:
     parts = operand(w, name)
     if isinstance(w, QTensor):
         return parts, w.transposed
-    if w.ndim > 1 and w.stride(-1) != 1 and w.stride(-2) == 1:
+    if is_column_major(w):
         return (w.mT, None, None, parts[3]), True
     return parts, False
 

@@ -11,7 +11,7 @@ from mxmm._autograd import needs_gradient
 from mxmm._batches import Batches, batches_of, without_repeats
 from mxmm._formats import DENSE_IDS, FORMATS, Format, dense_id, packed_format
 from mxmm._linear import autocast, operand, stored
-from mxmm._product import Operand, Terms
+from mxmm._product import Operand, Terms, has_row_scales
 from mxmm._qtensor import QTensor, broadcasts_to
 from mxmm._quantize import check_devices
 
@@ -251,7 +251,7 @@ def _expanded(x: Operand, w_format: int) -> Operand:
     """A packed `[..., K, M]` as a dense `[..., M, K]`, in 16 bits where those lose nothing."""
     codes, scales, global_scale, format = x
     traits, other = FORMATS[format], FORMATS[w_format]
-    along_sum = global_scale is not None and global_scale.ndim > 1 and global_scale.shape[-2] != 1
+    along_sum = has_row_scales(x)
     dtype = other.code_dtype if other.dense else torch.bfloat16
     beyond_fp16 = traits.scale_dtype == torch.float8_e8m0fnu and dtype == torch.float16
     # The CPU multiplies in fp32 anyway, which keeps more of MX's range.

@@ -101,10 +101,9 @@ def _exported(
     terms: Terms | None,
 ) -> Tensor:
     """The product as one of the ops in _export.py, since a gradient may be asked for later."""
-    out: Tensor
     if terms is not None:
         op = torch.ops.mxmm._matmul.default
-        out = op(*x, *w, bias, *terms, out_format, None, transposed, None)[0]
+        out: Tensor = op(*x, *w, bias, *terms, out_format, None, transposed, None)[0]
     elif activations is None:
         out = torch.ops.mxmm._linear.default(*x, *w, bias, out_format, None, transposed)
     elif op_quantizes(activations, transposed):
@@ -127,9 +126,8 @@ def launch(
     *terms: Any,
 ) -> Tensor:
     """`product`, unseen by autograd. `terms` are the fields of a Terms, if there is one."""
-    out: Tensor
     if terms:
-        out = _matmul_op(*x, *w, bias, *terms, out_format, None, transposed, plan)[0]
+        out: Tensor = _matmul_op(*x, *w, bias, *terms, out_format, None, transposed, plan)[0]
         return out
     fp8_activations = False
     if activations is not None:
@@ -158,6 +156,17 @@ def _quantized(x: Tensor, format: str) -> Operand:
     return packed.codes, packed.scales, packed.global_scale, PACKED_IDS[packed.format]
 
 
+def is_column_major(tensor: Tensor) -> bool:
+    """Whether the fast kernels can read a dense w only as its transpose."""
+    return tensor.ndim > 1 and tensor.stride(-1) != 1 and tensor.stride(-2) == 1
+
+
+def has_row_scales(operand: Operand) -> bool:
+    """Whether the global scale differs between the rows of a matrix."""
+    scale = operand[2]
+    return scale is not None and scale.ndim > 1 and scale.shape[-2] != 1
+
+
 def _dense(tensor: Tensor) -> Operand:
     return tensor, None, None, DENSE_IDS[tensor.dtype]
 
@@ -171,6 +180,8 @@ def _gradient(
 ) -> Tensor:
     if FORMATS[other[3]].dense and other[0].dtype != grad.dtype:  # out_dtype was another
         grad, other = grad.float(), (other[0].float(), None, other[2], DENSE_IDS[torch.float32])
+    if FORMATS[other[3]].dense and is_column_major(other[0]) and not has_row_scales(other):
+        other, transposed = (other[0].mT, None, other[2], other[3]), not transposed
     terms = None if alpha is None or alpha == 1 else Terms(None, alpha, 0.0)
     return product(_dense(grad), other, None, transposed, None, out_format, None, terms)
 
