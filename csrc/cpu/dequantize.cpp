@@ -31,7 +31,8 @@ template <typename F>
 void read(const Matrix& in, const Span& span, Values& values) {
   using Element = typename F::Element;
   using Codec = std::conditional_t<F::kDense, Element, Table<Element>>;
-  constexpr int kRun = F::kHasScales ? F::kBlock : kSpanColumns;
+  // A run shares a scale. One that is unrolled whole finds codes within bytes by constant shifts.
+  constexpr int kRun = Element::kBits < 8 ? 16 : F::kHasScales ? F::kBlock : kSpanColumns;
   const int64_t stride = in.codes.column_stride;
   for (int start = 0; start < span.columns; start += kRun) {
     const int count = kInfo<F>.k_multiple() > 1 ? kRun : std::min(kRun, span.columns - start);
@@ -39,7 +40,7 @@ void read(const Matrix& in, const Span& span, Values& values) {
     const uint8_t* codes =
         in.codes.row(span.batch, span.row) + column * std::min(Element::kBits, 8) / 8 * stride;
     const float scale = block_scale<F>(in, span.batch, span.row, column);
-#pragma GCC unroll 32
+#pragma GCC unroll 16
     for (int i = 0; i < count; ++i) values[start + i] = load<Codec>(codes, stride, i) * scale;
   }
 }
