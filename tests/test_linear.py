@@ -39,7 +39,9 @@ def test_ragged_shapes(pair, device):
 
 @pytest.mark.parametrize("pair", PAIRS, ids="-".join)
 def test_exactly_summable_data_gives_equality(pair, device):
-    for shape in RAGGED + DEEP + DEEPEST + WIDE:
+    # The CPU has the same kernels for every dense x, so one dtype is enough for the slow shapes.
+    repeat = device == "cpu" and pair[0] in ("fp16", "fp32") and pair[1] in FORMATS
+    for shape in RAGGED + DEEP + ([] if repeat else DEEPEST + WIDE):
         check_linear(*problem(exact_operand, pair, shape, device), exact=True)
 
 

@@ -57,6 +57,22 @@ def test_swaps_every_layer_in_place(device, capsys):
     assert "2/2" in capsys.readouterr().err
 
 
+@pytest.mark.parametrize("format", ["mxfp6_e2m3", "mxfp6_e3m2", "mxfp8_e5m2"])
+def test_mx_formats_swap_whole_blocks_and_load_into_a_meta_model(format):
+    def build():
+        return nn.Sequential(nn.Linear(96, 48), nn.Linear(48, 8))
+
+    model, x = build(), torch.randn(3, 96)
+    original = copy.deepcopy(model)
+    assert f"1: it has 48 input features, and {format}" in quantize_with_warning(model, format)
+    assert model[0].weight.format == format
+    torch.testing.assert_close(model(x), dense_twin(original, model)(x))
+    with torch.device("meta"):
+        loaded = mxmm.quantize_model(build(), format, skip="1", progress=False)
+    loaded.load_state_dict(model.state_dict(), assign=True)
+    assert torch.equal(loaded(x), model(x))
+
+
 def test_can_be_silent_and_mix_formats(capsys):
     model = mxmm.quantize_model(small_model(), "mxfp4", skip="head", progress=False)
     mxmm.quantize_model(model, "fp8", progress=False)
