@@ -125,14 +125,14 @@ def launch(
     plan: list[int] | None,
     *terms: Any,
 ) -> Tensor:
-    """`product`, unseen by autograd. `terms` are the fields of a Terms, if there is one."""
-    if terms:
-        out: Tensor = _matmul_op(*x, *w, bias, *terms, out_format, None, transposed, plan)[0]
-        return out
+    """`product`, unseen by autograd. `terms` are the fields of a Terms, without `activations`."""
     fp8_activations = False
     if activations is not None:
         x, fp8_activations = quantized_before_op(x, activations, transposed)
-    out = _op(*x, *w, bias, out_format, plan, transposed, fp8_activations)
+    if terms:
+        out: Tensor = _matmul_op(*x, *w, bias, *terms, out_format, None, transposed, plan)[0]
+    else:
+        out = _op(*x, *w, bias, out_format, plan, transposed, fp8_activations)
     return out
 
 
