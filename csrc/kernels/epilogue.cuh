@@ -1,5 +1,6 @@
-// From an fp32 sum to the output: both global scales, the bias, and one rounding. The options are
-// run-time values, so they cost no kernel instances.
+// From an fp32 sum to the output: both global scales, alpha, the bias, c, and one rounding. The
+// options are run-time values, so they cost no kernel instances. Packed outputs go on to
+// packed_output.cuh.
 #pragma once
 
 #include <cuda_bf16.h>
@@ -11,23 +12,19 @@
 namespace mxmm::cuda {
 
 // Stays as raw bits until it is used, so that a kernel can load it early without waiting for it.
-class Bias {
+class DenseValue {
  public:
-  Bias() = default;
+  DenseValue() = default;
 
-  __device__ Bias(const LinearParams& params, int row) {
-    const View& bias = params.bias.codes;
-    if (bias.data == nullptr) return;
-    const uint8_t* at = bias.data + row * bias.column_stride;
-    if (params.bias.format == Format::kFp32) {
+  __device__ DenseValue(Format format, const uint8_t* at) {
+    if (format == Format::kFp32) {
       bits_ = *reinterpret_cast<const uint32_t*>(at);
     } else {
       bits_ = *reinterpret_cast<const uint16_t*>(at);
     }
   }
 
-  __device__ float value(const LinearParams& params) const {
-    const Format format = params.bias.format;
+  __device__ float value(Format format) const {
     return format == Format::kFp16 ? __half2float(__ushort_as_half(bits_))
                                    : __uint_as_float(format == Format::kBf16 ? bits_ << 16 : bits_);
   }
@@ -36,6 +33,24 @@ class Bias {
   uint32_t bits_ = 0;
 };
 
+// Zero where the matrix is absent.
+__device__ __forceinline__ DenseValue element_of(const Matrix& matrix, int batch, int row,
+                                                 int column) {
+  const View& view = matrix.codes;
+  if (view.data == nullptr) return {};
+  return {matrix.format, view.row(batch, row) + column * view.column_stride};
+}
+
+__device__ __forceinline__ float with_c(const LinearParams& params, DenseValue c, float value) {
+  return params.c.codes.data ? __fmaf_rn(params.beta, c.value(params.c.format), value) : value;
+}
+
+__device__ __forceinline__ float with_c(const LinearParams& params, int batch, int token,
+                                        int column, float value) {
+  return with_c(params, element_of(params.c, batch, token, column), value);
+}
+
+// `token_scale` includes alpha.
 __device__ __forceinline__ float finish_sum(float sum, float row_scale, float token_scale,
                                             float bias) {
   return __fmaf_rn(sum * row_scale, token_scale, bias);
@@ -47,15 +62,15 @@ class OutputColumn {
   OutputColumn() = default;
 
   __device__ OutputColumn(const LinearParams& params, int batch, int row)
-      : scale_(params.w.global(batch, row)), bias_(params, row) {}
+      : scale_(params.w.global(batch, row)), bias_(element_of(params.bias, 0, 0, row)) {}
 
   __device__ float finish(const LinearParams& params, float sum, float token_scale) const {
-    return finish_sum(sum, scale_, token_scale, bias_.value(params));
+    return finish_sum(sum, scale_, token_scale * params.alpha, bias_.value(params.bias.format));
   }
 
  private:
   float scale_ = 1.0F;
-  Bias bias_;
+  DenseValue bias_;
 };
 
 __device__ __forceinline__ uint32_t narrow_pair(Format format, float low, float high) {

@@ -14,6 +14,10 @@ namespace mxmm::cuda {
 void linear(const Queue& queue, const LinearParams& params, const Problem& problem,
             const Plan& plan, void* partial_sums);
 
+// Copies the block scales of `from` to those of `to`, whose rows are contiguous. From fp8_block to
+// fp8_group, each row gets its block's.
+void copy_scales(const Queue& queue, const Matrix& from, const Matrix& to, bool overlap);
+
 void launch_general(const Queue& queue, const LinearParams& params, const Problem& problem,
                     const Plan& plan);
 

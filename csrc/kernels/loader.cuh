@@ -4,6 +4,7 @@
 
 #include <algorithm>
 #include <cstdint>
+#include <numeric>
 
 #include "kernels/scheduler.cuh"
 #include "plan/geometry.h"
@@ -32,6 +33,7 @@ struct Ring {
 template <int RowBytes, int Step, int Period, bool Fold = false>
 struct Swizzle {
   static constexpr int kRowBytes = RowBytes;
+  static constexpr int kPitch = RowBytes;
   // Rows of 64 bytes share the banks in pairs.
   static constexpr int kRowsPerStep = RowBytes < 128 ? 2 : 1;
 
@@ -41,13 +43,22 @@ struct Swizzle {
   }
 };
 
+// The same with gaps between the rows instead; see code_pitch.
+template <int RowBytes, int Pitch>
+struct Padded {
+  static constexpr int kRowBytes = RowBytes;
+  static constexpr int kPitch = Pitch;
+
+  __device__ static uint32_t offset(uint32_t row, uint32_t byte) { return row * Pitch + byte; }
+};
+
 // Copies codes or activations. A thread's chunks lie at constant distances along a row and down the
 // rows, so that most addresses cost no instruction.
 template <typename Layout, int Rows, int Threads>
 class RowLoader {
   static constexpr int kRowBytes = Layout::kRowBytes;
   static constexpr int kThreadsPerRow =
-      std::max(Threads / Rows, std::min(kRowBytes, 128) / kChunkBytes);
+      std::max(Threads / Rows, std::gcd(kRowBytes, 128) / kChunkBytes);
   static constexpr int kRowStep = Threads / kThreadsPerRow;
   static constexpr int kByteStep = kThreadsPerRow * kChunkBytes;
   static_assert(kRowStep % 8 == 0 && Rows % kRowStep == 0 && kRowBytes % kByteStep == 0);
@@ -76,7 +87,7 @@ class RowLoader {
       for (int i = 0; i < kRowBytes / kByteStep; ++i) {
         // The swizzle repeats every 256 bytes.
         const int odd = kByteStep < 256 ? i % 2 : 0;
-        ptx::copy_async(stage + to_[odd] + row * kRowBytes + (i - odd) * kByteStep,
+        ptx::copy_async(stage + to_[odd] + row * Layout::kPitch + (i - odd) * kByteStep,
                         from + i * kByteStep, row < rows_left_, i * kByteStep >= bytes_left_);
       }
     }

@@ -54,21 +54,21 @@ class TileScheduler {
   int64_t blocks_;
 };
 
-// Weight rows in `stripes` runs of whole mma tiles, as even as those allow. The longer ones come
-// first, so that an SM with two blocks tends to get one of each length. The token tiles of a stripe
-// are neighbours and share its weights in L2.
+// Weight rows in at most `stripes` runs of whole units, as even as those allow. The longer ones
+// come first, so that an SM with two blocks tends to get one of each length. The token tiles of a
+// stripe are neighbours and share its weights in L2.
 class StripeScheduler {
  public:
-  StripeScheduler(const LinearParams& params, int tile_tokens, int stripes)
+  StripeScheduler(const LinearParams& params, int tile_tokens, int unit_rows, int stripes)
       : tokens_(static_cast<int>(params.x.rows)),
         rows_(static_cast<int>(params.w.rows)),
         tile_tokens_(tile_tokens),
-        unit_rows_(decode::unit_rows(tile_tokens)),
-        stripe_units_(ceil_div(rows_, unit_rows_) / stripes),
-        longer_stripes_(ceil_div(rows_, unit_rows_) % stripes),
+        unit_rows_(unit_rows),
         token_tiles_(ceil_div(tokens_, tile_tokens)),
-        stripes_(stripes),
-        blocks_(params.w.batches * token_tiles_ * stripes) {}
+        stripes_(std::min(stripes, ceil_div(rows_, unit_rows))),
+        stripe_units_(ceil_div(rows_, unit_rows) / stripes_),
+        longer_stripes_(ceil_div(rows_, unit_rows) % stripes_),
+        blocks_(params.w.batches * token_tiles_ * stripes_) {}
 
   int64_t blocks() const { return blocks_; }
 
@@ -82,8 +82,9 @@ class StripeScheduler {
   }
 
  private:
-  int tokens_, rows_, tile_tokens_, unit_rows_, stripe_units_, longer_stripes_;
+  int tokens_, rows_, tile_tokens_, unit_rows_;
   uint32_t token_tiles_, stripes_;
+  int stripe_units_, longer_stripes_;
   int64_t blocks_;
 };
 

@@ -7,6 +7,7 @@
 #include "kernels/linear.h"
 #include "kernels/quantize/activations.h"
 #include "kernels/quantize/dequantize.h"
+#include "kernels/quantize/quantize.h"
 #include "ops/context.h"
 #include "plan/choose.h"
 #include "plan/hopper.h"
@@ -25,8 +26,21 @@ bool in_whole_chunks(const Matrix& matrix) {
          matrix.columns * bits % (8 * int64_t{kChunkBytes}) == 0;
 }
 
-// Rewrites params.x, step by step, into what a plan's kernel reads. It owns the workspaces, so it
-// must live until that kernel is launched.
+// Whether a lane can read the scales of its codes in one load.
+bool has_scale_rows(const Matrix& w) {
+  const FormatInfo& format = info(w.format);
+  return w.scales.column_stride == format.scale_bits / 8 &&
+         rows_start_aligned(w.scales, ceil_div(slab_k(format.code_bits) / 4, format.block));
+}
+
+// These copy fp32 scales one at a time.
+bool takes_any_scales(const Problem& problem, const Plan& plan) {
+  return info(problem.w_format).scale_bits == 32 &&
+         (plan.kernel == Kernel::kHopper || plan.kernel == Kernel::kFp8Tile);
+}
+
+// Rewrites the operands, step by step, into what a plan's kernel reads. It owns the workspaces, so
+// it must live until that kernel is launched.
 class Stager {
  public:
   Stager(const cuda::Queue& queue, const Tensor& codes, LinearParams& params)
@@ -35,12 +49,15 @@ class Stager {
   void stage(const Problem& problem, const Plan& plan) {
     if (problem.quantizes_x) quantize(x_layout_of(problem, plan), plan.overlap);
     if (plan.kernel == Kernel::kGeneral) return;
+    if (!has_scale_rows(w_) && !takes_any_scales(problem, plan))
+      copy_scales(w_, w_.format, plan.overlap);
     const Format format = x_format_of(problem, plan);
     if (!info(format).dense()) {
+      if (format != x_.format) copy_scales(x_, format, plan.overlap);
       if (!problem.quantizes_x && !in_whole_chunks(x_)) copy_codes();
       return;
     }
-    if (!info(x_.format).dense()) expand(format);
+    if (!info(x_.format).dense()) expand(format, plan.overlap);
     const View column_scales =
         scales_x(problem, plan) ? std::exchange(w_.global_scale, {}) : View{};
     if (x_.format != format || column_scales.data != nullptr || !in_whole_chunks(x_)) {
@@ -48,14 +65,30 @@ class Stager {
     }
   }
 
+  View workspace(int64_t batches, int64_t rows, int64_t row_bytes, int item_bytes) {
+    const Tensor& tensor = workspaces_.emplace_back(
+        torch::stable::new_empty(codes_, {batches, rows, row_bytes}, ScalarType::Byte));
+    return {static_cast<uint8_t*>(tensor.mutable_data_ptr()), rows * row_bytes, row_bytes,
+            item_bytes};
+  }
+
  private:
   // Room for `planes` rows of `row_bytes` for each row of x.
   View allocate(int64_t row_bytes, int item_bytes, int planes = 1) {
-    const int64_t rows = planes * x_.rows;
-    const Tensor& workspace = workspaces_.emplace_back(
-        torch::stable::new_empty(codes_, {x_.batches, rows, row_bytes}, ScalarType::Byte));
-    return {static_cast<uint8_t*>(workspace.mutable_data_ptr()), rows * row_bytes, row_bytes,
-            item_bytes};
+    return workspace(x_.batches, planes * x_.rows, row_bytes, item_bytes);
+  }
+
+  // Into aligned rows, as `format` has them.
+  void copy_scales(Matrix& matrix, Format format, bool overlap) {
+    const FormatInfo& to = info(format);
+    const int item_bytes = to.scale_bits / 8;
+    const int64_t bytes = ceil_div<int64_t>(matrix.columns, to.block) * item_bytes;
+    Matrix copy = matrix;
+    copy.format = format;
+    copy.scales = workspace(matrix.batches, ceil_div<int64_t>(matrix.rows, to.block_rows),
+                            row_bytes(RowLayout::kPlain, bytes), item_bytes);
+    if constexpr (kWithCuda) cuda::copy_scales(queue_, matrix, copy, overlap);
+    matrix = copy;
   }
 
   // A matrix of x's shape, and with its global scale.
@@ -77,10 +110,10 @@ class Stager {
     x_.codes = fresh_matrix(copy, x_.format, x_.batches, x_.rows, x_.columns).codes;
   }
 
-  void expand(Format format) {
+  void expand(Format format, bool overlap) {
     const Matrix staged = like_x(format, allocate(2 * x_.columns, 2));
     x_.global_scale = {};  // it is left to the epilogue
-    if constexpr (kWithCuda) cuda::dequantize(queue_, x_, staged);
+    if constexpr (kWithCuda) cuda::dequantize(queue_, x_, staged, overlap);
     x_ = staged;
   }
 
@@ -102,19 +135,14 @@ class Stager {
 
 Problem problem_of(const LinearParams& params, bool fp8_activations) {
   const Matrix& w = params.w;
-  const FormatInfo& format = info(w.format);
-  // A lane reads the scales of its 16 bytes of codes in one load.
-  const int scales_per_lane = ceil_div(kChunkBytes * 8 / format.code_bits, format.block);
-  const bool scales_readable = w.scales.column_stride == format.scale_bits / 8 &&
-                               rows_start_aligned(w.scales, scales_per_lane);
   return {fp8_activations ? Format::kFp8 : params.x.format,
           w.format,
           w.batches,
           params.x.rows,
           params.n(),
           params.k(),
-          in_whole_chunks(w) && scales_readable,
-          rows_start_aligned(w.scales),
+          in_whole_chunks(w),
+          rows_start_aligned(w.scales) || !has_scale_rows(w),
           params.transposed,
           w.has_row_scales(),
           fp8_activations};
@@ -131,13 +159,18 @@ void run_on_gpu(LinearParams& params, const Tensor& x_codes, bool fp8_activation
   }
   Stager stager(scope.queue(), x_codes, params);
   stager.stage(problem, plan);
-  OptionalTensor partial_sums;
-  if (const int64_t bytes = hopper::partial_sums_bytes(problem, plan); bytes > 0) {
-    partial_sums = torch::stable::new_empty(x_codes, {bytes}, ScalarType::Byte);
+  const int64_t sums_bytes = hopper::partial_sums_bytes(problem, plan);
+  void* partial_sums = sums_bytes > 0 ? stager.workspace(1, 1, sums_bytes, 1).data : nullptr;
+  const Matrix out = params.out;
+  const bool quantizes_after = is_packed_output(out.format) && !packs_outputs(plan);
+  if (quantizes_after) {
+    const View values = stager.workspace(out.batches, out.rows, 4 * out.columns, 4);
+    params.out = {Format::kFp32, out.batches, out.rows, out.columns, values, {}, {}};
   }
   if constexpr (kWithCuda) {
-    cuda::linear(scope.queue(), params, problem, plan,
-                 partial_sums ? partial_sums->mutable_data_ptr() : nullptr);
+    cuda::linear(scope.queue(), params, problem, plan, partial_sums);
+    const Recipe recipe = out.format == Format::kNvfp4 ? Recipe::kAmax : Recipe::kEven;
+    if (quantizes_after) cuda::quantize(scope.queue(), params.out, out, recipe);
   }
 }
 

@@ -13,6 +13,7 @@ namespace {
 
 // Cycles of one SM, fitted to timings of 19 shapes with 1 to 512 tokens on an H100.
 constexpr double kUnpack4BitSlab = 105;
+constexpr double kUnpack6BitSlab = 130;
 constexpr double kUnpack8BitSlab = 45;
 constexpr double kMmaPerTokenColumn = 0.034;  // for the 32 rows of a slab
 constexpr double kDecodeStep = 155;
@@ -47,7 +48,10 @@ int64_t steps_of(const Problem& problem, const Plan& plan) {
 double cycles(const Problem& problem, const Device& device, const Plan& plan) {
   const auto whole = [](int64_t a, int64_t b) { return static_cast<double>(ceil_div(a, b)); };
   const int bits = info(problem.w_format).code_bits;
-  const double unpack = bits == 4 ? kUnpack4BitSlab : bits == 8 ? kUnpack8BitSlab : 0;
+  const double unpack = bits == 4   ? kUnpack4BitSlab
+                        : bits == 6 ? kUnpack6BitSlab
+                        : bits == 8 ? kUnpack8BitSlab
+                                    : 0;
   const double slab = unpack + kMmaPerTokenColumn * plan.tokens * slab_k(bits);
   const double per_sm = whole(blocks_of(problem, plan),
                               plan.split < 4 ? device.sms : device.sms_for_large_clusters());

@@ -32,6 +32,7 @@ double wgmma_cycles(const Shape& shape) {
   const double tensor = shape.tokens / 2.0;
   double others = shape.folds() ? 62 : shape.w.scale_bits == 8 ? 40 : 35;
   if (shape.x.code_bits == shape.w.code_bits) others = 28;
+  if (shape.w.code_bits == 6) others += 10;
   if (shape.transposed && !shape.w.dense()) others += 17;
   if (shape.promotes()) others += tensor / 4;
   if (shape.x.scale_bits > 0 && !shape.swapped()) others += 0.6 * tensor;
@@ -110,7 +111,8 @@ class Dealer {
         static_cast<double>(ceil_div<int64_t>(left * steps_, std::max(deal.sharers, 1)));
     const double live_tokens = static_cast<double>(
         std::min<int64_t>(shape_.swapped() ? problem_.n : problem_.m, shape_.tokens));
-    const double stage_bytes = (kRows + shape_.stage_chunks() * live_tokens) * kChunkRowBytes;
+    const double stage_bytes =
+        shape_.code_bytes() + shape_.stage_chunks() * live_tokens * kChunkRowBytes;
     const double step = std::max(wgmma_cycles(shape_) * 4 * shape_.stage_chunks() * kWarpgroups,
                                  stage_bytes / kFetchedBytesPerCycle);
     const double tile_end = kTileEndPerToken * shape_.tokens;

@@ -9,10 +9,16 @@
 namespace mxmm {
 
 constexpr int kChunkBytes = 16;  // what one cp.async moves
-constexpr int kSlabBytes = 64;   // of each weight row: what a warp reads at a time
 
-// Columns in a slab.
-MXMM_INLINE constexpr int slab_k(int code_bits) { return kSlabBytes * 8 / code_bits; }
+// Columns in a slab, which is what a warp reads of each weight row at a time: 64 bytes, or 96 of
+// 6-bit codes.
+MXMM_INLINE constexpr int slab_k(int code_bits) { return code_bits == 6 ? 128 : 512 / code_bits; }
+
+// The bytes from one row of codes in a stage to the next. Rows of 6-bit codes can't be swizzled,
+// but an odd multiple of 32 bytes keeps four of them in different banks.
+MXMM_INLINE constexpr int code_pitch(int code_bits, int k) {
+  return k * code_bits / 8 | (code_bits == 6 ? 32 : 0);
+}
 
 // How a row of activations that the op quantises is laid out. An interleaved row is a series of
 // runs of 128 columns, where position 32s + 16h + 4t + b holds column 32t + 8s + 4h + b (h is 0 or
@@ -44,7 +50,7 @@ constexpr Stage make_stage(const FormatInfo& x, const FormatInfo& w, int tokens,
   Stage stage;
   stage.k = k;
   stage.codes_offset = tokens * k * x.code_bits / 8;
-  stage.scales_offset = stage.codes_offset + rows * k * w.code_bits / 8;
+  stage.scales_offset = stage.codes_offset + rows * code_pitch(w.code_bits, k);
   if (w.scale_bits > 0) {
     const int scale_bytes = ceil_div(k, w.block) * w.scale_bits / 8;
     stage.scale_chunks = ceil_div(scale_bytes, kChunkBytes) + (scales_aligned ? 0 : 1);
@@ -85,10 +91,11 @@ constexpr Stage stage(const FormatInfo& x, const FormatInfo& w, int tokens, int 
   return stage;
 }
 
-// Blocks that split K send each other their sums, into this space after the stages.
+// Blocks that split K send each other their sums, into this space after the stages. It has room
+// for a whole block of any packed output, so that no plan depends on the output's format.
 constexpr int kInboxHeaderBytes = 16;
-constexpr int inbox_bytes(int tokens, int live_tokens) {
-  return kInboxHeaderBytes + live_tokens * pass_rows(tokens) * 4;
+constexpr int inbox_bytes(int tokens, int live_tokens, int split) {
+  return kInboxHeaderBytes + live_tokens * std::max(pass_rows(tokens), split * Mxfp4::kBlock) * 4;
 }
 
 }  // namespace decode

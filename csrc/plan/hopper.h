@@ -15,9 +15,11 @@ constexpr int kMaxCluster = 8;
 // Whether the kernel reads x in this format. Only x that the op quantised may meet folded MXFP4.
 constexpr bool takes(Format x, Format w, bool transposed, bool quantizes_x) {
   if (info(x).code_bits == 8) {
-    if (transposed || (x != Format::kFp8 && x != Format::kFp8Group)) return false;
+    if (transposed) return false;
+    if (x == Format::kFp8E5m2) return w == Format::kFp8;
+    if (x != Format::kFp8 && x != Format::kFp8Group) return false;
     if (w == Format::kMxfp4) return x == Format::kFp8 && quantizes_x;
-    return w == Format::kFp8 || info(w).scale_bits == 32;
+    return info(w).code_bits == 8 && info(w).scale_bits != 8;
   }
   if (info(x).code_bits != 16) return false;
   if (info(w).dense()) return x == w;
@@ -35,10 +37,11 @@ constexpr bool has_tile(Format x, Format w, bool transposed, int tokens) {
   const bool is_power_of_two = (tokens & (tokens - 1)) == 0;
   if (shape.swapped()) return true;
   if (transposed) return tokens % 64 == 0;
-  if (info(w).dense() || w == Format::kFp8E5m2) return is_power_of_two;
-  if (!shape.promotes()) return true;
   // Scales for every token take the registers of a wider tile.
   if (shape.x.scale_bits > 0) return is_power_of_two && tokens <= 128;
+  if (info(w).dense() || w == Format::kFp8E5m2 || x == Format::kFp8E5m2) return is_power_of_two;
+  if (info(w).code_bits == 6 || w == Format::kMxfp8E5m2) return is_power_of_two || tokens == 192;
+  if (!shape.promotes()) return true;
   return (tokens <= 128 || tokens % 64 == 0);
 }
 

@@ -17,6 +17,7 @@ constexpr int kRows = kWarpgroups * kGroupRows;
 constexpr int kMinStages = 2;
 constexpr int kMaxStages = 8;
 constexpr int kMaxInboxBytes = 32 << 10;
+constexpr int kPatchTokens = 32;
 constexpr int kTickets = 2;
 constexpr int kTicketHeadBytes = 32;
 constexpr int kFoldEntries = 20;  // a block 19 binades below its neighbour rounds to zeros
@@ -29,8 +30,11 @@ struct Shape {
   int tokens;
 
   constexpr int chunk_k() const { return kChunkRowBytes * 8 / x.code_bits; }
-  // A weight stage holds 128 bytes for each row.
-  constexpr int stage_k() const { return kChunkRowBytes * 8 / w.code_bits; }
+  // A weight stage holds 128 bytes for each row, or 96 of 6-bit codes.
+  constexpr int stage_k() const {
+    return w.code_bits == 6 ? 128 : kChunkRowBytes * 8 / w.code_bits;
+  }
+  constexpr int code_bytes() const { return kRows * stage_k() * w.code_bits / 8; }
   constexpr int stage_chunks() const { return stage_k() / chunk_k(); }
 
   // Whether each chunk is summed apart and then added in fp32: FP8 tensor cores keep too few bits,
@@ -67,6 +71,10 @@ struct Shape {
   }
   constexpr int out_box_bytes() const { return out_box_tokens() * kGroupRows * 2; }
   constexpr int out_boxes() const { return std::min(tokens / out_box_tokens(), 2); }
+  // A patch takes the boxes' place; see Patch.
+  constexpr int out_bytes() const {
+    return std::max(out_boxes() * out_box_bytes(), kPatchTokens * kGroupRows * 4);
+  }
 
   // What a block of a cluster that splits K sends to another.
   constexpr int sent_bytes() const { return tokens * kGroupRows * 4; }
@@ -98,11 +106,10 @@ constexpr Layout make_layout(const Shape& shape, int x_stages, int w_stages, int
       padded(shape.tokens * (shape.x_chunks() * kChunkRowBytes + shape.x.scale_bits / 8));
   layout.w_stages = w_stages;
   layout.scale_pitch = shape.scale_bytes() + (scales_aligned || shape.w.scale_bits != 8 ? 0 : 4);
-  layout.w_stage_bytes = padded(kRows * kChunkRowBytes + shape.scale_rows() * layout.scale_pitch);
+  layout.w_stage_bytes = padded(shape.code_bytes() + shape.scale_rows() * layout.scale_pitch);
   layout.w_offset = x_stages * layout.x_stage_bytes;
   layout.out_offset = layout.w_offset + w_stages * layout.w_stage_bytes;
-  layout.tickets_offset =
-      layout.out_offset + kWarpgroups * shape.out_boxes() * shape.out_box_bytes();
+  layout.tickets_offset = layout.out_offset + kWarpgroups * shape.out_bytes();
   if (const int inbox_bytes = (cluster - 1) * shape.sent_bytes(); inbox_bytes <= kMaxInboxBytes) {
     layout.inbox_offset = layout.tickets_offset;
     layout.tickets_offset += inbox_bytes;

@@ -8,7 +8,7 @@
 namespace mxmm {
 
 // The packed formats that a product can be written in.
-constexpr bool is_packed_output(Format format) {
+MXMM_INLINE constexpr bool is_packed_output(Format format) {
   return format == Format::kNvfp4 || format == Format::kMxfp4 || format == Format::kMxfp8;
 }
 
@@ -29,6 +29,10 @@ struct LinearParams {
 
   MXMM_INLINE int64_t n() const { return transposed ? w.columns : w.rows; }
   MXMM_INLINE int64_t k() const { return x.columns; }
+  // Whether the epilogue has nothing to do after the bias but to round.
+  MXMM_INLINE bool is_plain() const {
+    return c.codes.data == nullptr && !is_packed_output(out.format);
+  }
 };
 
 }  // namespace mxmm

@@ -68,6 +68,7 @@ Format x_format_of(const Problem& problem, const Plan& plan) {
   const Format x = problem.x_format;
   const Format w = problem.w_format;
   if (plan.kernel == Kernel::kGeneral) return x;
+  if (x == Format::kFp8Block) return Format::kFp8Group;  // each row gets a copy of its scales
   if (problem.transposed) {
     if (x == Format::kFp32 || !holds(Format::kBf16, x)) return x;
     // fp16 lacks the range for x times a row scale.
@@ -124,7 +125,9 @@ int shared_bytes_of(const Problem& problem, const Plan& plan) {
   const Stage stage = stage_of(problem, plan);
   if (plan.kernel == Kernel::kDecode) {
     return plan.stages * stage.bytes +
-           (plan.split > 1 ? decode::inbox_bytes(plan.tokens, live_tokens(problem, plan)) : 0);
+           (plan.split > 1
+                ? decode::inbox_bytes(plan.tokens, live_tokens(problem, plan), plan.split)
+                : 0);
   }
   return tile::shared_bytes(info(problem.w_format), plan.tokens, stage, plan.stages);
 }

@@ -20,8 +20,8 @@ struct Problem {
   int64_t m = 0;
   int64_t n = 0;
   int64_t k = 0;
-  bool w_aligned = true;       // code rows are whole aligned chunks, and scale rows are contiguous
-  bool scales_aligned = true;  // scale rows start at aligned chunks too
+  bool w_aligned = true;       // code rows are whole aligned chunks
+  bool scales_aligned = true;  // scale rows start at aligned chunks too, or a copy's will
   bool transposed = false;     // w is stored as [k, n]; see LinearParams
   bool w_row_scales = false;   // w's global scale differs between its stored rows
   // The op quantises x to fp8 itself, at the caller's wish. It can then lay x out for the kernel,
@@ -86,6 +86,11 @@ bool scales_x(const Problem& problem, const Plan& plan);
 
 // How the plan's kernel wants the rows of an x that the op quantises.
 RowLayout x_layout_of(const Problem& problem, const Plan& plan);
+
+// Whether the plan's kernel writes packed outputs itself. The others write fp32, to be quantised.
+constexpr bool packs_outputs(const Plan& plan) {
+  return plan.kernel == Kernel::kDecode || plan.kernel == Kernel::kHopper;
+}
 
 // The fewest stages that the plan's kernel takes.
 int min_stages_of(const Plan& plan);

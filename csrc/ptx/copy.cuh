@@ -21,9 +21,12 @@ __device__ __forceinline__ void copy_async_part(uint32_t to, const void* from, i
                : "memory");
 }
 
-// Copies 4 aligned bytes.
-__device__ __forceinline__ void copy_async_word(uint32_t to, const void* from) {
-  asm volatile("cp.async.ca.shared.global [%0], [%1], 4;" ::"r"(to), "l"(from) : "memory");
+// Copies Bytes (4, 8 or 16, and aligned to that) through L1, reading `wanted` and zeroing the rest.
+template <int Bytes>
+__device__ __forceinline__ void copy_small(uint32_t to, const void* from, int wanted) {
+  asm volatile("cp.async.ca.shared.global.L2::128B [%0], [%1], %2, %3;" ::"r"(to), "l"(from),
+               "n"(Bytes), "r"(wanted)
+               : "memory");
 }
 
 // Reads 16 aligned bytes into registers, and has L2 fetch the 256 around them.

@@ -65,12 +65,4 @@ __device__ __forceinline__ void wait_for_box_reads() {
   asm volatile("cp.async.bulk.wait_group.read %0;" ::"n"(Pending) : "memory");
 }
 
-// Copies Bytes (4, 8 or 16, and aligned to that) through L1, reading `wanted` and zeroing the rest.
-template <int Bytes>
-__device__ __forceinline__ void copy_small(uint32_t to, const void* from, int wanted) {
-  asm volatile("cp.async.ca.shared.global.L2::128B [%0], [%1], %2, %3;" ::"r"(to), "l"(from),
-               "n"(Bytes), "r"(wanted)
-               : "memory");
-}
-
 }  // namespace mxmm::ptx

@@ -41,17 +41,22 @@ __device__ __forceinline__ uint64_t describe_rows(uint32_t at) {
                : __VA_ARGS__                                                                      \
                : "r"(a[0]), "r"(a[1]), "r"(a[2]), "r"(a[3]), "l"(b), "r"(static_cast<int>(add)))
 
-// d = a x b, plus d if `add`. No register may be touched until wait_for_wgmmas.
+// d = a x b, plus d if `add`. No register may be touched until wait_for_wgmmas. `a` has b's type if
+// that has 16 bits, and is otherwise e4m3 unless AElement is E5M2.
 #define MXMM_WGMMA(N, ...)                                                                        \
-  template <typename Element>                                                                     \
+  template <typename Element, typename AElement>                                                  \
   __device__ __forceinline__ void wgmma(float (&d)[(N) / 2], const uint32_t (&a)[4], uint64_t b,  \
                                         bool add) {                                               \
     if constexpr (std::is_same_v<Element, BF16>) {                                                \
       MXMM_TYPED(N, "k16.f32.bf16.bf16", ", 0", __VA_ARGS__);                                     \
     } else if constexpr (std::is_same_v<Element, F16>) {                                          \
       MXMM_TYPED(N, "k16.f32.f16.f16", ", 0", __VA_ARGS__);                                       \
+    } else if constexpr (std::is_same_v<Element, E5M2>) {                                         \
+      static_assert(std::is_same_v<AElement, E4M3>);                                              \
+      MXMM_TYPED(N, "k32.f32.e4m3.e5m2", "", __VA_ARGS__);                                        \
+    } else if constexpr (std::is_same_v<AElement, E5M2>) {                                        \
+      MXMM_TYPED(N, "k32.f32.e5m2.e4m3", "", __VA_ARGS__);                                        \
     } else {                                                                                      \
-      static_assert(std::is_same_v<Element, E4M3>);                                               \
       MXMM_TYPED(N, "k32.f32.e4m3.e4m3", "", __VA_ARGS__);                                        \
     }                                                                                             \
   }

@@ -26,7 +26,8 @@ struct DecodeConfig {
   Stage stage;
   int stages;
   int split_log2;
-  int steps;  // stages per pass in each block
+  int shares_log2;  // of a pass; see Reducer
+  int steps;        // stages per pass in each block
   int prefetch_k;
   int lead;
 };
@@ -96,7 +97,7 @@ __global__ void __launch_bounds__(kDecodeThreads, 2)
     return Work{work.batch, work.first_token, work.tokens, work.first_row + row,
                 min(kRows, work.rows - row)};
   };
-  Reducer<Tokens> reducer(ring.end, config.split_log2);
+  Reducer<Tokens> reducer(ring.end, config.split_log2, config.shares_log2);
   const int first_k = reducer.rank() * config.steps * kStageK;
   const int end_k = first_k + config.steps * kStageK;
   prefetch_weights<W, kRows>(params.w, pass_at(0), first_k,
@@ -176,13 +177,16 @@ void launch_decode(const Queue& queue, const LinearParams& params, const Problem
   config.stage = stage_of(problem, plan);
   config.stages = plan.stages;
   config.split_log2 = __builtin_ctz(plan.split);
+  const int out_block = info(params.out.format).block;
+  config.shares_log2 = __builtin_ctz(std::min(plan.split, decode::pass_rows(Tokens) / out_block));
   config.steps =
       static_cast<int>(ceil_div<int64_t>(problem.k, int64_t{config.stage.k} * plan.split));
   config.prefetch_k =
       std::min(config.steps * config.stage.k,
                plan.prefetch_kib * 1024 / decode::pass_rows(plan.tokens) * 8 / W::Element::kBits);
   config.lead = plan.lead;
-  const StripeScheduler scheduler(params, plan.tokens, plan.stripes);
+  const StripeScheduler scheduler(params, plan.tokens,
+                                  std::max(decode::unit_rows(Tokens), out_block), plan.stripes);
   const Grid grid{scheduler.blocks() * plan.split, kDecodeThreads, shared_bytes_of(problem, plan),
                   plan.overlap, plan.split};
   launch<decode_kernel<X, W, Tokens>>(queue, grid, params, scheduler, config);

@@ -2,11 +2,12 @@
 //
 // A block's sums lie in shared memory as [k warp][token][row]. In a cluster each block finishes an
 // equal share of the rows, and first receives every block's sums of them in its inbox, as
-// [block][token][row]. Nothing overlaps the end of a small problem, so whatever can be is loaded or
+// [block][token][row]. A share never cuts a block of a packed output, so the last ones may lie past
+// the pass. Nothing overlaps the end of a small problem, so whatever can be is loaded or
 // worked out before the pass.
 #pragma once
 
-#include "kernels/epilogue.cuh"
+#include "kernels/packed_output.cuh"
 #include "kernels/scheduler.cuh"
 #include "plan/geometry.h"
 #include "ptx/barrier.cuh"
@@ -23,8 +24,10 @@ class Reducer {
  public:
   static constexpr int kPitch = sums_pitch_bytes(kRows);
 
-  __device__ Reducer(uint32_t inbox, int split_log2)
-      : barrier_(inbox), split_log2_(ptx::kHasClusters ? split_log2 : 0) {
+  __device__ Reducer(uint32_t inbox, int split_log2, int shares_log2)
+      : barrier_(inbox),
+        split_log2_(ptx::kHasClusters ? split_log2 : 0),
+        shares_log2_(ptx::kHasClusters ? shares_log2 : 0) {
     if constexpr (ptx::kHasClusters) {
       if (split_log2 == 0) return;
       if (threadIdx.x == 0) {
@@ -42,7 +45,8 @@ class Reducer {
       __syncthreads();  // the cluster's arrival is relaxed, so this orders the set-up for our own
                         // threads
       ptx::wait_for_cluster();
-      if (threadIdx.x == 0) ptx::expect_bytes(barrier_, tokens * kRows * 4);
+      const int rows = rank() >> shares_log2_ == 0 ? share() << split_log2_ : 0;
+      if (threadIdx.x == 0) ptx::expect_bytes(barrier_, tokens * rows * 4);
     }
   }
 
@@ -57,59 +61,64 @@ class Reducer {
     if (row() < pass.rows && token() < pass.tokens) {
       column_ = OutputColumn(params, pass.batch, pass.first_row + row());
       first_token_scale_ = params.x.global(pass.batch, pass.first_token + token());
+      first_out_scale_ = params.out.global(pass.batch, pass.first_token + token());
     }
   }
 
   __device__ void finish(const LinearParams& params, const Work& pass, uint32_t sums,
                          float factor) const {
     if constexpr (ptx::kHasClusters) {
-      if (split_log2_ > 0) {
-        exchange(sums, pass.tokens);
-        const int slice_bytes = pass.tokens * share() * 4;
-        return write(params, pass, factor, [&](int m) {
-          const uint32_t at = inbox() + (m * share() + (threadIdx.x & (share() - 1))) * 4;
-          float sum = ptx::load_shared<float>(at) + ptx::load_shared<float>(at + slice_bytes);
-#pragma unroll 1
-          for (int i = 2; i < 1 << split_log2_; ++i)
-            sum += ptx::load_shared<float>(at + i * slice_bytes);
-          return sum;
-        });
-      }
+      if (split_log2_ > 0) exchange(sums, pass.tokens);
     }
-    write(params, pass, factor, [&](int m) {
-      float sum = 0;
-#pragma unroll
-      for (int i = 0; i < kWarps; ++i) {
-        sum += ptx::load_shared<float>(sums + (i * pass.tokens + m) * kPitch +
-                                       threadIdx.x % kRows * 4);
-      }
-      return sum;
-    });
-  }
-
- private:
-  // A thread keeps one row, and the tokens are dealt to the threads that share it.
-  __device__ int share() const { return kRows >> split_log2_; }
-  __device__ int row() const { return rank() * share() + (threadIdx.x & (share() - 1)); }
-  __device__ int token() const { return (threadIdx.x << split_log2_) / kRows; }
-  __device__ uint32_t inbox() const { return barrier_ + decode::kInboxHeaderBytes; }
-
-  template <typename SumOfToken>
-  __device__ void write(const LinearParams& params, const Work& pass, float factor,
-                        const SumOfToken& sum_of) const {
-    const int step = kWarps << split_log2_;
+    const int step = kWarps << shares_log2_;
     const int end = row() < pass.rows ? pass.tokens : 0;
     uint8_t* to = out_;
     float token_scale = first_token_scale_;
+    float out_scale = first_out_scale_;
 #pragma unroll 1
     for (int m = token(); m < end; to += step * params.out.codes.row_stride) {
-      store_output(params.out.format, to, column_.finish(params, sum_of(m) * factor, token_scale));
+      const float sum =
+          split_log2_ > 0 ? sum_of_blocks(pass.tokens, m) : sum_of_warps(sums, pass.tokens, m);
+      const float value = column_.finish(params, sum * factor, token_scale);
+      if (params.is_plain()) {
+        store_output(params.out.format, to, value);
+      } else {
+        if (params.out.has_row_scales() && m >= step)
+          out_scale = params.out.global(pass.batch, pass.first_token + m);
+        write_output(params, pass.batch, pass.first_token + m, pass.first_row + row(), value,
+                     out_scale);
+      }
       m += step;
       if (Tokens == kWarps) break;
       if (params.x.has_row_scales() && m < end) {
         token_scale = params.x.global(pass.batch, pass.first_token + m);
       }
     }
+  }
+
+ private:
+  // A thread keeps one row, and the tokens are dealt to the threads that share it.
+  __device__ int share() const { return kRows >> shares_log2_; }
+  __device__ int row() const { return rank() * share() + (threadIdx.x & (share() - 1)); }
+  __device__ int token() const { return (threadIdx.x << shares_log2_) / kRows; }
+  __device__ uint32_t inbox() const { return barrier_ + decode::kInboxHeaderBytes; }
+
+  __device__ static float sum_of_warps(uint32_t sums, int tokens, int m) {
+    float sum = 0;
+#pragma unroll
+    for (int i = 0; i < kWarps; ++i) {
+      sum += ptx::load_shared<float>(sums + (i * tokens + m) * kPitch + threadIdx.x % kRows * 4);
+    }
+    return sum;
+  }
+
+  __device__ float sum_of_blocks(int tokens, int m) const {
+    const int slice_bytes = tokens * share() * 4;
+    const uint32_t at = inbox() + (m * share() + (threadIdx.x & (share() - 1))) * 4;
+    float sum = ptx::load_shared<float>(at) + ptx::load_shared<float>(at + slice_bytes);
+#pragma unroll 1
+    for (int i = 2; i < 1 << split_log2_; ++i) sum += ptx::load_shared<float>(at + i * slice_bytes);
+    return sum;
   }
 
   __device__ void exchange(uint32_t sums, int tokens) const {
@@ -125,7 +134,7 @@ class Reducer {
         const auto part = ptx::load_shared<float4>(sums + (i * tokens + m) * kPitch + row * 4);
         sum = {sum.x + part.x, sum.y + part.y, sum.z + part.z, sum.w + part.w};
       }
-      ptx::send((row << split_log2_) / kRows,
+      ptx::send((row << shares_log2_) / kRows,
                 inbox() + ((rank() * tokens + m) * share() + (row & (share() - 1))) * 4, barrier_,
                 sum);
     }
@@ -133,10 +142,11 @@ class Reducer {
   }
 
   uint32_t barrier_;
-  int split_log2_;
+  int split_log2_, shares_log2_;
   uint8_t* out_ = nullptr;
   OutputColumn column_;
   float first_token_scale_ = 1.0F;
+  float first_out_scale_ = 1.0F;
 };
 
 }  // namespace mxmm::cuda

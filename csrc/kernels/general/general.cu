@@ -119,8 +119,9 @@ __global__ void __launch_bounds__(kThreads, 2)
     for (int i = 0; i < kEach; ++i) {
       if (token + i * kSide >= work.tokens) break;
       const int m = work.first_token + token + i * kSide;
+      const float value = column.finish(params, sums[i][j], params.x.global(work.batch, m));
       store_output(params.out.format, output_address(params.out, work.batch, m, n),
-                   column.finish(params, sums[i][j], params.x.global(work.batch, m)));
+                   with_c(params, work.batch, m, n, value));
     }
   }
 }

@@ -26,8 +26,8 @@ PFN_cuTensorMapEncodeTiled_v12000 encoder() {
   return reinterpret_cast<PFN_cuTensorMapEncodeTiled_v12000>(found);
 }
 
-// The codes as [matrix][row][byte], in swizzled boxes. A stride is 0 where the view broadcasts or
-// has one element; the driver asks only for multiples of 16.
+// The codes as [matrix][row][byte], in boxes that are swizzled if their width allows. A stride is 0
+// where the view broadcasts or has one element; the driver asks only for multiples of 16.
 CUtensorMap tensor_map(const Matrix& matrix, int planes, int box_row_bytes, int box_rows) {
   const View& view = matrix.codes;
   const auto whole = [](int64_t value) { return static_cast<cuuint64_t>(value); };
@@ -37,12 +37,14 @@ CUtensorMap tensor_map(const Matrix& matrix, int planes, int box_row_bytes, int 
   const cuuint32_t box[] = {static_cast<cuuint32_t>(box_row_bytes),
                             static_cast<cuuint32_t>(box_rows), 1};
   const cuuint32_t steps[] = {1, 1, 1};
+  const CUtensorMapSwizzle swizzle = box_row_bytes == 128  ? CU_TENSOR_MAP_SWIZZLE_128B
+                                     : box_row_bytes == 64 ? CU_TENSOR_MAP_SWIZZLE_64B
+                                                           : CU_TENSOR_MAP_SWIZZLE_NONE;
   CUtensorMap map;
   const CUresult status =
       encoder()(&map, CU_TENSOR_MAP_DATA_TYPE_UINT8, 3, view.data, sizes, strides, box, steps,
-                CU_TENSOR_MAP_INTERLEAVE_NONE,
-                box_row_bytes == 128 ? CU_TENSOR_MAP_SWIZZLE_128B : CU_TENSOR_MAP_SWIZZLE_64B,
-                CU_TENSOR_MAP_L2_PROMOTION_L2_256B, CU_TENSOR_MAP_FLOAT_OOB_FILL_NONE);
+                CU_TENSOR_MAP_INTERLEAVE_NONE, swizzle, CU_TENSOR_MAP_L2_PROMOTION_L2_256B,
+                CU_TENSOR_MAP_FLOAT_OOB_FILL_NONE);
   if (status != CUDA_SUCCESS) {
     throw std::runtime_error("mxmm: the driver refused a tensor map, with error " +
                              std::to_string(status));
@@ -54,14 +56,12 @@ CUtensorMap tensor_map(const Matrix& matrix, int planes, int box_row_bytes, int 
 
 Arguments make_arguments(const Job& job, const Shape& shape, int box_row_bytes, int box_rows) {
   LinearParams params = job.params;
-  const bool has_out_map = params.out.format != Format::kFp32 && params.n() % 8 == 0;
+  const bool has_out_map =
+      params.is_plain() && params.out.format != Format::kFp32 && params.n() % 8 == 0;
   const CUtensorMap out_map =
       has_out_map ? tensor_map(params.out, 1, 2 * kGroupRows, shape.out_box_tokens())
                   : CUtensorMap{};
-  if (shape.swapped()) {
-    std::swap(params.x, params.w);
-    std::swap(params.out.codes.row_stride, params.out.codes.column_stride);
-  }
+  if (shape.swapped()) std::swap(params.x, params.w);
   Matrix x = params.x;
   // Interleaving spreads the last columns over a whole chunk.
   if (shape.folds()) x.columns = row_bytes(RowLayout::kInterleaved, x.columns);

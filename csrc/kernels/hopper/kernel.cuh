@@ -37,7 +37,7 @@ using OperandOf = std::conditional_t<
 template <typename C>
 struct Registers {
   static constexpr int kEven = 65536 / kThreads / 8 * 8;
-  static constexpr bool kMove = C::kTokens > (C::kPromotes ? 64 : 160);
+  static constexpr bool kMove = C::kTokens > (C::kPromotes ? 64 : 96);
   static constexpr int kProducer = C::kPromotes && C::kTokens == 256 ? 24 : 40;
   static constexpr int kConsumer = (kEven + (kEven - kProducer) / kWarpgroups) / 8 * 8;
   // Bounds for a larger block than the real one keep a quarter of the registers free.

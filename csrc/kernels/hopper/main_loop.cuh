@@ -202,9 +202,9 @@ class MainLoop {
     ptx::begin_wgmmas();
 #pragma unroll
     for (int step = 0; step < 4; ++step) {
-      ptx::wgmma<typename C::Element>(sums, fragments.a[step],
-                                      tokens + step * (32 >> ptx::kDescribedBytesLog2),
-                                      add || step > 0);
+      ptx::wgmma<typename C::Element, typename C::W::Element>(
+          sums, fragments.a[step], tokens + step * (32 >> ptx::kDescribedBytesLog2),
+          add || step > 0);
     }
     ptx::commit_wgmmas();
   }

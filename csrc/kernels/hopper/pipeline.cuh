@@ -3,6 +3,7 @@
 
 #include <cuda.h>
 
+#include <algorithm>
 #include <cstdint>
 
 #include "kernels/epilogue.cuh"
@@ -15,7 +16,6 @@ namespace mxmm::hopper {
 constexpr int kConsumers = kWarpgroups * ptx::kWarpgroupThreads;  // the producers come after them
 constexpr int kConsumerWarps = kConsumers / 32;
 constexpr int kThreads = kConsumers + ptx::kWarpgroupThreads;
-constexpr int kCodeBytes = kRows * kChunkRowBytes;  // of a weight stage
 
 struct Arguments {
   Layout layout;
@@ -24,7 +24,7 @@ struct Arguments {
   // The copy engine is slow to make up rows past the end, so the last tile of tokens has a map of
   // its own, with boxes of this many. What its stages hold beyond those is never stored.
   int last_box_tokens;
-  bool has_out_map;  // the copy engine takes 16-bit outputs whose rows are whole 16 bytes
+  bool has_out_map;  // the copy engine takes plain 16-bit outputs whose rows are whole 16 bytes
   float4* partial_sums;
   Schedule schedule;
   LinearParams params;
@@ -43,6 +43,7 @@ struct Config {
   static constexpr int kChunkK = kShape.chunk_k();
   static constexpr int kChunkBytes = Tokens * kChunkRowBytes;
   static constexpr int kStageK = kShape.stage_k();
+  static constexpr int kCodeBytes = kShape.code_bytes();  // of a weight stage
   static constexpr int kStageChunks = kShape.stage_chunks();
   static constexpr int kXChunks = kShape.x_chunks();
   static constexpr int kScaleRows = kShape.scale_rows();
@@ -50,6 +51,7 @@ struct Config {
   static constexpr int kOutBoxTokens = kShape.out_box_tokens();
   static constexpr int kOutBoxBytes = kShape.out_box_bytes();
   static constexpr int kOutBoxes = kShape.out_boxes();
+  static constexpr int kOutBytes = kShape.out_bytes();
   static constexpr bool kFolds = kShape.folds();
   static constexpr bool kSwapped = kShape.swapped();
   static constexpr int kTicketBytes = kShape.ticket_bytes();
@@ -58,7 +60,7 @@ struct Config {
 
   // A weight stage as boxes. Transposed, its stored rows run along K and it spans kRows columns.
   static constexpr int kAcrossBytes = kRows * W::Element::kBits / 8;
-  static constexpr int kBoxRowBytes = Transposed && kAcrossBytes < 128 ? kAcrossBytes : 128;
+  static constexpr int kBoxRowBytes = Transposed ? std::min(kAcrossBytes, 128) : kCodeBytes / kRows;
   static constexpr int kBoxRows = Transposed ? kStageK : kRows;
   static constexpr int kBoxes = kCodeBytes / (kBoxRowBytes * kBoxRows);
 };
@@ -72,7 +74,7 @@ struct Ticket {
   int scale_skew;  // the address of the matrix's first scale, modulo 4
   cuda::Work work;
   float row_scales[kRows];
-  float token_scales[C::kTokens];  // times the operand's kFactor
+  float token_scales[C::kTokens];  // times alpha and the operand's kFactor
   float biases[C::kSwapped ? C::kTokens : kRows];
 };
 

@@ -5,6 +5,7 @@
 #include <cstdint>
 
 #include "kernels/hopper/pipeline.cuh"
+#include "ptx/copy.cuh"
 #include "ptx/grid.cuh"
 #include "ptx/tensor_copy.cuh"
 
@@ -108,10 +109,10 @@ __device__ void produce_codes(const Arguments& args, Schedule::Cursor cursor, Ri
 #pragma unroll 1
     for (int step = segment.first_step; step < segment.end_step; ++step, ring.advance()) {
       ring.wait_until_empty();
-      ptx::expect_bytes(ring.full(), kCodeBytes);
+      ptx::expect_bytes(ring.full(), C::kCodeBytes);
 #pragma unroll
       for (int box = 0; box < C::kBoxes; ++box) {
-        ptx::load_box(ring.stage() + box * kCodeBytes / C::kBoxes, args.w_map,
+        ptx::load_box(ring.stage() + box * C::kCodeBytes / C::kBoxes, args.w_map,
                       corner(segment, step, box), ring.full());
       }
     }
@@ -157,7 +158,7 @@ __device__ void produce_scales(const Arguments& args, Schedule::Cursor cursor, R
     ptx::wait_for_predecessor();
 #pragma unroll 1
     for (int step = segment.first_step; step < segment.end_step; ++step, ring.advance()) {
-      const uint32_t to = ring.stage() + kCodeBytes + lane * pitch;
+      const uint32_t to = ring.stage() + C::kCodeBytes + lane * pitch;
       ring.wait_until_empty();
       if (kOneScale == 4 || pitch == kBytes) {
         for_each_row(segment, step, [&](int i, const uint8_t* from, int bytes_left) {
@@ -207,10 +208,11 @@ __device__ void produce_tickets(const Arguments& args, Schedule::Cursor cursor, 
       for (int i = lane; i < max(kRows, C::kTokens); i += 32) {
         const float row_scale = params.w.global(work.batch, row(i));
         const float token_scale = params.x.global(work.batch, token(i));
-        const cuda::Bias bias(params, C::kSwapped ? token(i) : row(i));
+        const auto bias = cuda::element_of(params.bias, 0, 0, C::kSwapped ? token(i) : row(i));
         if (i < kRows) ticket.row_scales[i] = row_scale;
-        if (i < C::kTokens) ticket.token_scales[i] = token_scale * factor;
-        if (i < (C::kSwapped ? C::kTokens : kRows)) ticket.biases[i] = bias.value(params);
+        if (i < C::kTokens) ticket.token_scales[i] = token_scale * params.alpha * factor;
+        if (i < (C::kSwapped ? C::kTokens : kRows))
+          ticket.biases[i] = bias.value(params.bias.format);
       }
     }
     ptx::arrive(rings.ticket_arrays().full());

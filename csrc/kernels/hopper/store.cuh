@@ -4,6 +4,7 @@
 #include <cstdint>
 
 #include "kernels/hopper/operands/operand.cuh"
+#include "kernels/hopper/patch.cuh"
 #include "ptx/tensor_copy.cuh"
 
 namespace mxmm::hopper {
@@ -19,9 +20,9 @@ class Store {
       as_partial_sums(args, ticket, sums);
       return;
     }
-    const uint32_t boxes = shared + args.layout.out_offset;
+    const uint32_t boxes = shared + args.layout.out_offset + warpgroup() * C::kOutBytes;
     if (!args.has_out_map) {
-      one_by_one(args.params.out, ticket, sums);
+      in_patches(args.params, boxes, ticket, sums);
     } else if (args.params.out.format == Format::kBf16) {
       in_boxes<Format::kBf16>(args.out_map, boxes, ticket, sums);
     } else {
@@ -35,6 +36,7 @@ class Store {
   }
 
  private:
+  __device__ static int warpgroup() { return threadIdx.x / ptx::kWarpgroupThreads; }
   __device__ static bool leads() { return threadIdx.x % ptx::kWarpgroupThreads == 0; }
   __device__ static int row(int which) { return output_row(Operand::kOrder, threadIdx.x, which); }
   __device__ static int token() { return threadIdx.x % 4 * 2; }
@@ -83,24 +85,49 @@ class Store {
     float scales_[2], biases_[2];
   };
 
-  __device__ static void one_by_one(const Matrix& out, const Ticket<C>& ticket, const Sums& sums) {
+  __device__ static void in_patches(const LinearParams& params, uint32_t values,
+                                    const Ticket<C>& ticket, const Sums& sums) {
+    using Turned = Patch<C::kSwapped ? kPatchTokens : kGroupRows>;
     const Finisher finish(ticket);
-    const cuda::Work work = ticket.work;
-    const Format format = out.format;
-    const int64_t to_second = (row(1) - row(0)) * out.codes.column_stride;
-    const int tokens[2] = {row(0) < work.rows ? work.tokens - token() : 0,
-                           row(1) < work.rows ? work.tokens - token() : 0};
-    uint8_t* to =
-        cuda::output_address(out, work.batch, work.first_token + token(), work.first_row + row(0));
+    const cuda::Work& work = ticket.work;
+#pragma unroll 1
+    for (int first = 0; first < work.tokens; first += kPatchTokens) {
+      // A zero that the compiler can't see through. Otherwise all that follows from the thread and
+      // the params is worked out once, and takes registers from every main loop.
+      const int zero = ptx::load_shared<int>(__cvta_generic_to_shared(&ticket.slot)) - kNoSlot;
+      const uint32_t thread = (threadIdx.x + zero) % ptx::kWarpgroupThreads;
+      const int first_row = work.first_row + warpgroup() * kGroupRows;
+      const int rows = work.rows - warpgroup() * kGroupRows;
+      const int first_token = work.first_token + first;
+      const int tokens = work.tokens - first;
+      const Turned patch =
+          C::kSwapped ? Turned{values, thread, work.batch, first_row, first_token, rows, tokens}
+                      : Turned{values, thread, work.batch, first_token, first_row, tokens, rows};
+      ptx::meet_threads(warpgroup());  // the last patch has been read
+      // Registers can't be indexed, so each patch has its own copy of these few instructions.
 #pragma unroll
-    for (int j = 0; j < C::kTokens / 8; ++j, to += 8 * out.codes.row_stride) {
-      const float4 v = finish(sums, j);
+      for (int j = 0; j < C::kTokens / 8; j += kPatchTokens / 8) {
+        if (8 * j == first) fill(patch, finish, sums, j);
+      }
+      patch.write((&params)[zero], warpgroup());
+    }
+  }
+
+  template <typename Turned>
+  __device__ static void fill(const Turned& patch, const Finisher& finish, const Sums& sums,
+                              int first_j) {
+#pragma unroll
+    for (int j = 0; j < kPatchTokens / 8 && first_j + j < C::kTokens / 8; ++j) {
+      const float4 v = finish(sums, first_j + j);
       const float values[4] = {v.x, v.y, v.z, v.w};
 #pragma unroll
       for (int i = 0; i < 4; ++i) {
-        if (8 * j + i % 2 >= tokens[i / 2]) continue;
-        cuda::store_output(format, to + i / 2 * to_second + i % 2 * out.codes.row_stride,
-                           values[i]);
+        const int own_row = output_row(Operand::kOrder, patch.thread, i / 2);
+        const int own_token = patch.thread % 4 * 2 + i % 2;
+        ptx::store_shared(
+            C::kSwapped ? patch.address(own_row * kPatchTokens + own_token) ^ 32 * j
+                        : patch.address(own_token * kGroupRows + own_row) + 32 * kGroupRows * j,
+            values[i]);
       }
     }
   }
@@ -110,11 +137,9 @@ class Store {
   __device__ static void in_boxes(const CUtensorMap& map, uint32_t boxes, const Ticket<C>& ticket,
                                   const Sums& sums) {
     const Finisher finish(ticket);
-    const int warpgroup = threadIdx.x / ptx::kWarpgroupThreads;
     const int batch = ticket.work.batch;
-    const int first_row = ticket.work.first_row + warpgroup * kGroupRows;
+    const int first_row = ticket.work.first_row + warpgroup() * kGroupRows;
     const int first_token = ticket.work.first_token;
-    boxes += warpgroup * C::kOutBoxes * C::kOutBoxBytes;
 #pragma unroll
     for (int i = 0; i < C::kTokens / C::kOutBoxTokens; ++i) {
       const uint32_t box = boxes + i % C::kOutBoxes * C::kOutBoxBytes;
@@ -126,11 +151,11 @@ class Store {
       }
       if (i == 0) drain();
       if (i >= C::kOutBoxes && leads()) ptx::wait_for_box_reads<C::kOutBoxes - 1>();
-      if (i == 0 || i >= C::kOutBoxes) ptx::meet_threads(warpgroup);
+      if (i == 0 || i >= C::kOutBoxes) ptx::meet_threads(warpgroup());
 #pragma unroll
       for (int n = 0; n < C::kOutBoxTokens / 16; ++n) write_16_tokens(box, n, pairs[n]);
       ptx::fence_copy_engine();
-      ptx::meet_threads(warpgroup);
+      ptx::meet_threads(warpgroup());
       const int token = first_token + i * C::kOutBoxTokens;
       if (leads()) {
         ptx::store_box(map,

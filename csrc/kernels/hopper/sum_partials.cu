@@ -2,6 +2,7 @@
 // nothing to clear, nothing that streams could share, and no block that waits for another.
 #include "kernels/hopper/host.h"
 #include "kernels/launch.cuh"
+#include "kernels/packed_output.cuh"
 #include "ptx/grid.cuh"
 #include "ptx/shared.cuh"
 
@@ -30,6 +31,7 @@ struct Tiles {
 };
 
 // A warpgroup takes what one consumer warpgroup stored for 8 tokens, and turns it to [token][row].
+template <bool Plain>
 __global__ void __launch_bounds__(kSummingThreads, 4)
     sum_partials_kernel(const __grid_constant__ LinearParams params,
                         const __grid_constant__ Schedule schedule, const Tiles tiles) {
@@ -61,8 +63,9 @@ __global__ void __launch_bounds__(kSummingThreads, 4)
     if (first_token >= work.tokens) break;
     // A warp finishes four tokens, and gets their scales from four of its lanes.
     const int token = first_token + thread / kGroupRows * 4;
-    const float token_scale =
-        params.x.global(work.batch, work.first_token + min(token + thread % 4, work.tokens - 1));
+    const int own_token = work.first_token + min(token + thread % 4, work.tokens - 1);
+    const float token_scale = params.x.global(work.batch, own_token);
+    const float out_scale = Plain ? 1 : params.out.global(work.batch, own_token);
     const float4* from = tiles.partial_sums + unit * ptx::kWarpgroupThreads + thread;
     float sums[4] = {};
 #pragma unroll 1
@@ -87,13 +90,19 @@ __global__ void __launch_bounds__(kSummingThreads, 4)
     ptx::meet_threads(warpgroup);
     uint8_t* to = cuda::output_address(params.out, work.batch, work.first_token + token,
                                        work.first_row + row);
-#pragma unroll
+#pragma unroll Plain ? 4 : 1
     for (int i = 0; i < 4; ++i, to += params.out.codes.row_stride) {
       const float value =
           column.finish(params, turned[(token % 8 + i) * kSummingPitch + row % kGroupRows],
                         __shfl_sync(~0U, token_scale, i));
-      if (row < work.rows && token + i < work.tokens)
+      const float own_out_scale = Plain ? 1 : __shfl_sync(~0U, out_scale, i);
+      if (row >= work.rows || token + i >= work.tokens) continue;
+      if constexpr (Plain) {
         cuda::store_output(params.out.format, to, value);
+      } else {
+        cuda::write_output(params, work.batch, work.first_token + token + i, work.first_row + row,
+                           value, own_out_scale);
+      }
     }
   }
 }
@@ -111,10 +120,12 @@ void sum_partials(const cuda::Queue& queue, const Arguments& args, const Shape& 
   // each asks for more than half of one.
   const bool fits_beside = shape.leaves_registers() && leaves_room(args.layout, device);
   const int shared_bytes = fits_beside ? kSummingBytes : device.shared_bytes_per_sm / 2;
-  cuda::launch<sum_partials_kernel>(
-      queue, {int64_t{tiles} * parts, kSummingThreads, shared_bytes, overlap}, args.params,
-      args.schedule,
-      Tiles{args.partial_sums, shape.tokens * kRows / 4, cuda::Divisor(parts), order});
+  const auto launch = args.params.is_plain()
+                          ? cuda::launch<sum_partials_kernel<true>, LinearParams, Schedule, Tiles>
+                          : cuda::launch<sum_partials_kernel<false>, LinearParams, Schedule, Tiles>;
+  launch(queue, {int64_t{tiles} * parts, kSummingThreads, shared_bytes, overlap}, args.params,
+         args.schedule,
+         Tiles{args.partial_sums, shape.tokens * kRows / 4, cuda::Divisor(parts), order});
 }
 
 }  // namespace mxmm::hopper

@@ -36,7 +36,7 @@ class Fp8Loader {
   __device__ void fetch(uint32_t stage) {
     w_.fetch(stage);
     x_.fetch(stage);
-    if (k_left_ > 0 && scale_ != nullptr) ptx::copy_async_word(stage + scale_to_, scale_);
+    if (k_left_ > 0 && scale_ != nullptr) ptx::copy_small<4>(stage + scale_to_, scale_, 4);
     if (k_left_ > 0 && scale_ == nullptr) ptx::store_shared(stage + scale_to_, 1.0F);
     ptx::commit_copies();
     scale_ += scale_step_;

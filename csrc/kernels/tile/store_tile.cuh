@@ -77,7 +77,7 @@ __device__ void store_tile(const LinearParams& params, const Work& work,
   };
   const Format format = params.out.format;
   // The usual case gets a loop without choices, in which the compiler keeps a running address.
-  if (format != Format::kFp32 && params.out.columns % 4 == 0) {
+  if (format != Format::kFp32 && params.out.columns % 4 == 0 && params.is_plain()) {
     uint8_t* to = output_address(params.out, work.batch, work.first_token + token, n);
     for_each_token([&](int, const float (&v)[4]) {
       *reinterpret_cast<uint2*>(to) = {narrow_pair(format, v[0], v[1]),
@@ -88,8 +88,9 @@ __device__ void store_tile(const LinearParams& params, const Work& work,
     for_each_token([&](int m, const float (&v)[4]) {
 #pragma unroll
       for (int i = 0; i < 4; ++i) {
-        if (row + i < work.rows)
-          store_output(format, output_address(params.out, work.batch, m, n + i), v[i]);
+        if (row + i >= work.rows) break;
+        store_output(format, output_address(params.out, work.batch, m, n + i),
+                     with_c(params, work.batch, m, n + i, v[i]));
       }
     });
   }

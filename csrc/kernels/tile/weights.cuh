@@ -48,7 +48,12 @@ struct Share {
   __device__ static ThreadPiece read(bool present, const uint8_t* codes, const uint8_t* scales) {
     ThreadPiece piece{};
     if (present) {
-      piece.codes = ptx::load_ahead(codes);
+      if constexpr (ThreadPiece::kWords == 4) {
+        piece.set(ptx::load_ahead(codes));
+      } else {
+#pragma unroll
+        for (int i = 0; i < 3; ++i) piece.set(i, reinterpret_cast<const uint2*>(codes)[i]);
+      }
       if constexpr (W::kHasScales)
         piece.scales = *reinterpret_cast<const typename ThreadPiece::ScaleBits*>(scales);
     }

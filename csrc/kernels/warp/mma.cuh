@@ -2,7 +2,7 @@
 // columns. The warp's part of each stage begins at the (token, row, k) that it was built with.
 //
 //   aim       takes note of which weight rows the stages hold
-//   load      reads a Slab, 64 bytes of each row, from a stage
+//   load      reads a Slab, slab_k columns of each row, from a stage
 //   unpack    makes one Group of kGroupK columns of the slab into mma operands
 //   multiply  adds their product to the sums, which lack a factor of kFactor
 #pragma once

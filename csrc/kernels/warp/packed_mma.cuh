@@ -1,11 +1,11 @@
 // One warp's product of packed weights and tokens; see mma.cuh.
 //
 // The warp multiplies a slab in groups of 32 columns. A sum doesn't
-// depend on the order of K, so packed codes need no shuffling: lane 4g + t takes 16 contiguous
-// bytes of row g, and the same columns of token g. Each block scale is then decoded by one lane
+// depend on the order of K, so packed codes need no shuffling: lane 4g + t takes a contiguous
+// Piece of row g, and the same columns of token g. Each block scale is then decoded by one lane
 // only.
 //
-//   4-bit slab:   | t = 0: groups 0 1 2 3 | t = 1: groups 0 1 2 3 | ...     8 columns a group
+//   4 or 6 bits:  | t = 0: groups 0 1 2 3 | t = 1: groups 0 1 2 3 | ...     8 columns a group
 //   interleaved:  | group 0: t = 0 1 2 3  | group 1: t = 0 1 2 3  | ...
 //
 // The interleaved form makes a group one MX block, for scales that must multiply its sum.
@@ -38,8 +38,8 @@ class PackedMma {
   // A scale that Element can't hold multiplies each group's fp32 sum instead of the codes.
   static constexpr bool kScalesSums = W::kHasScales && !LanePiece::kScalesCodes;
   static constexpr bool kInterleaved = kScalesSums && W::kBlock < slab_k(Code::kBits);
-  // e2m1 codes unpack out of order; whichever operand is smaller is reordered to match the other.
-  static constexpr bool kReordersX = Code::kBits == 4 && Tokens < Rows;
+  // Narrow codes unpack out of order; whichever operand is smaller is reordered to match the other.
+  static constexpr bool kReordersX = Code::kBits < 8 && Tokens < Rows;
   static constexpr int kGroups = slab_k(Code::kBits) / 32;
 
   template <int RowBytes>
@@ -49,9 +49,10 @@ class PackedMma {
   static constexpr int kGroupK = 32;
   static constexpr float kFactor = LanePiece::kFactor;
   static constexpr bool kHasShortcut = LanePiece::kHasShortcut;
-  using CodeLayout =
+  using CodeLayout = std::conditional_t<
+      Code::kBits == 6, Padded<kCodeRowBytes, code_pitch(6, StageK)>,
       std::conditional_t<kInterleaved, Swizzle<kCodeRowBytes, 4 * Code::kBits, 32 / Code::kBits>,
-                         For64BytesARow<kCodeRowBytes>>;
+                         For64BytesARow<kCodeRowBytes>>>;
   using XLayout = std::conditional_t<kInterleaved || !X::kDense, For64BytesARow<kXRowBytes>,
                                      Swizzle<kXRowBytes, kGroups * 8, 2, kGroups == 4>>;
 
@@ -98,15 +99,7 @@ class PackedMma {
     slab.scales_at = stage + ScaleRows<W>::byte_of(stage_k) % kChunkBytes;
 #pragma unroll
     for (int i = 0; i < kOctets; ++i) {
-      const uint32_t row = stage + 8 * i * kCodeRowBytes;
-      if constexpr (kInterleaved && Code::kBits == 8) {
-        const auto low = ptx::load_shared<uint2>(row + codes_);
-        const auto high = ptx::load_shared<uint2>(row + (codes_ ^ 32));
-        slab.pieces[i].codes = {low.x, low.y, high.x, high.y};
-      } else {
-        slab.pieces[i].codes =
-            kInterleaved ? ptx::ldmatrix(row + codes_) : ptx::load_shared<uint4>(row + codes_);
-      }
+      load_codes(stage + 8 * i * CodeLayout::kPitch, slab.pieces[i]);
       if constexpr (W::kHasScales && !kInterleaved) {
         slab.pieces[i].scales =
             ptx::load_shared<typename LanePiece::ScaleBits>(slab.scales_at + scale_rows_[i]);
@@ -173,6 +166,26 @@ class PackedMma {
   }
 
  private:
+  __device__ void load_codes(uint32_t row, LanePiece& piece) const {
+    const uint32_t at = row + codes_;
+    if constexpr (Code::kBits == 6 && kInterleaved) {
+      // Six bytes of each group's 24.
+      const auto half = [&](int i) {
+        return ptx::load_shared<uint16_t>(at + i / 3 * 24 + i % 3 * 2);
+      };
+#pragma unroll
+      for (int i = 0; i < 6; ++i) piece.words[i] = half(2 * i) + (half(2 * i + 1) << 16);
+    } else if constexpr (Code::kBits == 6) {
+#pragma unroll
+      for (int i = 0; i < 3; ++i) piece.set(i, ptx::load_shared<uint2>(at + 8 * i));
+    } else if constexpr (Code::kBits == 8 && kInterleaved) {
+      piece.set(0, ptx::load_shared<uint2>(at));
+      piece.set(1, ptx::load_shared<uint2>(row + (codes_ ^ 32)));
+    } else {
+      piece.set(kInterleaved ? ptx::ldmatrix(at) : ptx::load_shared<uint4>(at));
+    }
+  }
+
   __device__ static void load_tokens(uint32_t at, int tile, uint32_t (&b)[4]) {
     at += tile * 8 * kXRowBytes;
     if constexpr (X::kDense) {

@@ -1,5 +1,5 @@
-// A piece is 16 contiguous bytes of one weight row with their block scales: what one thread
-// decodes.
+// A piece is a quarter of a slab's row, in contiguous bytes, with their block scales: what one
+// thread decodes.
 #pragma once
 
 #include <cstdint>
@@ -16,7 +16,8 @@ template <typename W, typename Element>
 struct Piece {
   using Code = typename W::Element;
   using Scale = typename W::Scale;
-  static constexpr int kColumns = kChunkBytes * 8 / Code::kBits;
+  static constexpr int kColumns = slab_k(Code::kBits) / 4;
+  static constexpr int kWords = kColumns * Code::kBits / 32;
   using ScaleBits = Storage<Scale::kBits * ceil_div(kColumns, W::kBlock)>;
 
   // Otherwise the scale is left for the caller, who multiplies fp32 sums by it.
@@ -26,20 +27,30 @@ struct Piece {
   static constexpr float kFactor = 1 << kHeadroom<W>;
   // An e8m0 scale of at most 2 can make up the deficit too, which saves a multiply for each pair of
   // codes. That covers weights below 14, so nearly every model.
-  static constexpr bool kHasShortcut = Code::kBits == 4 && kScalesCodes && !kScaleCarriesDeficit;
-  static constexpr uint32_t kLargestSmallScale = E8M0::kNanCode - 1 - kE2m1Deficit<BF16>;
+  static constexpr bool kHasShortcut = Code::kBits < 8 && kScalesCodes && !kScaleCarriesDeficit;
+  static constexpr uint32_t kLargestSmallScale = E8M0::kNanCode - 1 - kDeficitOf<Code, BF16>;
 
-  uint4 codes;
+  uint32_t words[kWords];
   uint32_t scales;
 
-  // Columns 8 x index to 8 x index + 7; 4-bit ones come in unpack_e2m1's order unless InOrder. The
-  // compiler decodes a scale once for all the calls that share it.
+  __device__ void set(const uint4& v) {
+    words[0] = v.x, words[1] = v.y, words[2] = v.z, words[3] = v.w;
+  }
+  __device__ void set(int index, const uint2& v) {
+    words[2 * index] = v.x, words[2 * index + 1] = v.y;
+  }
+
+  // Columns 8 x index to 8 x index + 7; codes under 8 bits come in unpack_e2m1's order unless
+  // InOrder. The compiler decodes a scale once for all the calls that share it.
   template <bool InOrder, bool SmallScale = false>
   __device__ void unpack(int index, uint32_t (&pairs)[4]) const {
-    constexpr int kDeficit = kE2m1Deficit<Element>;
-    const uint32_t words[4] = {codes.x, codes.y, codes.z, codes.w};
-    if constexpr (Code::kBits == 4) {
-      unpack_e2m1<Element>(words[index], pairs);
+    constexpr int kDeficit = kDeficitOf<Code, Element>;
+    if constexpr (Code::kBits < 8) {
+      if constexpr (Code::kBits == 4) {
+        unpack_e2m1<Element>(words[index], pairs);
+      } else {
+        unpack_fp6<Code, Element>(words, index, pairs);
+      }
       if constexpr (InOrder) from_e2m1_order(pairs);
       if constexpr (!kScaleCarriesDeficit && !SmallScale)
         scale(pairs, power_of_two_pair<Element>(kDeficit));
@@ -59,12 +70,12 @@ struct Piece {
   // The same columns in order and with any scale in them. An fp32 scale costs one rounding.
   __device__ uint4 values(int index) const {
     if constexpr (W::kDense) {
-      return codes;
+      return {words[0], words[1], words[2], words[3]};
     } else {
       uint32_t pairs[4];
       if constexpr (W::kHasScales && !kScalesCodes) {
         static_assert(std::is_same_v<Scale, F32> && std::is_same_v<Element, BF16>);
-        Piece<Traits<Code>, F16>{codes, 0}.template unpack<true>(index, pairs);
+        unpack_fp8<Code, F16>({words[2 * index], words[2 * index + 1]}, pairs);
         const float factor = __uint_as_float(scales);
 #pragma unroll
         for (uint32_t& pair : pairs) {

@@ -6,6 +6,7 @@
 #include <cuda_fp16.h>
 #include <cuda_fp8.h>
 
+#include <algorithm>
 #include <cstdint>
 #include <type_traits>
 
@@ -50,9 +51,12 @@ __device__ constexpr uint32_t power_of_two_pair(int exponent) {
 }
 
 // Moving a code's bits to the bottom of the wider exponent field leaves its value times
-// 2^-kE2m1Deficit. That holds for the subnormal 0.5 too, and one multiply makes it up exactly.
-template <typename Element>
-constexpr int kE2m1Deficit = kExponentBias<Element> - E2M1::kBias;
+// 2^-kDeficitOf. That holds for subnormal codes too, and one multiply makes it up exactly.
+template <typename Code, typename Element>
+constexpr int kDeficitOf = [] {
+  if constexpr (Code::kBits < 8) return kExponentBias<Element> - Code::kBias;
+  return 0;
+}();
 
 // Eight e2m1 codes; pairs[i] gets codes i and i + 4. Each select places two codes of each half, so
 // the whole takes 11 instructions.
@@ -73,6 +77,29 @@ __device__ __forceinline__ void unpack_e2m1(uint32_t codes, uint32_t (&pairs)[4]
     pairs[2] = even & 0x8e008e00;
     pairs[3] = odd & 0x8e008e00;
   }
+}
+
+// The 6-bit codes at bit From of each half of `bits`, in three instructions. The addition carries
+// the sign up to the top.
+template <typename Code, typename Element, int From>
+__device__ __forceinline__ uint32_t place_fp6(uint32_t bits) {
+  constexpr int kTo = (std::is_same_v<Element, BF16> ? 7 : 10) - Code::kMantissaBits;
+  const uint32_t codes = ptx::select_bits(0x003f003fU << From, bits, 0);
+  const uint32_t moved = codes << std::max(kTo - From, 0) >> std::max(From - kTo, 0);
+  return moved + (0x80008000U - (0x00200020U << kTo)) & (0x80008000U | 0x001f001fU << kTo);
+}
+
+// Codes 8 x index to 8 x index + 7 of a 6-bit stream, in unpack_e2m1's order. Codes i and i + 4 are
+// three bytes apart, so they lie alike in their bytes.
+template <typename Code, typename Element>
+__device__ __forceinline__ void unpack_fp6(const uint32_t* words, int index, uint32_t (&pairs)[4]) {
+  const uint32_t* from = words + 3 * index / 2;
+  const uint32_t low = ptx::prmt(from[0], from[1], 0x4310 + index % 2 * 0x2222);
+  const uint32_t high = ptx::prmt(from[0], from[1], 0x5421 + index % 2 * 0x2222);
+  pairs[0] = place_fp6<Code, Element, 0>(low);
+  pairs[1] = place_fp6<Code, Element, 6>(low);
+  pairs[2] = place_fp6<Code, Element, 4>(high);
+  pairs[3] = place_fp6<Code, Element, 10>(high);
 }
 
 // From eight values in the order of K to unpack_e2m1's order, and back.
@@ -131,8 +158,9 @@ constexpr int kHeadroom = std::is_same_v<typename W::Scale, E4M3> ? 7 : 0;
 // Two e4m3 scales, from the low 16 bits, as multipliers for unpacked e2m1 codes.
 template <typename W, typename Element>
 __device__ __forceinline__ uint32_t e4m3_multipliers(uint32_t bytes) {
-  return multiply_pairs<Element>(unpack_fp8<E4M3, Element>(bytes, 0),
-                                 power_of_two_pair<Element>(kE2m1Deficit<Element> - kHeadroom<W>));
+  return multiply_pairs<Element>(
+      unpack_fp8<E4M3, Element>(bytes, 0),
+      power_of_two_pair<Element>(kDeficitOf<typename W::Element, Element> - kHeadroom<W>));
 }
 
 // Two e8m0 scales, one in each half, as bf16; see unpack_e8m0.

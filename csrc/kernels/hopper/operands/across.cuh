@@ -2,7 +2,8 @@
 //
 // A transposing ldmatrix of eight stored rows gives lane 4g + t the 16-bit column g of rows 2t and
 // 2t + 1: the pairs along K that wgmma wants, with no shuffling. The two halves of such a pair have
-// different scales, which are decoded by one lane in four and passed round.
+// different scales, which are decoded by one lane in four and passed round. 6-bit codes straddle
+// those columns, so a lane gathers its own byte by byte.
 #pragma once
 
 #include <cstdint>
@@ -20,19 +21,21 @@ class AcrossOperand {
   using Element = typename C::Element;
 
  public:
-  static constexpr RowOrder kOrder = W::kDense          ? RowOrder::kPlain
-                                     : Code::kBits == 8 ? RowOrder::kByteCodes
-                                                        : RowOrder::kNibbleCodes;
+  static constexpr RowOrder kOrder = W::kDense         ? RowOrder::kPlain
+                                     : Code::kBits > 4 ? RowOrder::kByteCodes
+                                                       : RowOrder::kNibbleCodes;
   static constexpr float kFactor = 1 << cuda::kHeadroom<W>;
 
   __device__ void aim(const Arguments& args, const Ticket<C>& ticket) {
     const int warp = threadIdx.x / 32;
     const int lane = threadIdx.x % 32;
     if constexpr (W::kDense) {
-      codes_ = warp / 4 * kCodeBytes / C::kBoxes +
+      codes_ = warp / 4 * C::kCodeBytes / C::kBoxes +
                swizzled(lane / 16 * 8 + lane % 8, warp % 4 * 32 + lane / 8 % 2 * 16);
     } else if constexpr (Code::kBits == 8) {
       codes_ = swizzled(lane, warp * 16);
+    } else if constexpr (Code::kBits == 6) {
+      codes_ = lane % 4 * 2 * C::kBoxRowBytes + output_row(kOrder, threadIdx.x, 0) * 6 / 8;
     } else {
       codes_ = lane * 64 + (warp / 2 ^ lane / 2 % 4) * 16;  // the 64-byte swizzle
     }
@@ -55,7 +58,7 @@ class AcrossOperand {
 #pragma unroll
       for (int half = 0; half < 2; ++half) {
         const int row = index * C::kChunkK + half * 32;
-        const uint4 v = ptx::ldmatrix<true>(stage + codes_ + row * C::kBoxRowBytes);
+        const uint4 v = load_32_rows(stage + codes_ + row * C::kBoxRowBytes);
         const uint32_t words[4] = {v.x, v.y, v.z, v.w};
         const uint32_t own = own_scales(stage + row * pitch_);
 #pragma unroll
@@ -74,6 +77,20 @@ class AcrossOperand {
   }
 
  private:
+  __device__ static uint4 load_32_rows(uint32_t at) {
+    if constexpr (Code::kBits != 6) return ptx::ldmatrix<true>(at);
+    // Half of the lanes read their second row first, which keeps all four in different banks.
+    const uint32_t flip = threadIdx.x / 2 % 2;
+    const auto word = [&](int first_row) {
+      const auto half = [&](uint32_t row) {
+        const uint32_t from = at + (first_row + row) * C::kBoxRowBytes;
+        return ptx::load_shared<uint8_t>(from) + (ptx::load_shared<uint8_t>(from + 1) << 8);
+      };
+      return ptx::prmt(half(flip), half(1 - flip), flip ? 0x1054 : 0x5410) >> (threadIdx.x & 4);
+    };
+    return {word(0), word(8), word(16), word(24)};
+  }
+
   // Each half of the warp lies within one block, and decodes its scales for 32 stored rows.
   __device__ uint32_t own_scales(uint32_t rows) const {
     if constexpr (std::is_same_v<Scale, F32>) {
@@ -97,10 +114,15 @@ class AcrossOperand {
       return cuda::unpack_fp8<Code, Element>(ptx::prmt(word, 0, 0x3120), r);
     } else {
       uint32_t pairs[4];
-      cuda::unpack_e2m1<Element>(word >> threadIdx.x / 32 % 2 * 8, pairs);
+      if constexpr (Code::kBits == 6) {
+        pairs[0] = cuda::place_fp6<Code, Element, 0>(word);
+        pairs[1] = cuda::place_fp6<Code, Element, 6>(word);
+      } else {
+        cuda::unpack_e2m1<Element>(word >> threadIdx.x / 32 % 2 * 8, pairs);
+      }
       if constexpr (std::is_same_v<Scale, E4M3>) return pairs[r];
       return cuda::multiply_pairs<Element>(
-          pairs[r], cuda::power_of_two_pair<Element>(cuda::kE2m1Deficit<Element>));
+          pairs[r], cuda::power_of_two_pair<Element>(cuda::kDeficitOf<Code, Element>));
     }
   }
 

@@ -41,7 +41,7 @@ __device__ uint32_t scale_row_offset(const Arguments& args, const Ticket<C>& tic
   if constexpr (C::W::Scale::kBits == 8) {
     skew = (ticket.scale_skew + row * static_cast<uint32_t>(args.params.w.scales.row_stride)) % 4;
   }
-  return kCodeBytes + row * args.layout.scale_pitch + skew;
+  return C::kCodeBytes + row * args.layout.scale_pitch + skew;
 }
 
 }  // namespace mxmm::hopper

@@ -20,9 +20,10 @@ class WideningOperand {
   using Element = typename C::Element;
   static constexpr bool kScalesCodes = Scale::kBits == 8;
   static constexpr int kScalePairs = kScalesCodes ? C::kChunkK / W::kBlock / 2 : 1;  // a chunk
-  // See Piece: an e8m0 scale of at most 2 makes up the e2m1 deficit too.
-  static constexpr bool kHasShortcut = Code::kBits == 4 && std::is_same_v<Scale, E8M0>;
-  static constexpr int kDeficit = cuda::kE2m1Deficit<Element>;
+  // See Piece: an e8m0 scale of at most 2 makes up the codes' deficit too.
+  static constexpr bool kHasShortcut = Code::kBits < 8 && std::is_same_v<Scale, E8M0>;
+  static constexpr int kWords = Code::kBits == 6 ? 12 : 8;  // that a lane loads of a chunk's row
+  static constexpr int kDeficit = cuda::kDeficitOf<Code, Element>;
 
  public:
   static constexpr RowOrder kOrder = RowOrder::kPlain;
@@ -30,7 +31,8 @@ class WideningOperand {
 
   __device__ void aim(const Arguments& args, const Ticket<C>& ticket) {
     const int t = threadIdx.x % 4;
-    codes_ = swizzled(fragment_row(), Code::kBits == 8 ? 2 * t : 0);
+    codes_ = Code::kBits == 6 ? fragment_row() * C::kBoxRowBytes
+                              : swizzled(fragment_row(), Code::kBits == 8 ? 2 * t : 0);
     scales_ = scale_row_offset(args, ticket, fragment_row()) +
               (kScalesCodes ? t % C::kStageChunks * kScalePairs * 2 : 0);
     eight_rows_ = 8 * args.layout.scale_pitch;
@@ -57,7 +59,7 @@ class WideningOperand {
  private:
   // A lane's part of a chunk, as stored. The first chunk of a stage brings the stage's scales.
   struct Loaded {
-    uint32_t codes[2][8];
+    uint32_t codes[2][kWords];
     uint32_t scales[2][2];
   };
 
@@ -74,15 +76,17 @@ class WideningOperand {
           to.scales[r][0] = r == 0 || W::kBlockRows == 1 ? ptx::load_shared<uint32_t>(scales) : 0;
         }
       }
-      const uint32_t row = stage + r * 8 * kChunkRowBytes;
+      const uint32_t row = stage + r * 8 * C::kBoxRowBytes;
 #pragma unroll
-      for (int i = 0; i < 8; ++i) {
+      for (int i = 0; i < kWords; ++i) {
         uint32_t* codes = &to.codes[r][i];
         if constexpr (Code::kBits == 8) {
           *codes =
               ptx::load_shared<uint16_t>(row + (codes_ ^ (4 * index + i / 2) * 16) + i % 2 * 8);
         } else if (i % 4 == 0) {
-          const auto v = ptx::load_shared<uint4>(row + (codes_ ^ (2 * index + i / 4) * 16));
+          const int byte = 4 * (index * kWords + i);
+          const auto v =
+              ptx::load_shared<uint4>(row + (Code::kBits == 6 ? codes_ + byte : codes_ ^ byte));
           codes[0] = v.x, codes[1] = v.y, codes[2] = v.z, codes[3] = v.w;
         }
       }
@@ -135,11 +139,15 @@ class WideningOperand {
   }
 
   template <bool MakesUpDeficit>
-  __device__ static void unpack(const uint32_t (&codes)[8], uint32_t (&pairs)[8]) {
+  __device__ static void unpack(const uint32_t (&codes)[kWords], uint32_t (&pairs)[8]) {
 #pragma unroll
     for (int i = 0; i < 8; ++i) {
       if constexpr (Code::kBits == 8) {
         pairs[i] = cuda::unpack_fp8<Code, Element>(codes[i], 0);
+      } else if constexpr (Code::kBits == 6) {
+        const uint64_t eight = uint64_t{codes[3 * i / 2 + 1]} << 32 | codes[3 * i / 2];
+        const uint32_t two = eight >> (threadIdx.x % 4 * 12 + i % 2 * 16);
+        pairs[i] = cuda::place_fp6<Code, Element, 0>(ptx::prmt(two, two << 10, 0x7610));
       } else if (i % 4 == 0) {
         unpack_byte_t<MakesUpDeficit>(&codes[i], &pairs[i]);
       }

@@ -1,0 +1,89 @@
+// The Hopper kernel's store for all that the copy engine can't do: fp32 and packed outputs, ragged
+// rows, and c. A warpgroup turns its outputs in shared memory, a patch at a time, so that a token's
+// lie side by side. All that follows is a loop, and costs each kernel instance little code.
+#pragma once
+
+#include <cstdint>
+
+#include "kernels/hopper/pipeline.cuh"
+#include "kernels/packed_output.cuh"
+#include "ptx/shared.cuh"
+
+namespace mxmm::hopper {
+
+// fp32 outputs as [token][Columns], in the product's terms also where the kernel's are swapped.
+template <int Columns>
+struct Patch {
+  static constexpr int kThreads = ptx::kWarpgroupThreads;
+  static constexpr int kEach = kPatchTokens * kGroupRows / kThreads;
+  static_assert(kEach == cuda::kOutputRun);
+
+  uint32_t values;
+  uint32_t thread;  // within the warpgroup
+  int batch, first_token, first_column;
+  int tokens, columns;  // those that exist, or more than fit
+
+  // The swizzle keeps a fragment's stores and a run's loads in different banks.
+  __device__ uint32_t address(uint32_t index) const {
+    return values + 4 * (index ^ index / 32 % 4 * 4 ^ index / 128 % 4 * 8);
+  }
+
+  // Ends a patch that the warpgroup has just filled.
+  __device__ void write(const LinearParams& params, int warpgroup) const {
+    const bool packs = is_packed_output(params.out.format);
+    if (!packs || params.c.codes.data != nullptr) write_columns(params, warpgroup, packs);
+    if (packs) write_runs(params.out, warpgroup);
+  }
+
+ private:
+  // A thread keeps to one column. Outputs that are yet to be packed go back into the patch.
+  __device__ void write_columns(const LinearParams& params, int warpgroup, bool packs) const {
+    constexpr int kStep = kThreads / Columns;
+    constexpr int kInFlight = 8;
+    const int token = thread / Columns;
+    const int column = first_column + thread % Columns;
+    const int left = static_cast<int>(thread % Columns) < columns ? tokens - token : 0;
+    const Matrix& c = params.c;
+    const uint8_t* from = c.codes.row(batch, first_token + token) + column * c.codes.column_stride;
+    uint8_t* to = cuda::output_address(params.out, batch, first_token + token, column);
+    ptx::meet_threads(warpgroup);
+#pragma unroll 1
+    for (int first = 0; first < kEach && first * kStep < left; first += kInFlight) {
+      cuda::DenseValue addends[kInFlight];
+      if (c.codes.data != nullptr) {
+#pragma unroll
+        for (int i = 0; i < kInFlight; ++i, from += kStep * c.codes.row_stride) {
+          if ((first + i) * kStep < left) addends[i] = cuda::DenseValue(c.format, from);
+        }
+      }
+#pragma unroll
+      for (int i = 0; i < kInFlight; ++i, to += kStep * params.out.codes.row_stride) {
+        const uint32_t at = address(thread + i * kThreads) + first * kThreads * 4;
+        const float value = cuda::with_c(params, addends[i], ptx::load_shared<float>(at));
+        if (packs) {
+          ptx::store_shared(at, value);
+        } else if ((first + i) * kStep < left) {
+          cuda::store_output(params.out.format, to, value);
+        }
+      }
+    }
+  }
+
+  __device__ void write_runs(const Matrix& out, int warpgroup) const {
+    const int token = thread * kEach / Columns;
+    const int column = thread * kEach % Columns;
+    const bool is_live = token < tokens && column < columns;
+    const float global = is_live ? out.global(batch, first_token + token) : 1;
+    ptx::meet_threads(warpgroup);
+    cuda::OutputRun run;
+#pragma unroll
+    for (int i = 0; i < kEach; i += 4) {
+      const auto v = ptx::load_shared<uint4>(address(thread * kEach) ^ 4 * i);
+      run.words[i] = v.x, run.words[i + 1] = v.y, run.words[i + 2] = v.z, run.words[i + 3] = v.w;
+    }
+    cuda::pack_outputs(out, batch, first_token + token, first_column + column, is_live, run,
+                       global);
+  }
+};
+
+}  // namespace mxmm::hopper
