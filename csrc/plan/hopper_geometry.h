@@ -17,7 +17,6 @@ constexpr int kRows = kWarpgroups * kGroupRows;
 constexpr int kMinStages = 2;
 constexpr int kMaxStages = 8;
 constexpr int kMaxInboxBytes = 32 << 10;
-constexpr int kPatchTokens = 32;
 constexpr int kTickets = 2;
 constexpr int kTicketHeadBytes = 32;
 constexpr int kFoldEntries = 20;  // a block 19 binades below its neighbour rounds to zeros
@@ -72,8 +71,12 @@ struct Shape {
   constexpr int out_box_bytes() const { return out_box_tokens() * kGroupRows * 2; }
   constexpr int out_boxes() const { return std::min(tokens / out_box_tokens(), 2); }
   // A patch takes the boxes' place; see Patch.
+  // Folding leaves no registers for a large one.
+  constexpr int patch_tokens() const {
+    return out_boxes() * out_box_tokens() == 128 && !folds() ? 64 : 32;
+  }
   constexpr int out_bytes() const {
-    return std::max(out_boxes() * out_box_bytes(), kPatchTokens * kGroupRows * 4);
+    return std::max(out_boxes() * out_box_bytes(), patch_tokens() * kGroupRows * 4);
   }
 
   // What a block of a cluster that splits K sends to another.

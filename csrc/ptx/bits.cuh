@@ -19,6 +19,13 @@ __device__ __forceinline__ uint32_t select_bits(uint32_t mask, uint32_t a, uint3
   return d;
 }
 
+// Unlike fmaxf, NaN if either is.
+__device__ __forceinline__ float max_or_nan(float a, float b) {
+  float d;
+  asm("max.NaN.f32 %0, %1, %2;" : "=f"(d) : "f"(a), "f"(b));
+  return d;
+}
+
 // The same value, but one that the compiler keeps in a register rather than deriving it anew in
 // every iteration of a loop.
 __device__ __forceinline__ uint32_t keep(uint32_t value) {

@@ -61,7 +61,6 @@ class Reducer {
     if (row() < pass.rows && token() < pass.tokens) {
       column_ = OutputColumn(params, pass.batch, pass.first_row + row());
       first_token_scale_ = params.x.global(pass.batch, pass.first_token + token());
-      first_out_scale_ = params.out.global(pass.batch, pass.first_token + token());
     }
   }
 
@@ -70,29 +69,22 @@ class Reducer {
     if constexpr (ptx::kHasClusters) {
       if (split_log2_ > 0) exchange(sums, pass.tokens);
     }
-    const int step = kWarps << shares_log2_;
-    const int end = row() < pass.rows ? pass.tokens : 0;
+    if (!params.is_plain()) {
+      write_with_options(params, pass, sums, factor);
+      return;
+    }
     uint8_t* to = out_;
-    float token_scale = first_token_scale_;
-    float out_scale = first_out_scale_;
-#pragma unroll 1
-    for (int m = token(); m < end; to += step * params.out.codes.row_stride) {
-      const float sum =
-          split_log2_ > 0 ? sum_of_blocks(pass.tokens, m) : sum_of_warps(sums, pass.tokens, m);
-      const float value = column_.finish(params, sum * factor, token_scale);
-      if (params.is_plain()) {
-        store_output(params.out.format, to, value);
-      } else {
-        if (params.out.has_row_scales() && m >= step)
-          out_scale = params.out.global(pass.batch, pass.first_token + m);
-        write_output(params, pass.batch, pass.first_token + m, pass.first_row + row(), value,
-                     out_scale);
-      }
-      m += step;
-      if (Tokens == kWarps) break;
-      if (params.x.has_row_scales() && m < end) {
-        token_scale = params.x.global(pass.batch, pass.first_token + m);
-      }
+    const auto store = [&](int, float value) {
+      store_output(params.out.format, to, value);
+      to += token_step() * params.out.codes.row_stride;
+    };
+    // Each kind of sum gets a loop without choices.
+    if (split_log2_ > 0) {
+      for_each_token(
+          params, pass, factor, [&](int m) { return sum_of_blocks(pass.tokens, m); }, store);
+    } else {
+      for_each_token(
+          params, pass, factor, [&](int m) { return sum_of_warps(sums, pass.tokens, m); }, store);
     }
   }
 
@@ -101,7 +93,64 @@ class Reducer {
   __device__ int share() const { return kRows >> shares_log2_; }
   __device__ int row() const { return rank() * share() + (threadIdx.x & (share() - 1)); }
   __device__ int token() const { return (threadIdx.x << shares_log2_) / kRows; }
+  __device__ int token_step() const { return kWarps << shares_log2_; }
   __device__ uint32_t inbox() const { return barrier_ + decode::kInboxHeaderBytes; }
+
+  template <typename SumOfToken, typename Action>
+  __device__ void for_each_token(const LinearParams& params, const Work& pass, float factor,
+                                 const SumOfToken& sum_of, const Action& action) const {
+    const int end = row() < pass.rows ? pass.tokens : 0;
+    float token_scale = first_token_scale_;
+#pragma unroll 1
+    for (int m = token(); m < end;) {
+      action(m, column_.finish(params, sum_of(m) * factor, token_scale));
+      m += token_step();
+      if (Tokens == kWarps) break;
+      if (params.x.has_row_scales() && m < end) {
+        token_scale = params.x.global(pass.batch, pass.first_token + m);
+      }
+    }
+  }
+
+  // Where a thread has several tokens, outputs that are to be packed first replace their sums, and
+  // each thread then packs a run of them.
+  __device__ void write_with_options(const LinearParams& params, const Work& pass, uint32_t sums,
+                                     float factor) const {
+    constexpr int kRun = Tokens == kWarps ? 1 : Tokens / 2;
+    const bool splits = split_log2_ > 0;
+    const auto slot = [&](int m, int row) {
+      return (splits ? inbox() + m * share() * 4 : sums + m * kPitch) + (row & (share() - 1)) * 4;
+    };
+    const uint32_t thread = ptx::keep(threadIdx.x);
+    const int run_token = (thread * kRun << shares_log2_) / kRows;
+    const int run_row = rank() * share() + (thread * kRun & (share() - 1));
+    const bool has_run = run_token < pass.tokens && run_row < pass.rows;
+    const float global = has_run ? params.out.global(pass.batch, pass.first_token + run_token) : 1;
+    const bool packs_runs = kRun > 1 && is_packed_output(params.out.format);
+    const auto sum_of = [&](int m) {
+      return splits ? sum_of_blocks(pass.tokens, m) : sum_of_warps(sums, pass.tokens, m);
+    };
+    for_each_token(params, pass, factor, sum_of, [&](int m, float value) {
+      const int token = pass.first_token + m;
+      const int column = pass.first_row + row();
+      if constexpr (kRun == 1) {
+        write_output(params, pass.batch, token, column, value, global);
+      } else if (value = with_c(params, pass.batch, token, column, value); packs_runs) {
+        ptx::store_shared(slot(m, thread), value);
+      } else {
+        store_output(params.out.format, output_address(params.out, pass.batch, token, column),
+                     value);
+      }
+    });
+    if constexpr (kRun > 1) {
+      if (!packs_runs) return;
+      __syncthreads();
+      const uint32_t run = slot(min(run_token, pass.tokens - 1), run_row);
+      pack_outputs<kRun>(params.out, pass.batch, pass.first_token + run_token,
+                         pass.first_row + run_row, has_run, global,
+                         [&](int i) { return run + 4 * i; });
+    }
+  }
 
   __device__ static float sum_of_warps(uint32_t sums, int tokens, int m) {
     float sum = 0;
@@ -146,7 +195,6 @@ class Reducer {
   uint8_t* out_ = nullptr;
   OutputColumn column_;
   float first_token_scale_ = 1.0F;
-  float first_out_scale_ = 1.0F;
 };
 
 }  // namespace mxmm::cuda

@@ -11,21 +11,21 @@
 
 namespace mxmm::hopper {
 
-// fp32 outputs as [token][Columns], in the product's terms also where the kernel's are swapped.
-template <int Columns>
+// fp32 outputs as [token][column], in the product's terms also where the kernel's are swapped.
+template <int Tokens>
 struct Patch {
   static constexpr int kThreads = ptx::kWarpgroupThreads;
-  static constexpr int kEach = kPatchTokens * kGroupRows / kThreads;
-  static_assert(kEach == cuda::kOutputRun);
+  static constexpr int kEach = Tokens * kGroupRows / kThreads;
 
   uint32_t values;
   uint32_t thread;  // within the warpgroup
   int batch, first_token, first_column;
   int tokens, columns;  // those that exist, or more than fit
 
-  // The swizzle keeps a fragment's stores and a run's loads in different banks.
-  __device__ uint32_t address(uint32_t index) const {
-    return values + 4 * (index ^ index / 32 % 4 * 4 ^ index / 128 % 4 * 8);
+  // The swizzle keeps a fragment's stores and a run's loads in different banks. It is linear: the
+  // offset of a ^ b is that of a ^ that of b.
+  __device__ static constexpr uint32_t offset(uint32_t index) {
+    return 4 * (index ^ index / 32 % 8 * 4 ^ index / 256 % 2 * 8);
   }
 
   // Ends a patch that the warpgroup has just filled.
@@ -38,11 +38,11 @@ struct Patch {
  private:
   // A thread keeps to one column. Outputs that are yet to be packed go back into the patch.
   __device__ void write_columns(const LinearParams& params, int warpgroup, bool packs) const {
-    constexpr int kStep = kThreads / Columns;
+    constexpr int kStep = kThreads / kGroupRows;
     constexpr int kInFlight = 8;
-    const int token = thread / Columns;
-    const int column = first_column + thread % Columns;
-    const int left = static_cast<int>(thread % Columns) < columns ? tokens - token : 0;
+    const int token = thread / kGroupRows;
+    const int column = first_column + thread % kGroupRows;
+    const int left = static_cast<int>(thread % kGroupRows) < columns ? tokens - token : 0;
     const Matrix& c = params.c;
     const uint8_t* from = c.codes.row(batch, first_token + token) + column * c.codes.column_stride;
     uint8_t* to = cuda::output_address(params.out, batch, first_token + token, column);
@@ -58,7 +58,8 @@ struct Patch {
       }
 #pragma unroll
       for (int i = 0; i < kInFlight; ++i, to += kStep * params.out.codes.row_stride) {
-        const uint32_t at = address(thread + i * kThreads) + first * kThreads * 4;
+        const uint32_t at = (values + offset(thread) ^ offset(i % 4 * kThreads)) +
+                            (first + i / 4 * 4) * kThreads * 4;
         const float value = cuda::with_c(params, addends[i], ptx::load_shared<float>(at));
         if (packs) {
           ptx::store_shared(at, value);
@@ -70,19 +71,14 @@ struct Patch {
   }
 
   __device__ void write_runs(const Matrix& out, int warpgroup) const {
-    const int token = thread * kEach / Columns;
-    const int column = thread * kEach % Columns;
+    const int token = thread * kEach / kGroupRows;
+    const int column = thread * kEach % kGroupRows;
     const bool is_live = token < tokens && column < columns;
     const float global = is_live ? out.global(batch, first_token + token) : 1;
     ptx::meet_threads(warpgroup);
-    cuda::OutputRun run;
-#pragma unroll
-    for (int i = 0; i < kEach; i += 4) {
-      const auto v = ptx::load_shared<uint4>(address(thread * kEach) ^ 4 * i);
-      run.words[i] = v.x, run.words[i + 1] = v.y, run.words[i + 2] = v.z, run.words[i + 3] = v.w;
-    }
-    cuda::pack_outputs(out, batch, first_token + token, first_column + column, is_live, run,
-                       global);
+    const uint32_t run = values + offset(thread * kEach);
+    cuda::pack_outputs<kEach>(out, batch, first_token + token, first_column + column, is_live,
+                              global, [&](int i) { return run ^ offset(i); });
   }
 };
 

@@ -52,6 +52,7 @@ struct Config {
   static constexpr int kOutBoxBytes = kShape.out_box_bytes();
   static constexpr int kOutBoxes = kShape.out_boxes();
   static constexpr int kOutBytes = kShape.out_bytes();
+  static constexpr int kPatchTokens = kShape.patch_tokens();
   static constexpr bool kFolds = kShape.folds();
   static constexpr bool kSwapped = kShape.swapped();
   static constexpr int kTicketBytes = kShape.ticket_bytes();

@@ -12,6 +12,9 @@ namespace mxmm::hopper {
 template <typename C, typename Operand>
 class Store {
   using Sums = float[C::kTokens / 2];
+  static constexpr int kPatchTokens = C::kPatchTokens;
+  using Turned = Patch<kPatchTokens>;
+  static_assert(!C::kSwapped || kPatchTokens == kGroupRows);
 
  public:
   __device__ static void run(const Arguments& args, uint32_t shared, const Ticket<C>& ticket,
@@ -66,28 +69,33 @@ class Store {
       }
     }
 
+    __device__ float2 token_scales(int j) const { return of_tokens(ticket_.token_scales, j); }
+
     __device__ float4 operator()(const Sums& sums, int j) const {
-      const auto of_tokens = [&](const float* all) {
-        return *reinterpret_cast<const float2*>(all + 8 * j + token());
-      };
-      const float2 scales = of_tokens(ticket_.token_scales);
+      return (*this)(sums, j, token_scales(j));
+    }
+
+    __device__ float4 operator()(const Sums& sums, int j, const float2& scales) const {
       const auto value = [&](int i) {
         float bias = biases_[i / 2];
         if constexpr (C::kSwapped)
-          bias = i % 2 ? of_tokens(ticket_.biases).y : of_tokens(ticket_.biases).x;
+          bias = i % 2 ? of_tokens(ticket_.biases, j).y : of_tokens(ticket_.biases, j).x;
         return cuda::finish_sum(sums[4 * j + i], scales_[i / 2], i % 2 ? scales.y : scales.x, bias);
       };
       return {value(0), value(1), value(2), value(3)};
     }
 
    private:
+    __device__ static float2 of_tokens(const float* all, int j) {
+      return *reinterpret_cast<const float2*>(all + 8 * j + token());
+    }
+
     const Ticket<C>& ticket_;
     float scales_[2], biases_[2];
   };
 
   __device__ static void in_patches(const LinearParams& params, uint32_t values,
                                     const Ticket<C>& ticket, const Sums& sums) {
-    using Turned = Patch<C::kSwapped ? kPatchTokens : kGroupRows>;
     const Finisher finish(ticket);
     const cuda::Work& work = ticket.work;
 #pragma unroll 1
@@ -113,21 +121,28 @@ class Store {
     }
   }
 
-  template <typename Turned>
   __device__ static void fill(const Turned& patch, const Finisher& finish, const Sums& sums,
                               int first_j) {
+    const auto offset = [](int token, int row) {
+      return Turned::offset(C::kSwapped ? row * kGroupRows + token : token * kGroupRows + row);
+    };
+    const int second_row = output_row(Operand::kOrder, 0, 1);
+    const uint32_t own =
+        patch.values + offset(patch.thread % 4 * 2, output_row(Operand::kOrder, patch.thread, 0));
+    const auto exists = [&](int j) { return first_j + j < C::kTokens / 8; };
+    // All loads come first, since the compiler can't move one above a store.
+    float2 scales[kPatchTokens / 8];
 #pragma unroll
-    for (int j = 0; j < kPatchTokens / 8 && first_j + j < C::kTokens / 8; ++j) {
-      const float4 v = finish(sums, first_j + j);
+    for (int j = 0; j < kPatchTokens / 8 && exists(j); ++j)
+      scales[j] = finish.token_scales(first_j + j);
+#pragma unroll
+    for (int j = 0; j < kPatchTokens / 8 && exists(j); ++j) {
+      const float4 v = finish(sums, first_j + j, scales[j]);
       const float values[4] = {v.x, v.y, v.z, v.w};
 #pragma unroll
       for (int i = 0; i < 4; ++i) {
-        const int own_row = output_row(Operand::kOrder, patch.thread, i / 2);
-        const int own_token = patch.thread % 4 * 2 + i % 2;
-        ptx::store_shared(
-            C::kSwapped ? patch.address(own_row * kPatchTokens + own_token) ^ 32 * j
-                        : patch.address(own_token * kGroupRows + own_row) + 32 * kGroupRows * j,
-            values[i]);
+        const uint32_t at = own ^ offset(i % 2, i / 2 * second_row);
+        ptx::store_shared(C::kSwapped ? at ^ offset(8 * j, 0) : at + offset(8 * j, 0), values[i]);
       }
     }
   }

@@ -33,7 +33,7 @@ __device__ __forceinline__ float chunk_amax(const Chunk<In, Count>& values) {
   } else {
     float amax = 0;
 #pragma unroll
-    for (int i = 0; i < Count; ++i) amax = larger_magnitude(amax, values[i]);
+    for (int i = 0; i < Count; ++i) amax = ptx::max_or_nan(amax, fabsf(values[i]));
     return amax;
   }
 }
