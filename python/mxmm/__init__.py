@@ -4,6 +4,7 @@ import torch  # noqa: F401  (loads the library that _C links)
 
 from mxmm import _C, _export, nn  # noqa: F401
 from mxmm._blocked import from_blocked, to_blocked
+from mxmm._checkpoints import from_pretrained, save_pretrained
 from mxmm._explain import explain
 from mxmm._linear import linear
 from mxmm._matmul import matmul
@@ -16,11 +17,13 @@ __all__ = [
     "QTensor",
     "explain",
     "from_blocked",
+    "from_pretrained",
     "linear",
     "matmul",
     "nn",
     "quantize",
     "quantize_model",
+    "save_pretrained",
     "scaled_mm",
     "to_blocked",
 ]

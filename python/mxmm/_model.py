@@ -10,6 +10,7 @@ import torch
 from torch.nn import Module, TransformerEncoder, TransformerEncoderLayer
 from tqdm.auto import tqdm
 
+from mxmm._checkpoints.method import redirect_saving
 from mxmm._formats import Format, packed_format
 from mxmm._layers import children_read_directly, dense_weight, linear_base, obstacle
 from mxmm._quantize import quantize
@@ -79,6 +80,8 @@ def quantize_model(
         }
         for name, layer in layers.items():
             model.set_submodule(name, packed[layer])
+    if groups:
+        redirect_saving(model)
     return model
 
 

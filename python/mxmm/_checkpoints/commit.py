@@ -1,0 +1,99 @@
+"""Replaces the checkpoint in a folder, so that the folder holds a whole one at every moment.
+
+The folder may be a mount point, or hold other files, so it cannot itself be swapped. Instead
+config.json, which can name the weights' file, switches readers over in one rename: first to the
+new files where they were staged, then, once those are also linked under the usual names, to these.
+"""
+
+import contextlib
+import json
+import os
+import re
+import shutil
+import tempfile
+from collections.abc import Iterator
+from pathlib import Path
+
+from mxmm._checkpoints.dialects import modelopt
+from mxmm._checkpoints.files import CONFIG, INDEX, WEIGHTS
+
+_SHARD = re.compile(r"model-\d{5}-of-\d{5}\.safetensors")
+_STAGING_PREFIX = ".mxmm-saving-"
+
+
+@contextlib.contextmanager
+def replacing(folder: Path) -> Iterator[Path]:
+    """Gives an empty folder to write a checkpoint in, and moves that into `folder` at the end."""
+    if folder.exists() and not folder.is_dir():
+        raise NotADirectoryError(f"{folder} is a file; a checkpoint needs a folder")
+    folder.mkdir(parents=True, exist_ok=True)
+    staging = Path(tempfile.mkdtemp(prefix=_STAGING_PREFIX, dir=folder))
+    try:
+        yield staging
+        if (staging / CONFIG).exists():  # of several processes, only the first writes
+            _commit(staging, folder)
+    finally:
+        if not _points_into(folder / CONFIG, staging):
+            shutil.rmtree(staging)
+
+
+def _commit(staging: Path, folder: Path) -> None:
+    files = sorted(file for file in staging.iterdir() if file.name != CONFIG)
+    for file in (*files, staging / CONFIG):
+        _flush(file)
+    occupied = (folder / CONFIG).exists()
+    if occupied:
+        _point_at(staging, folder)
+    for old in list(folder.iterdir()):
+        if old.name in (WEIGHTS, INDEX, modelopt.CONFIG) or _SHARD.fullmatch(old.name):
+            old.unlink()
+    for file in files:
+        (_twin(file) if occupied else file).replace(folder / file.name)
+    _flush(folder)
+    (staging / CONFIG).replace(folder / CONFIG)
+    _flush(folder)
+
+
+def _point_at(staging: Path, folder: Path) -> None:
+    """Makes the checkpoint in `staging` that of `folder`, without moving its weights."""
+    weights = staging / WEIGHTS
+    if (staging / INDEX).exists():
+        index = json.loads((staging / INDEX).read_bytes())
+        shards = index["weight_map"]
+        index["weight_map"] = {key: f"{staging.name}/{name}" for key, name in shards.items()}
+        weights = _written(staging / f"staged.{INDEX}", index)
+    config = json.loads((staging / CONFIG).read_bytes())
+    config["transformers_weights"] = f"{staging.name}/{weights.name}"
+    interim = _written(staging / f"staged.{CONFIG}", config)
+    _flush(staging)
+    interim.replace(folder / CONFIG)
+    _flush(folder)
+
+
+def _points_into(config: Path, staging: Path) -> bool:
+    return config.is_file() and staging.name.encode() in config.read_bytes()
+
+
+def _twin(file: Path) -> Path:
+    """A second name for a file's bytes."""
+    twin = file.with_name(f"twin.{file.name}")
+    try:
+        os.link(file, twin)
+    except OSError:  # object stores and FAT have no hard links
+        shutil.copyfile(file, twin)
+        _flush(twin)
+    return twin
+
+
+def _written(file: Path, value: object) -> Path:
+    file.write_text(json.dumps(value, indent=2), encoding="utf-8")
+    _flush(file)
+    return file
+
+
+def _flush(path: Path) -> None:
+    descriptor = os.open(path, os.O_RDONLY)
+    try:
+        os.fsync(descriptor)
+    finally:
+        os.close(descriptor)

@@ -1,0 +1,24 @@
+"""The methods `fp8` and `mxfp8`, of DeepSeek, Qwen and transformers."""
+
+from mxmm._checkpoints.entry import Entry
+from mxmm._checkpoints.scheme import Rules, Scheme, block_scaled
+
+# Despite its name, weight_scale_inv multiplies.
+_SCALE_NAMES = ("weight_scale_inv", "weight_scale", "scale")
+_BLOCKS = {(128, 128): "fp8_block", (1, 128): "fp8_group", (1, 32): "mxfp8"}
+
+
+def rules(config: Entry) -> Rules:
+    """Reads `quantization_config`."""
+    config["fmt"].expect(None, "e4m3", "float8_e4m3fn")
+    block = config["weight_block_size"]
+    if block or config["quant_method"].value == "mxfp8":
+        format = block.choose({**_BLOCKS, None: "mxfp8"})
+        schemes = [block_scaled(format, scales=name) for name in _SCALE_NAMES]
+    else:
+        schemes = [Scheme("fp8", global_scale=name) for name in _SCALE_NAMES]
+        if "weight_block_size" not in config.value:  # transformers' default; null is per tensor
+            schemes[0] = block_scaled("fp8_block", scales=_SCALE_NAMES[0])
+    result = Rules()
+    result.add(schemes)
+    return result

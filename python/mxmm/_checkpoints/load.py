@@ -1,0 +1,175 @@
+"""`from_pretrained`: checks the checkpoint, has transformers load it, and checks the model."""
+
+import copy
+import warnings
+from collections import Counter
+from typing import Any
+
+import torch
+import transformers
+from transformers import GenerationConfig, PreTrainedConfig, PreTrainedModel
+from transformers.dynamic_module_utils import get_class_from_dynamic_module
+
+from mxmm._checkpoints import reciprocals
+from mxmm._checkpoints.dialects import CONFIG_KEYS, read_rules
+from mxmm._checkpoints.experts import refuse_expert_keys
+from mxmm._checkpoints.files import HUB_OPTIONS, Source, Tensors
+from mxmm._checkpoints.matching import match
+from mxmm._checkpoints.method import redirect_saving
+from mxmm._checkpoints.quantizer import Job, PackedConfig
+from mxmm._formats import DENSE_IDS
+from mxmm._layers import children_read_directly
+from mxmm.nn import Linear
+
+_SHARDED = "load the model whole, then shard its layers"
+_REFUSED_OPTIONS = {
+    "quantization_config": "the checkpoint's own is used, and quantize_model packs a dense model",
+    "state_dict": "the weights come from the checkpoint",
+    "gguf_file": "it reads only safetensors files",
+    "variant": "it reads only a checkpoint's main weights",
+    "adapter_kwargs": "load the model, then its adapter",
+    "ignore_mismatched_sizes": "every tensor must fit the model",
+    "distributed_config": _SHARDED,
+    "device_mesh": _SHARDED,
+    "tp_plan": _SHARDED,
+    "tp_size": _SHARDED,
+}
+# What a config says about its files, which is untrue of the loaded model.
+_FILE_KEYS = (*CONFIG_KEYS, reciprocals.CONFIG_KEY, "transformers_weights")
+
+
+def load(name: str, activations: str | None, options: dict[str, Any]) -> Any:
+    """`from_pretrained`. It consumes `options`."""
+    for option, reason in _REFUSED_OPTIONS.items():
+        if options.pop(option, None) not in (None, False):
+            raise TypeError(f"mxmm.from_pretrained does not take {option}; {reason}")
+    source = Source(name, {key: options.pop(key) for key in HUB_OPTIONS if key in options})
+    rules = read_rules(source)
+    model_class = _model_class(source, bool(options.pop("trust_remote_code", False)))
+    dtype = options.pop("dtype", None) or options.pop("torch_dtype", None) or "auto"
+    config, options = _config(source, model_class, options)
+
+    listing, shards = source.listing()
+    refuse_expert_keys(shards, listing)
+    tensors = source.tensors(listing, shards, mapped=not options.pop("disable_mmap", False))
+    refuse_expert_keys(tensors.values, listing)
+    if dtype == "auto":
+        dtype = config.dtype or config.get_text_config().dtype or _commonest_dtype(tensors)
+    if model_class.can_generate() and options.get("generation_config") is None:
+        options["generation_config"] = _generation_config(source)
+
+    exact_scales = source.config[reciprocals.CONFIG_KEY]
+    job = Job(
+        lambda model, names: match(model, tensors, rules, names, exact_scales),
+        activations,
+        options.pop("key_mapping", None),
+    )
+    wants_report = options.pop("output_loading_info", False)
+    options.setdefault("offload_buffers", True)  # packed weights are buffers
+    result: Any = model_class.from_pretrained(
+        None,
+        config=config,
+        state_dict=job.state,
+        quantization_config=PackedConfig(job),
+        dtype=dtype,
+        output_loading_info=True,
+        **options,
+    )
+    model, report = result
+    for key in sorted(report["missing_keys"]):
+        tensors.refuse(key, f"is missing; {model_class.__name__} needs it")
+    for key, tensor in model.state_dict().items():  # those that transformers joined from several
+        if tensor.shape != job.shapes[key]:
+            shapes = f"{list(tensor.shape)}; the model needs {list(job.shapes[key])}"
+            tensors.refuse(key, f"is joined from tensors that give it the shape {shapes}")
+    for message in _caveats(model, source, job.foreign):
+        warnings.warn(message, stacklevel=3)
+    model.name_or_path = model.config.name_or_path = name
+    redirect_saving(model)
+    report["unexpected_keys"] = set(job.foreign)
+    return (model, report) if wants_report else model
+
+
+def _model_class(source: Source, trust_remote_code: bool) -> type[PreTrainedModel]:
+    architectures = source.config["architectures"]
+    if not architectures:
+        architectures.refuse('it must name the model\'s class, as in ["LlamaForCausalLM"]')
+    entry = architectures.elements()[0]
+    name = entry.of(str)
+    remote = [
+        reference.value
+        for reference in source.config["auto_map"].values()
+        if str(reference.value).endswith(f".{name}")
+    ]
+    if remote and trust_remote_code:
+        found = get_class_from_dynamic_module(remote[0], source.name, **source.options)
+    else:
+        found = getattr(transformers, name, None)
+    if not (isinstance(found, type) and issubclass(found, PreTrainedModel)):
+        remedy = "pass trust_remote_code=True to run the checkpoint's own code"
+        entry.refuse(
+            f"transformers {transformers.__version__} has no such model, so "
+            + (remedy if remote else "try a later release")
+        )
+    return found
+
+
+def _config(
+    source: Source, model_class: type[PreTrainedModel], options: dict[str, Any]
+) -> tuple[PreTrainedConfig, dict[str, Any]]:
+    """The model's config without its quantisation, and the options that are not overrides of it."""
+    config = copy.deepcopy(options.pop("config", None))
+    if config is None:
+        config_class: Any = model_class.config_class
+        members = copy.deepcopy(source.config.value)
+        members = members.get(config_class.base_config_key) or members
+        config, options = config_class.from_dict(members, return_unused_kwargs=True, **options)
+    elif not isinstance(config, PreTrainedConfig):
+        raise TypeError(f"config is a {type(config).__name__}; it must be a PreTrainedConfig")
+    for part in (
+        config,
+        config.get_text_config(decoder=True),
+        *map(vars(config).get, config.sub_configs),
+    ):
+        for key in _FILE_KEYS if part is not None else ():
+            vars(part).pop(key, None)
+    return config, options
+
+
+def _generation_config(source: Source) -> GenerationConfig:
+    if own := source.json("generation_config.json"):
+        return GenerationConfig.from_dict(own.value)
+    return GenerationConfig.from_model_config(copy.deepcopy(source.config.value))
+
+
+def _commonest_dtype(tensors: Tensors) -> torch.dtype:
+    """Of the dense weights. The first float in the files, which transformers takes, is a scale."""
+    sizes: Counter[torch.dtype] = Counter({torch.bfloat16: 0})
+    for key, tensor in tensors.values.items():
+        if tensor.dtype in DENSE_IDS and "scale" not in key.rpartition(".")[2]:
+            sizes[tensor.dtype] += tensor.numel()
+    return sizes.most_common(1)[0][0]
+
+
+def _caveats(model: PreTrainedModel, source: Source, foreign: list[str]) -> list[str]:
+    """What is not wrong, but may not be what the caller expects."""
+    messages = []
+    packed = [name for name, module in model.named_modules() if isinstance(module, Linear)]
+    if not packed:
+        messages.append(f"{source.name} has no packed weights; mxmm.quantize_model packs a model")
+    if foreign:
+        messages.append(
+            f"{type(model).__name__} lacks the parts that {len(foreign)} tensors of {source.name} "
+            f"belong to, such as {foreign[0]}, so they were not loaded"
+        )
+    if source.find("adapter_config.json"):
+        messages.append(f"{source.name} also holds an adapter, which was not loaded")
+    for name in packed:
+        parent, _, child = name.rpartition(".")
+        parent_class: type = type(model.get_submodule(parent))
+        if child in children_read_directly(parent_class):
+            messages.append(
+                f"{parent_class.__name__} reads {child}.weight directly, which will raise if it "
+                "needs a dense tensor there"
+            )
+    return list(dict.fromkeys(messages))

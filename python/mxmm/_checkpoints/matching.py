@@ -1,0 +1,177 @@
+"""Pairs a checkpoint's tensors with a model's layers, and refuses whatever would not be used."""
+
+import re
+from collections import Counter, defaultdict
+from dataclasses import dataclass, field
+
+import torch
+from torch import Tensor
+from torch.nn import Module
+from transformers import PreTrainedModel
+from transformers.core_model_loading import dot_natural_key
+
+from mxmm._checkpoints import reciprocals
+from mxmm._checkpoints.entry import Entry
+from mxmm._checkpoints.files import Tensors
+from mxmm._checkpoints.names import Name, Names
+from mxmm._checkpoints.scheme import STATE_DICT_CODES, Rules, Scheme
+from mxmm._formats import PACKED
+from mxmm._layers import dense_weight, linear_base, obstacle
+from mxmm._qtensor import QTensor
+
+# Calibration for rounding activations or the KV cache, which we leave unrounded.
+_CALIBRATION = re.compile(
+    r"\.((input|output|prob_output|activation|[qkv]|kv)_(global_)?(scale|zero_point)"
+    r"|[kv]_proj\.[kv]_bias|(input|output|[qkv]_bmm)_quantizer\._amax)$"
+)
+# Buffers that older releases of transformers saved, and that models now compute.
+_COMPUTED = (r"rotary_emb\.inv_freq$", r"(^|\.)position_ids$")
+
+
+@dataclass
+class Match:
+    """Where a checkpoint's tensors go."""
+
+    packed: dict[str, QTensor] = field(default_factory=dict)  # by the model's name for the layer
+    dense: dict[str, Tensor] = field(default_factory=dict)  # by the key to give transformers
+    foreign: list[str] = field(default_factory=list)  # keys of parts that the model lacks
+
+
+def match(
+    model: PreTrainedModel, tensors: Tensors, rules: Rules, names: Names, exact_scales: Entry
+) -> Match:
+    """Reads the packed weights of `model`, which is still dense and on the meta device."""
+    state, result = model.state_dict(), Match()
+    unwanted = [*_COMPUTED, *(model._keys_to_ignore_on_load_unexpected or ())]
+    parts = {key.partition(".")[0] for key in state}
+    parts |= {key.partition(".")[0] for key in model.base_model.state_dict()}
+    parts.add(model.base_model_prefix)
+    suffixes = {suffix for scheme in rules.schemes for suffix in scheme.suffixes} - {"weight"}
+
+    layers: dict[str, dict[str, Tensor]] = defaultdict(dict)
+    for key in sorted(tensors.values, key=dot_natural_key):  # some renamings depend on the order
+        layer, _, suffix = key.rpartition(".")
+        layers[layer][suffix] = tensors.values[key]
+
+    usage = Counter(suffix for held in layers.values() for suffix in held)
+
+    def locate(key: str) -> Name:
+        return names.in_model(key, model.base_model_prefix, state)
+
+    for layer, rest in layers.items():
+        weight_name = locate(f"{layer}.weight")
+        # A module may well have a parameter of its own named like a scale.
+        telling = [
+            suffix
+            for suffix, tensor in rest.items()
+            if (suffix in suffixes and locate(f"{layer}.{suffix}").final not in state)
+            or (suffix == "weight" and not _is_dense(tensor))
+        ]
+        if telling and weight_name.final in state:
+            key = f"{layer}.{telling[0]}"
+            if weight_name.converted:
+                tensors.refuse(key, "is packed, but transformers has to cut or join this weight")
+            name = weight_name.final.rpartition(".")[0]
+            module = model.get_submodule(name)
+            classes = [base.__name__ for base in type(module).__mro__]
+            # If a part is missing, the error is to spell it as the other layers do.
+            schemes = sorted(
+                rules.candidates({layer, name}, classes),
+                key=lambda scheme: -min(usage[suffix] for suffix in scheme.suffixes),
+            )
+            scheme, weight = _packed_weight(tensors, key, module, schemes)
+            result.packed[name] = reciprocals.restore(weight, exact_scales[name])
+            for suffix in [*scheme.suffixes, *_redundant(rest, weight)]:
+                del rest[suffix]
+            if "weight" in rest:
+                tensors.refuse(f"{layer}.weight", f"is a second weight beside {scheme.codes}")
+        for suffix, tensor in rest.items():
+            key = f"{layer}.{suffix}" if layer else suffix
+            renamed, final, converted = locate(key)
+            if final in state:
+                _check_dense(tensors, key, state[final], converted)
+                slot = renamed if converted else final
+                if slot in result.dense:
+                    tensors.refuse(key, f"is a second tensor for {final}")
+                # transformers casts no tensor of a quantised checkpoint that it converts.
+                result.dense[slot] = tensor.to(state[final].dtype) if converted else tensor
+            elif _CALIBRATION.search(key) or any(
+                re.search(pattern, name) for pattern in unwanted for name in (key, final)
+            ):
+                continue
+            elif final.partition(".")[0] not in parts:
+                result.foreign.append(key)
+            else:
+                tensors.refuse(
+                    key,
+                    f"has no place in {type(model).__name__} with mxmm's layers, and leaving it "
+                    "out could change the result",
+                )
+    return result
+
+
+def _is_dense(tensor: Tensor) -> bool:
+    return tensor.is_floating_point() and tensor.element_size() > 1
+
+
+def _check_dense(tensors: Tensors, key: str, expected: Tensor, converted: bool) -> None:
+    """transformers checks no shape in a quantised checkpoint, and would cast bare codes."""
+    tensor = tensors.values[key]
+    if expected.is_floating_point() and not _is_dense(tensor):
+        tensors.refuse(key, f"is {tensor.dtype}; only a linear layer's weight can be quantised")
+    if not converted and tensor.shape != expected.shape:
+        tensors.refuse(
+            key, f"has shape {list(tensor.shape)}; the model needs {list(expected.shape)}"
+        )
+
+
+def _packed_weight(
+    tensors: Tensors, key: str, module: Module, schemes: list[Scheme]
+) -> tuple[Scheme, QTensor]:
+    """The weight of `module`, of which `key` is a part, in the one scheme that fits."""
+    layer = key.rpartition(".")[0]
+    if linear_base(module) is None:
+        tensors.refuse(key, f"quantises a {type(module).__name__}; mxmm packs only linear layers")
+
+    def present(scheme: Scheme) -> list[bool]:
+        return [f"{layer}.{suffix}" in tensors.values for suffix in scheme.suffixes]
+
+    schemes = [scheme for scheme in schemes if any(present(scheme))]
+    if not schemes:
+        tensors.refuse(
+            key,
+            f"is {tensors.values[key].dtype}, but the checkpoint's quantization_config is missing "
+            "or describes no such weight",
+        )
+    # The likeliest scheme comes first, as its error is the one to report.
+    schemes.sort(key=lambda scheme: (-sum(present(scheme)), not all(present(scheme))))
+    fits: dict[str, tuple[Scheme, QTensor]] = {}
+    errors = []
+    for scheme in schemes:
+        if linear_base(module) is not torch.nn.Linear and scheme.codes != STATE_DICT_CODES:
+            tensors.refuse(
+                key, "quantises a Conv1D, and this dialect does not say along which axis"
+            )
+        try:
+            if reason := obstacle(module, PACKED[scheme.format]):
+                tensors.refuse(key, f"quantises a layer that mxmm cannot replace: {reason}")
+            weight = scheme.read(tensors, layer, dense_weight(module).shape)
+        except ValueError as error:
+            errors.append(error)
+        else:
+            fits.setdefault(scheme.format, (scheme, weight))
+    if not fits:
+        raise errors[0]
+    if len(fits) > 1 and set(fits) != {"fp8_block", "fp8_group"}:  # those agree on a single row
+        tensors.refuse(key, f"could be {' or '.join(fits)}; no rule of the config names its layer")
+    return next(iter(fits.values()))
+
+
+def _redundant(parts: dict[str, Tensor], weight: QTensor) -> list[str]:
+    """The suffixes among a packed layer's tensors that only repeat what `weight` says."""
+    suffixes = []
+    if "weight_zero_point" in parts and not parts["weight_zero_point"].float().any():
+        suffixes.append("weight_zero_point")
+    if "weight_shape" in parts and parts["weight_shape"].tolist() == list(weight.shape):
+        suffixes.append("weight_shape")
+    return suffixes

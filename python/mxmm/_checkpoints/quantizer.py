@@ -1,0 +1,130 @@
+"""The quantiser through which transformers builds a model around packed layers and places them.
+
+Importing this module registers it under the name "mxmm", and changes nothing else.
+"""
+
+import dataclasses
+from collections.abc import Callable
+from typing import Any
+
+import torch
+from torch import Tensor
+from transformers import PreTrainedModel
+from transformers.quantizers.auto import register_quantization_config, register_quantizer
+from transformers.quantizers.base import HfQuantizer
+from transformers.utils.quantization_config import QuantizationConfigMixin
+
+from mxmm._checkpoints.dialects import native
+from mxmm._checkpoints.matching import Match
+from mxmm._checkpoints.names import Names
+from mxmm._formats import dense_id
+from mxmm._qtensor import QTensor
+from mxmm.nn import Linear
+
+
+@dataclasses.dataclass
+class Job:
+    """One load. transformers is given `state` empty, as only the model shows how to fill it."""
+
+    match: Callable[[PreTrainedModel, Names], Match]
+    activations: str | None
+    key_mapping: dict[str, str] | None
+    state: dict[str, Tensor] = dataclasses.field(default_factory=dict)
+    shapes: dict[str, torch.Size] = dataclasses.field(default_factory=dict)  # that the model needs
+    foreign: list[str] = dataclasses.field(default_factory=list)
+
+
+@register_quantization_config(native.METHOD)  # type: ignore[no-untyped-call]
+class PackedConfig(QuantizationConfigMixin):
+    """Describes the loaded model's state dict. On the way in, it carries the `job`."""
+
+    def __init__(self, job: Job | None = None, **members: Any) -> None:
+        vars(self).update(members, quant_method=native.METHOD, job=job)
+
+
+class _Loading(Linear):
+    """A packed layer while it loads. Models initialise their children's `.weight` regardless."""
+
+    @property
+    def weight(self) -> Tensor:  # type: ignore[override]
+        return torch.empty(self.out_features, self.in_features, device="meta")
+
+
+@register_quantizer(native.METHOD)  # type: ignore[no-untyped-call]
+class PackedQuantizer(HfQuantizer):
+    """Swaps the layers on the meta device, so that `device_map` sees their packed sizes."""
+
+    def __init__(self, quantization_config: PackedConfig, **kwargs: Any) -> None:
+        super().__init__(quantization_config, pre_quantized=True)
+        job = vars(quantization_config).pop("job", None)  # transformers copies and saves the config
+        if not isinstance(job, Job):
+            raise ValueError("this checkpoint is in mxmm's dialect; use mxmm.from_pretrained")
+        self.job = job
+
+    def update_dtype(self, dtype: torch.dtype) -> torch.dtype:
+        dense_id(dtype, "dtype")
+        return dtype
+
+    def _process_model_before_weight_loading(self, model: PreTrainedModel, **kwargs: Any) -> None:
+        job = self.job
+        self.names = Names.for_loading(model, job.key_mapping)
+        with torch.device("cpu"):
+            found = job.match(model, self.names)
+        job.state.update(found.dense)
+        job.foreign = found.foreign
+        schemes: dict[Any, list[str]] = {}
+        for name, weight in found.packed.items():
+            bias = model.get_submodule(name)._parameters["bias"]
+            try:
+                layer = _Loading(weight.to("meta"), bias, activations=job.activations)
+            except ValueError as error:
+                raise ValueError(f"{name}: {error}") from None
+            model.set_submodule(name, layer)
+            job.state.update(_buffers(name, weight))
+            schemes.setdefault(native.scheme_of(weight), []).append(name)
+        _untie(model, {f"{name}.weight" for name in found.packed})
+        job.shapes = {key: tensor.shape for key, tensor in model.state_dict().items()}
+        vars(self.quantization_config).update(native.describe(schemes, [], False))
+
+    def update_weight_conversions(self, weight_conversions: list[Any]) -> list[Any]:
+        return self.names.converters  # the keys in the job's state have been renamed
+
+    def _process_model_after_weight_loading(self, model: PreTrainedModel, **kwargs: Any) -> None:
+        for module in model.modules():
+            if type(module) is _Loading:
+                module.__class__ = Linear  # type: ignore[assignment]
+        # Saving undoes these, so that the files keep the names that they came with.
+        vars(model)["_weight_conversions"] = [t for t in self.names.transforms if t.was_used()]
+        del self.job, self.names  # the model keeps its quantiser, which must not keep the files
+
+    def is_serializable(self) -> bool:
+        return True
+
+    @property
+    def is_trainable(self) -> bool:
+        return True
+
+    @property
+    def is_compileable(self) -> bool:
+        return True
+
+
+def _buffers(layer: str, weight: QTensor) -> dict[str, Tensor]:
+    return {f"{layer}.weight_{name}": part for name, part in weight._parts().items()}
+
+
+def _untie(model: PreTrainedModel, keys: set[str]) -> None:
+    """Ends the ties of weights that the checkpoint holds packed, as an output layer's may be."""
+    ties = model.all_tied_weights_keys
+    cut = {target for target, source in ties.items() if target in keys or source in keys}
+    if not cut:
+        return
+    for name, module in model.named_modules():
+        if isinstance(module, PreTrainedModel):
+            own = {target.removeprefix(f"{name}.") for target in cut}
+            for attribute in ("all_tied_weights_keys", "_tied_weights_keys"):
+                held = getattr(module, attribute) or {}
+                vars(module)[attribute] = {k: v for k, v in held.items() if k not in own}
+    if not model.all_tied_weights_keys:
+        for config in (model.config, model.config.get_text_config()):
+            config.tie_word_embeddings = False

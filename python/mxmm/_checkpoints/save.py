@@ -1,0 +1,143 @@
+"""`save_pretrained`: picks a dialect, renames the packed tensors, and has transformers write."""
+
+import copy
+from collections import defaultdict
+from pathlib import Path
+from types import ModuleType
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.nn import Module
+from transformers import PreTrainedModel
+
+from mxmm._checkpoints import reciprocals
+from mxmm._checkpoints.commit import replacing
+from mxmm._checkpoints.dialects import compressed_tensors, native, quark
+from mxmm._checkpoints.names import Names
+from mxmm._checkpoints.scheme import Scheme
+from mxmm._layers import dense_weight, linear_base
+from mxmm._qtensor import PARTS, QTensor
+from mxmm.nn import Linear
+
+_REFUSED_OPTIONS = {
+    "push_to_hub": "call model.push_to_hub(name)",
+    "variant": "the variants in a folder share its config, so save to another folder",
+    "distributed_checkpoint": "save the whole model from one process",
+}
+
+
+def save(model: Module, folder: str, options: dict[str, Any]) -> None:
+    """`save_pretrained`. It consumes `options`."""
+    model = getattr(model, "_orig_mod", model)  # what torch.compile wrapped
+    if not isinstance(model, PreTrainedModel):
+        raise TypeError(
+            f"model is a {type(model).__name__}; it must be a transformers PreTrainedModel (for "
+            "other modules, save the state dict)"
+        )
+    if getattr(model, "_hf_peft_config_loaded", False):  # only the adapter is to be saved
+        twin = _twin(model)
+        type(model).save_pretrained(twin, folder, **options)
+        return
+    for option, remedy in _REFUSED_OPTIONS.items():
+        if options.pop(option, None):
+            raise TypeError(f"a model with packed layers cannot be saved with {option}; {remedy}")
+    given = options.pop("state_dict", None)
+    state = dict(model.state_dict() if given is None else given)
+    for key, tensor in state.items():
+        if isinstance(tensor, Tensor) and tensor.is_meta:
+            raise ValueError(f"{key} is offloaded or on the meta device; load it before saving")
+
+    twin = _twin(model)
+    if weights := _take_weights(model, state):
+        rename = options.get("save_original_format", True)
+        options["save_original_format"] = _pack(twin, weights, state, rename)
+    with replacing(Path(folder)) as staging:
+        type(model).save_pretrained(twin, staging, state_dict=state, **options)
+
+
+def _twin(model: PreTrainedModel) -> PreTrainedModel:
+    """The same layers under a config of their own, so that saving changes nothing in `model`."""
+    twin = copy.copy(model)
+    vars(twin).update(config=copy.deepcopy(model.config), hf_quantizer=None)
+    vars(twin.config).pop("quantization_config", None)
+    return twin
+
+
+def _take_weights(model: Module, state: dict[str, Tensor]) -> dict[str, QTensor]:
+    """Removes the packed weights from `state`, and returns them by layer."""
+    weights = {}
+    for name, layer in model.named_modules(remove_duplicate=False):
+        if isinstance(layer, Linear):
+            keys = [f"{name}.weight_{part}" for part in PARTS]
+            saved = {key.rpartition(".")[2]: state.pop(key) for key in keys if key in state}
+            weights[name] = layer._saved_weight(saved, f"{name}.")
+    return weights
+
+
+def _pack(
+    twin: PreTrainedModel, weights: dict[str, QTensor], state: dict[str, Tensor], rename: bool
+) -> bool:
+    """Puts `weights` in `state` and describes them in the config, in the first dialect that can.
+
+    Returns whether the keys can go back to the names that the model's original files use.
+    """
+    with torch.device("meta"):
+        dense_model = type(twin)(copy.deepcopy(twin.config))
+    linears = {
+        name: layer
+        for name, layer in dense_model.named_modules(remove_duplicate=False)
+        if linear_base(layer)
+    }
+    for name, weight in weights.items():
+        if name not in linears or dense_weight(linears[name]).shape != weight.shape:
+            raise ValueError(
+                f"{type(twin).__name__} has no linear layer {name} of shape {list(weight.shape)}, "
+                "so the checkpoint would not load; remove adapters and sharding first"
+            )
+    dialect = _dialect(weights, linears)
+    schemes: dict[str, Scheme] = {name: dialect.scheme_of(weights[name]) for name in weights}
+
+    names = Names.for_saving(twin)
+    rename = rename and all(_moves_whole(names, *item) for item in schemes.items())
+
+    def aliases(layer: str) -> list[str]:
+        """Some readers match a config against the model's names, and some against the file's."""
+        in_file = names.in_file(f"{layer}.weight").final.rpartition(".")[0] if rename else layer
+        return list(dict.fromkeys([layer, in_file]))
+
+    packed, seen = defaultdict(list), set()
+    for name, scheme in schemes.items():
+        packed[scheme] += aliases(name)
+        for suffix, tensor in dialect.write(scheme, weights[name]).items():
+            # Layers may share a weight, and safetensors stores no aliases.
+            state[f"{name}.{suffix}"] = tensor.clone() if tensor.data_ptr() in seen else tensor
+            seen.add(tensor.data_ptr())
+    dense = [alias for name in linears if name not in weights for alias in aliases(name)]
+    # Other tools take stacked experts for linear layers, which a rule for all would then cover.
+    uniform = len(packed) == 1 and not any(".experts." in key for key in state)
+    twin.config.quantization_config = dialect.describe(packed, dense, uniform)
+    divided = {name: weights[name] for name, scheme in schemes.items() if scheme.divides}
+    if scales := reciprocals.inexact(divided):
+        setattr(twin.config, reciprocals.CONFIG_KEY, scales)
+    return rename
+
+
+def _dialect(weights: dict[str, QTensor], linears: dict[str, Module]) -> ModuleType:
+    # No other dialect says along which axis a Conv1D's weight is packed.
+    if all(linear_base(linears[name]) is torch.nn.Linear for name in weights):
+        for dialect in (compressed_tensors, quark):
+            if all(map(dialect.scheme_of, weights.values())):
+                return dialect
+    return native
+
+
+def _moves_whole(names: Names, layer: str, scheme: Scheme) -> bool:
+    """Whether a layer's tensors would all be renamed alike, and none cut or joined."""
+    places = set()
+    for suffix in {"weight", *scheme.suffixes}:
+        _, key, converted = names.in_file(f"{layer}.{suffix}")
+        if converted or not key.endswith(f".{suffix}"):
+            return False
+        places.add(key.removesuffix(suffix))
+    return len(places) == 1
