@@ -9,6 +9,7 @@ import torch
 from torch import Tensor
 
 from mxmm._formats import PACKED_IDS, packed_format
+from mxmm._joined import Joined
 from mxmm._layers import dense_weight
 from mxmm._linear import multiply
 from mxmm._qtensor import PARTS, QTensor
@@ -43,6 +44,7 @@ class Linear(torch.nn.Module):
     weight_global_scale: Tensor | None
     bias: torch.nn.Parameter | None
     activations: str | None = None  # also for pickled modules that lack the attribute
+    _joined: tuple[Joined, int] | None = None  # its group from fuse_projections, and its place
 
     def __init__(
         self, weight: QTensor, bias: Tensor | None = None, *, activations: str | None = None
@@ -95,6 +97,11 @@ class Linear(torch.nn.Module):
         """`mxmm.linear(input, self.weight, self.bias, activations=self.activations)`."""
         # Building a QTensor, or going through Module.__getattr__, would cost as much as the launch.
         buffers: dict[str, Any] = self._buffers
+        if self._joined is not None:
+            group, index = self._joined
+            out = group.output(index, buffers["weight_codes"], input, self.activations)
+            if out is not None:
+                return out
         weight = (
             buffers["weight_codes"],
             buffers["weight_scales"],
@@ -124,6 +131,11 @@ class Linear(torch.nn.Module):
         self.out_features, self.in_features = weight.shape
         for name, part in zip(_BUFFERS, PARTS, strict=True):
             self.register_buffer(name, getattr(weight, part))
+        self._rejoin()
+
+    def _rejoin(self) -> None:
+        if self._joined is not None:
+            self._joined[0].join()
 
     def _apply(self, fn: Callable[[Tensor], Tensor], recurse: bool = True) -> Linear:
         packed = {id(self._buffers[name]) for name in _BUFFERS}
@@ -135,6 +147,7 @@ class Linear(torch.nn.Module):
             return result
 
         super()._apply(keeping_packed_dtypes, recurse)  # type: ignore[no-untyped-call]
+        self._rejoin()
         return self
 
     def _save_to_state_dict(
