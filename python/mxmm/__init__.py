@@ -6,6 +6,7 @@ from mxmm import _C, _export, nn  # noqa: F401
 from mxmm._blocked import from_blocked, to_blocked
 from mxmm._checkpoints import from_pretrained, save_pretrained
 from mxmm._explain import explain
+from mxmm._fuse import fuse_projections
 from mxmm._linear import linear
 from mxmm._matmul import matmul
 from mxmm._model import quantize_model
@@ -18,6 +19,7 @@ __all__ = [
     "explain",
     "from_blocked",
     "from_pretrained",
+    "fuse_projections",
     "linear",
     "matmul",
     "nn",
