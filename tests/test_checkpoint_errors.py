@@ -3,10 +3,11 @@
 import json
 import re
 import shutil
+import sys
 
 import pytest
 import torch
-from checkpoints import DIALECTS, DOWN, Checkpoint, quark_layer
+from checkpoints import DIALECTS, DOWN, Checkpoint, check_weights, quark_layer
 
 import mxmm
 from mxmm._checkpoints.dialects import read_rules
@@ -181,6 +182,26 @@ def test_options(tmp_path):
     refused(tmp_path, "dtype is torch.float64", error=TypeError, dtype=torch.float64)
     refused(tmp_path, "does not take tp_plan", error=TypeError, tp_plan="auto")
     refused(tmp_path, "devicemap", error=TypeError, devicemap="cpu")
+
+
+def test_without_transformers(tmp_path, monkeypatch):
+    monkeypatch.setitem(sys.modules, "transformers", None)
+    refused(tmp_path, "pip install 'mxmm[transformers]'", error=ImportError)
+
+
+def test_the_checkpoints_own_code_runs_only_if_trusted(tmp_path, monkeypatch):
+    monkeypatch.setattr("transformers.dynamic_module_utils.HF_MODULES_CACHE", str(tmp_path / "code"))
+    monkeypatch.setattr(sys, "path", list(sys.path))
+    checkpoint = Checkpoint()
+    checkpoint.config.update(architectures=["Own"], auto_map={"AutoModelForCausalLM": "own.Own"})
+    folder = checkpoint.write(tmp_path / "model")
+    code = "from transformers import LlamaForCausalLM\nclass Own(LlamaForCausalLM): ...\n"
+    (folder / "own.py").write_text(code)
+    refused(folder, "architectures[0] is 'Own'", "trust_remote_code=True")
+    assert not (tmp_path / "code").exists()
+    model = mxmm.from_pretrained(folder, trust_remote_code=True)
+    assert type(model).__name__ == "Own"
+    check_weights(model, checkpoint.weights)
 
 
 # The formats that each published config declares, or the key for which it is refused.

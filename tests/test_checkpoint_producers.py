@@ -143,7 +143,6 @@ def test_transformers_reads_what_we_save(tmp_path, formats, global_scale):
         (["mxfp6_e3m2"], "tensor"),
         (["fp8_e5m2"], "tensor"),
         (["fp8_e5m2"], "row"),
-        (["mxfp8_e5m2"], "tensor"),
         (["mxfp4", "mxfp6_e3m2"], "tensor"),
     ],
     ids=str,

@@ -92,6 +92,15 @@ def test_without_a_dtype_in_the_config_that_of_the_dense_weights_is_used(tmp_pat
     assert mxmm.from_pretrained(checkpoint.write(tmp_path)).dtype == torch.float16
 
 
+def test_fusing(tmp_path, device):
+    checkpoint = Checkpoint()
+    model = check(checkpoint, checkpoint.write(tmp_path), fuse=True, device_map=device)
+    fused = [name for name, layer in packed_layers(model).items() if layer._joined]
+    assert len(fused) == 5
+    model.save_pretrained(tmp_path)
+    assert not any(m._joined for m in packed_layers(check(checkpoint, tmp_path)).values())
+
+
 def test_hub_name(tmp_path):
     """From a cache laid out as the hub's client does it, so that no server is needed."""
     checkpoint, repository, commit = Checkpoint(), tmp_path / "models--owner--tiny", "1" * 40
@@ -209,6 +218,7 @@ def test_offloading(tmp_path, place, device):
             "model.layers.0": place,
         },
         offload_folder=tmp_path / "offload",
+        fuse=True,
     )
     check_logits(model, checkpoint.model, checkpoint.weights)
     assert model.get_submodule(DOWN).weight_codes.is_meta == (place != device)

@@ -44,7 +44,7 @@ def round_trip(model, folder, **options):
 @pytest.mark.parametrize("format", FORMATS)
 def test_formats(tmp_path, format, device):
     model = llama(hidden_size=160, attention_bias=True, tie_word_embeddings=True).to(device)
-    others = {"fp8_e5m2": "quark", "mxfp6_e3m2": "quark", "mxfp8_e5m2": "quark"}
+    others = {"fp8_e5m2": "quark", "mxfp6_e3m2": "quark", "mxfp8_e5m2": "mxmm"}
     dialect = round_trip(quantized(model, format), tmp_path, max_shard_size="50KB")
     assert dialect == others.get(format, "compressed-tensors")
     assert len(list(tmp_path.glob("model-*.safetensors"))) > 1

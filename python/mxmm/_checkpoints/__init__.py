@@ -5,7 +5,6 @@ its tensors with a model's layers, and `quantizer` has transformers place them. 
 steps; `save` and `commit` go the other way.
 """
 
-import importlib.util
 import os
 from typing import Any
 
@@ -18,6 +17,7 @@ def from_pretrained(
     name_or_path: str | os.PathLike[str],
     *,
     activations: str | None = None,
+    fuse: bool = False,
     **kwargs: Any,
 ) -> Any:
     """Loads a quantised transformers checkpoint, with its weights still packed.
@@ -28,6 +28,7 @@ def from_pretrained(
         name_or_path: A folder, or the name of a model on the Hugging Face hub.
         activations: As in `mxmm.linear`, for every packed layer. Without it activations keep the
             model's dtype, whatever the checkpoint was calibrated for.
+        fuse: Whether to call `fuse_projections` on the model.
         **kwargs: As in transformers' `from_pretrained`: `dtype`, `device_map`, `revision`, ...
 
     Returns:
@@ -39,7 +40,7 @@ def from_pretrained(
     _require_transformers()
     from mxmm._checkpoints.load import load
 
-    return load(os.fspath(name_or_path), activations, kwargs)
+    return load(os.fspath(name_or_path), activations, fuse, kwargs)
 
 
 def save_pretrained(model: Module, save_directory: str | os.PathLike[str], **kwargs: Any) -> None:
@@ -60,6 +61,17 @@ def save_pretrained(model: Module, save_directory: str | os.PathLike[str], **kwa
     save(model, os.fspath(save_directory), kwargs)
 
 
+def has_transformers() -> bool:
+    """Whether a release of transformers that has the interfaces used here is installed."""
+    try:
+        import transformers
+    except ImportError:
+        return False
+    return tuple(map(int, transformers.__version__.split(".")[:2])) >= (5, 17)
+
+
 def _require_transformers() -> None:
-    if importlib.util.find_spec("transformers") is None:
-        raise ImportError("checkpoints need transformers: pip install 'mxmm[transformers]'")
+    if not has_transformers():
+        raise ImportError(
+            "checkpoints need transformers 5.17 or later: pip install 'mxmm[transformers]'"
+        )

@@ -6,6 +6,7 @@ new files where they were staged, then, once those are also linked under the usu
 """
 
 import contextlib
+import errno
 import json
 import os
 import re
@@ -95,5 +96,8 @@ def _flush(path: Path) -> None:
     descriptor = os.open(path, os.O_RDONLY)
     try:
         os.fsync(descriptor)
+    except OSError as error:
+        if error.errno != errno.EINVAL:  # some network file systems cannot flush a folder
+            raise
     finally:
         os.close(descriptor)

@@ -18,6 +18,7 @@ from mxmm._checkpoints.matching import match
 from mxmm._checkpoints.method import redirect_saving
 from mxmm._checkpoints.quantizer import Job, PackedConfig
 from mxmm._formats import DENSE_IDS
+from mxmm._fuse import fuse_projections
 from mxmm._layers import children_read_directly
 from mxmm.nn import Linear
 
@@ -38,8 +39,21 @@ _REFUSED_OPTIONS = {
 _FILE_KEYS = (*CONFIG_KEYS, reciprocals.CONFIG_KEY, "transformers_weights")
 
 
-def load(name: str, activations: str | None, options: dict[str, Any]) -> Any:
+def load(name: str, activations: str | None, fuse: bool, options: dict[str, Any]) -> Any:
     """`from_pretrained`. It consumes `options`."""
+    wants_report = options.pop("output_loading_info", False)
+    if fuse and str(options.get("device_map") or torch.get_default_device()) == "cpu":
+        # Fusing copies the weights, and a mapped file's pages would stay beside the copies.
+        options.setdefault("disable_mmap", True)
+    model, report = _load(name, activations, options)
+    if fuse:
+        fuse_projections(model)
+    return (model, report) if wants_report else model
+
+
+def _load(
+    name: str, activations: str | None, options: dict[str, Any]
+) -> tuple[PreTrainedModel, dict[str, Any]]:
     for option, reason in _REFUSED_OPTIONS.items():
         if options.pop(option, None) not in (None, False):
             raise TypeError(f"mxmm.from_pretrained does not take {option}; {reason}")
@@ -64,7 +78,6 @@ def load(name: str, activations: str | None, options: dict[str, Any]) -> Any:
         activations,
         options.pop("key_mapping", None),
     )
-    wants_report = options.pop("output_loading_info", False)
     options.setdefault("offload_buffers", True)  # packed weights are buffers
     result: Any = model_class.from_pretrained(
         None,
@@ -83,11 +96,11 @@ def load(name: str, activations: str | None, options: dict[str, Any]) -> Any:
             shapes = f"{list(tensor.shape)}; the model needs {list(job.shapes[key])}"
             tensors.refuse(key, f"is joined from tensors that give it the shape {shapes}")
     for message in _caveats(model, source, job.foreign):
-        warnings.warn(message, stacklevel=3)
+        warnings.warn(message, stacklevel=4)
     model.name_or_path = model.config.name_or_path = name
     redirect_saving(model)
     report["unexpected_keys"] = set(job.foreign)
-    return (model, report) if wants_report else model
+    return model, report
 
 
 def _model_class(source: Source, trust_remote_code: bool) -> type[PreTrainedModel]:

@@ -1,4 +1,4 @@
-"""Points a transformers model's `save_pretrained` at ours, without importing transformers.
+"""Points a transformers model's `save_pretrained` at ours.
 
 The inherited method would write packed tensors under a config that calls them dense.
 """
@@ -10,13 +10,13 @@ from typing import Any
 
 from torch.nn import Module
 
-from mxmm._checkpoints import save_pretrained
+from mxmm._checkpoints import has_transformers, save_pretrained
 
 
 def redirect_saving(model: Module) -> None:
     """Changes this one model, if it is a transformers model, and not its class."""
     classes = {(base.__module__.partition(".")[0], base.__name__) for base in type(model).__mro__}
-    if ("transformers", "PreTrainedModel") in classes:
+    if ("transformers", "PreTrainedModel") in classes and has_transformers():
         vars(model).pop("save_pretrained", None)
         vars(model)["save_pretrained"] = SaveMethod(model)
 

@@ -16,11 +16,8 @@ CONFIG_KEY = "mxmm_global_scales"
 
 def inexact(weights: dict[str, QTensor]) -> dict[str, float]:
     """The global scales, by layer, that their reciprocals would not give back."""
-    return {
-        name: scale.item()
-        for name, weight in weights.items()
-        if (scale := weight.global_scale) is not None and scale.reciprocal().reciprocal() != scale
-    }
+    scales = {name: w.global_scale.cpu() for name, w in weights.items() if w.global_scale is not None}
+    return {name: g.item() for name, g in scales.items() if g.reciprocal().reciprocal() != g}
 
 
 def restore(weight: QTensor, listed: Entry) -> QTensor:

@@ -36,8 +36,7 @@ def save(model: Module, folder: str, options: dict[str, Any]) -> None:
             "other modules, save the state dict)"
         )
     if getattr(model, "_hf_peft_config_loaded", False):  # only the adapter is to be saved
-        twin = _twin(model)
-        type(model).save_pretrained(twin, folder, **options)
+        type(model).save_pretrained(_twin(model), folder, **options)
         return
     for option, remedy in _REFUSED_OPTIONS.items():
         if options.pop(option, None):
@@ -93,7 +92,8 @@ def _pack(
         if name not in linears or dense_weight(linears[name]).shape != weight.shape:
             raise ValueError(
                 f"{type(twin).__name__} has no linear layer {name} of shape {list(weight.shape)}, "
-                "so the checkpoint would not load; remove adapters and sharding first"
+                "so the checkpoint would not load; remove adapters and sharding, or save the "
+                "state dict"
             )
     dialect = _dialect(weights, linears)
     schemes: dict[str, Scheme] = {name: dialect.scheme_of(weights[name]) for name in weights}

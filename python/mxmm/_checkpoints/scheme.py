@@ -67,8 +67,10 @@ class Scheme:
         scales = global_scale = None
         if self.scales and format.scale_dtype:
             rows, columns = format.scales_shape(shape)
-            if format.scale_dtype == torch.float32:  # the second shape is ModelOpt's
-                scales = part(self.scales, _FLOATS, [rows, columns], [rows, 1, columns, 1]).float()
+            if format.scale_dtype == torch.float32:
+                spellings = [[rows, columns], [rows, 1, columns, 1]]  # the others are ModelOpt's
+                spellings += [[]] if rows * columns == 1 else []
+                scales = part(self.scales, _FLOATS, *spellings).float()
             else:
                 scales = part(self.scales, [format.scale_dtype, torch.uint8], [rows, columns])
         if self.global_scale:
@@ -97,7 +99,7 @@ class Scheme:
             parts[self.scales] = weight.scales.view(dtype) if dtype and typed else weight.scales
         if self.global_scale:
             scale = weight.global_scale
-            scale = torch.ones((), dtype=torch.float32) if scale is None else scale
+            scale = torch.ones((), dtype=torch.float32) if scale is None else scale.cpu()
             scale = scale.reciprocal() if self.divides else scale
             parts[self.global_scale] = scale.reshape(row_scales if self.per == "row" else one_scale)
         return parts

@@ -27,10 +27,12 @@ _SCHEMES = {
         "fp8_e5m2": Scheme("fp8_e5m2", global_scale="weight_scale", per="row"),
     },
 }
+# Those that we write. Quark's own reader has no groups of FP8.
 _NAMES = {
     scheme: {"qscheme": qscheme, "dtype": dtype}
     for qscheme, schemes in _SCHEMES.items()
     for dtype, scheme in schemes.items()
+    if not scheme.format.startswith("mxfp8")
 }
 # What else Quark's own reader wants to know about each `qscheme`.
 _DETAILS: dict[str, dict[str, Any]] = {
