@@ -1,0 +1,162 @@
+"""Tokens per second, time to first token, memory and a profile of examples/generate.py.
+
+python benchmarks/generation.py --format bf16 nvfp4 --attention matmul flex flash
+"""
+
+import argparse
+import statistics
+import sys
+import time
+from collections import defaultdict
+from collections.abc import Callable
+from functools import partial
+from pathlib import Path
+from typing import Any
+
+import torch
+import transformers
+from torch import Tensor
+from torch.autograd import DeviceType
+
+sys.path.insert(0, str(Path(__file__).resolve().parents[1] / "examples"))
+from generate import ATTENTION, LLAMA_8B, Generator, random_model
+
+# Of the logits' norm. Rounding to bf16 in different places, over many layers, stays below this.
+TOLERANCE = 0.1
+ROUNDS = 5
+
+
+def seconds(call: Callable[[], object], device: str) -> float:
+    synchronize = torch.get_device_module(device).synchronize
+    synchronize()
+    start = time.perf_counter()
+    call()
+    synchronize()
+    return time.perf_counter() - start
+
+
+def logit_error(generator: Generator, prompt: Tensor) -> float:
+    """How far the third token's logits are from those of transformers' own forward."""
+    tokens = torch.cat([prompt, generator.generate(prompt, 3)[:2]])
+    expected = generator.model(tokens[None], use_cache=False, logits_to_keep=1).logits[0].float()
+    return ((generator.logits - expected).norm() / expected.norm()).item()
+
+
+def steps(generator: Generator, count: int) -> None:
+    for _ in range(count):
+        generator.step()
+
+
+def kernels(call: Callable[[], object]) -> dict[str, list[float]]:
+    """The microseconds of each launch, from the end of the one before to its own end.
+
+    Launches overlap, so their own durations would add up to more than the whole.
+    """
+    with torch.profiler.profile(activities=[torch.profiler.ProfilerActivity.CUDA]) as profile:
+        seconds(call, "cuda")
+    events = [event for event in profile.events() if event.device_type == DeviceType.CUDA]
+    times = defaultdict(list)
+    previous = min((event.time_range.start for event in events), default=0)
+    for event in sorted(events, key=lambda event: event.time_range.end):
+        times[event.name].append(event.time_range.end - previous)
+        previous = event.time_range.end
+    return times
+
+
+def dense_kernels(model: Any, rows: int) -> set[str]:
+    """The names of cuBLAS's kernels for the dense weights, which attention's don't share."""
+    layers = [each for each in model.model.layers[0].modules() if type(each) is torch.nn.Linear]
+    calls = [(each, each.weight.new_zeros(rows, each.in_features)) for each in layers]
+    calls.append((model.lm_head, model.lm_head.weight.new_zeros(1, model.lm_head.in_features)))
+    return set(kernels(lambda: [layer(x) for layer, x in calls]))
+
+
+def print_profile(title: str, times: dict[str, list[float]], dense: set[str], repeats: int) -> None:
+    totals = {name: sum(each) / repeats for name, each in times.items()}
+    matmuls = {name for name in times if name in dense or "mxmm::" in name}
+    whole, products = sum(totals.values()), sum(totals[name] for name in matmuls)
+    print(f"\n{title}: {whole:.0f} us, of which {whole - products:.0f} us is not weights' matmuls")
+    print(f"{'us':>9} {'launches':>8} {'us each':>8}  kernel")
+    for name in sorted(totals, key=lambda name: -totals[name]):
+        count, each = len(times[name]) / repeats, statistics.mean(times[name])
+        label = f"{'[matmul] ' * (name in matmuls)}{name}"
+        if totals[name] > whole / 500:
+            print(f"{totals[name]:9.1f} {count:8.0f} {each:8.1f}  {label[:80]}")
+
+
+def profile(format: str, generator: Generator, prompt: Tensor, with_prefill: bool) -> None:
+    times = kernels(partial(generator.prefill, prompt))
+    if with_prefill:
+        print_profile(f"{format}, prefill", times, dense_kernels(generator.model, len(prompt)), 1)
+    times = kernels(partial(steps, generator, 2))
+    print_profile(f"{format}, one step", times, dense_kernels(generator.model, 1), 2)
+
+
+def print_speeds(generators: dict[str, Generator], prompt: Tensor, count: int, device: str) -> None:
+    """Medians over rounds in which the formats take turns, since the card's clock drifts."""
+    first, rest = defaultdict(list), defaultdict(list)
+    for _ in range(ROUNDS):
+        for format, generator in generators.items():
+            first[format].append(seconds(partial(generator.prefill, prompt), device))
+            rest[format].append(seconds(partial(steps, generator, count - 1), device) / (count - 1))
+    medians = {key: (statistics.median(rest[key]), statistics.median(first[key])) for key in rest}
+    base_step, base_wait = next(iter(medians.values()))
+    print(f"{'format':10} {'tokens/s':>9} {'ratio':>6} {'first token, ms':>16} {'ratio':>6}")
+    for format, (step, wait) in medians.items():
+        print(
+            f"{format:10} {1 / step:9.1f} {base_step / step:6.2f} {wait * 1e3:16.1f} "
+            f"{wait / base_wait:6.2f}"
+        )
+
+
+@torch.no_grad()
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])
+    add = parser.add_argument
+    add("--format", nargs="+", default=["bf16", "nvfp4"], help="ratios are to the first")
+    add("--attention", nargs="+", choices=ATTENTION, default=["matmul"])
+    add("--shape", help="a hub name or a folder whose config replaces Llama-3.1-8B's")
+    add("--prompt-tokens", type=int, default=2048)
+    add("--new-tokens", type=int, default=128)
+    add("--device", choices=["cuda", "cpu"], default="cuda", help="cpu has no profile or memory")
+    args = parser.parse_args()
+    if args.new_tokens < 3 or args.prompt_tokens < 1:
+        parser.error("--new-tokens must be at least 3, and --prompt-tokens at least 1")
+    config: Any = transformers.LlamaConfig(**LLAMA_8B)
+    if args.shape:
+        config = transformers.AutoConfig.from_pretrained(args.shape)
+    torch._dynamo.config.recompile_limit = len(args.format) * (len(args.attention) + 1)
+    on_gpu, began = args.device == "cuda", time.perf_counter()
+    print(f"{torch.cuda.get_device_name() if on_gpu else 'CPU'}, torch {torch.__version__}")
+
+    prompt = torch.randint(config.vocab_size, (args.prompt_tokens,), device=args.device)
+    models: dict[str, Any] = {}
+    wrong = []
+    for attend in args.attention:
+        print(f"\n== attention: {attend} (at {time.perf_counter() - began:.0f} s)", flush=True)
+        generators = {}
+        for format in args.format:
+            is_new, others = format not in models, torch.cuda.memory_allocated()
+            if is_new:
+                models[format] = random_model(config, format, args.device)
+            generator = Generator(models[format], args.prompt_tokens + args.new_tokens, attend)
+            error = logit_error(generator, prompt)
+            print(f"{format}: logits within {error:.4f} of transformers'", flush=True)
+            if not error < TOLERANCE:
+                wrong.append(f"{format} with {attend}")
+            if is_new and on_gpu:
+                torch.cuda.reset_peak_memory_stats()
+                generator.generate(prompt, 3)
+                peak = torch.cuda.max_memory_allocated() - others
+                print(f"{format}: peak memory {peak / 1e9:.2f} GB")
+            generators[format] = generator
+        print_speeds(generators, prompt, args.new_tokens, args.device)
+        for format, generator in generators.items() if on_gpu else ():
+            profile(format, generator, prompt, attend == args.attention[0])
+        sys.stdout.flush()
+    if wrong:
+        sys.exit(f"the logits are wrong for {', '.join(wrong)}")
+
+
+if __name__ == "__main__":
+    main()

@@ -1,0 +1,271 @@
+"""Generates with a static cache, one compiled block for all layers, and one CUDA graph a token.
+
+python examples/generate.py                  # Llama-3.1-8B's shape, with random weights
+python examples/generate.py --model HuggingFaceTB/SmolLM2-135M-Instruct --format fp8
+"""
+
+import argparse
+import time
+from collections.abc import Callable
+from typing import Any, NamedTuple
+
+import torch
+import torch.nn.functional as F
+import transformers
+from torch import Tensor
+from torch.nn.attention.flex_attention import flex_attention
+from transformers.integrations.sdpa_attention import sdpa_attention_forward
+from transformers.masking_utils import sdpa_mask
+
+import mxmm
+
+MODEL_TYPES = ("llama", "mistral", "qwen2", "qwen3")  # those whose blocks `block` describes
+CHUNK = 128  # the cache holds a multiple of this many tokens
+
+LLAMA_8B: dict[str, Any] = {
+    "vocab_size": 128256,
+    "hidden_size": 4096,
+    "intermediate_size": 14336,
+    "num_hidden_layers": 32,
+    "num_attention_heads": 32,
+    "num_key_value_heads": 8,
+    "max_position_embeddings": 131072,
+    "rms_norm_eps": 1e-5,
+}
+
+
+class Cache(NamedTuple):
+    """One layer's keys and values, each `[1, heads, capacity, D]`, and what a step does to them."""
+
+    keys: Tensor
+    values: Tensor
+    positions: Tensor  # of the new tokens
+    attend: Callable[[Tensor, "Cache", float], Tensor]  # for a single new token
+
+
+def attend_matmul(query: Tensor, cache: Cache, scale: float) -> Tensor:
+    """The query heads that share a key head are the rows of one product, so nothing is repeated."""
+    _, heads, capacity, size = cache.keys.shape
+    scores = (query.reshape(heads, -1, size) @ cache.keys[0].mT).float() * scale
+    future = torch.arange(capacity, device=query.device) > cache.positions
+    weights = scores.masked_fill(future, -torch.inf).softmax(-1).to(query.dtype)
+    # Summing each chunk on its own gives every SM some of the work.
+    weights = weights.unflatten(-1, (-1, CHUNK)).transpose(1, 2)
+    return (weights @ cache.values[0].unflatten(1, (-1, CHUNK))).sum(1)
+
+
+def attend_flex(query: Tensor, cache: Cache, scale: float) -> Tensor:
+    """FlexAttention's decoding kernel, which splits the cache between SMs."""
+
+    def hide_future(score: Tensor, batch: Tensor, head: Tensor, q: Tensor, k: Tensor) -> Tensor:
+        return torch.where(k <= cache.positions[0], score, -torch.inf)
+
+    out = flex_attention(query, cache.keys, cache.values, hide_future, scale=scale, enable_gqa=True)
+    assert isinstance(out, Tensor)
+    return out
+
+
+def attend_flash(query: Tensor, cache: Cache, scale: float) -> Tensor:
+    """FlashAttention, told on the device where the keys end. It needs a GPU."""
+    q, k, v = (tensor[0].transpose(0, 1) for tensor in (query, cache.keys, cache.values))
+    one = torch.arange(2, dtype=torch.int32, device=query.device)
+    ends = one * (cache.positions.int() + 1)
+    out: Tensor = torch.ops.aten._flash_attention_forward(
+        q, k, v, one, ends, 1, len(k), 0.0, False, False, scale=scale
+    )[0]
+    return out
+
+
+ATTENTION = {"matmul": attend_matmul, "flex": attend_flex, "flash": attend_flash}
+
+
+def attention(
+    module: Any, q: Tensor, k: Tensor, v: Tensor, mask: Any, cache: Any = None, **options: Any
+) -> tuple[Tensor, None]:
+    """What transformers calls in each attention layer. It returns `[1, tokens, heads, D]`."""
+    if cache is None:  # the model is being used in the ordinary way
+        return sdpa_attention_forward(module, q, k, v, mask, **options)
+    cache.keys[:, :, cache.positions] = k
+    cache.values[:, :, cache.positions] = v
+    scale = options["scaling"]
+    if q.shape[2] == 1:
+        return cache.attend(q, cache, scale).reshape(1, 1, q.shape[1], -1), None
+    out = F.scaled_dot_product_attention(q, k, v, is_causal=True, scale=scale, enable_gqa=True)
+    return out.transpose(1, 2), None
+
+
+transformers.AttentionInterface.register("static_cache", attention)
+transformers.AttentionMaskInterface.register("static_cache", sdpa_mask)
+
+
+def block(
+    layer: Any, hidden: Tensor, update: Tensor, rotary: tuple[Tensor, Tensor], cache: Cache
+) -> tuple[Tensor, Tensor]:
+    """One layer. Its last sum is left to the next, whose norm can do it in the same kernel."""
+    hidden = hidden + update
+    angles = tuple(table[:, cache.positions] for table in rotary)
+    hidden = hidden + layer.self_attn(layer.input_layernorm(hidden), angles, None, cache=cache)[0]
+    return hidden, layer.mlp(layer.post_attention_layernorm(hidden))
+
+
+def head(model: Any, hidden: Tensor, update: Tensor) -> tuple[Tensor, Tensor]:
+    logits = model.lm_head(model.model.norm(hidden + update))[0]
+    return logits, logits.argmax(-1)
+
+
+class Generator:
+    """Greedy generation for one sequence of at most `capacity` tokens."""
+
+    @torch.no_grad()
+    def __init__(
+        self, model: Any, capacity: int, attend: str = "matmul", backend: str = "inductor"
+    ) -> None:
+        config, device = model.config, model.device
+        window = getattr(config, "sliding_window", None) or capacity
+        if config.model_type not in MODEL_TYPES or window < capacity:
+            raise ValueError(f"the model must be one of {MODEL_TYPES}, with no sliding window")
+        config._attn_implementation = "static_cache"
+        self.model, self.capacity, self.attend = model, capacity, ATTENTION[attend]
+        self.block, self.head = (
+            torch.compile(function, fullgraph=True, dynamic=False, backend=backend)
+            for function in (block, head)
+        )
+        slots = torch.arange(-(-capacity // CHUNK) * CHUNK, device=device)
+        like = model.model.norm.weight
+        self.rotary = model.model.rotary_emb(like, slots[None])
+        shape = (1, config.num_key_value_heads, len(slots), self.rotary[0].shape[-1])
+        self.caches = [(like.new_zeros(shape), like.new_zeros(shape)) for _ in model.model.layers]
+        self.tokens = torch.zeros_like(slots)
+        self.position = slots.new_zeros(1)  # of the last token, which is not yet in the cache
+        self.logits = like.new_zeros(1, config.vocab_size)  # that gave the last token
+        self.step: Callable[[], None] = self._step
+        if device.type == "cuda":
+            self._step()  # compiles, which cannot happen during capture
+            graph = torch.cuda.CUDAGraph()
+            with torch.cuda.graph(graph):
+                self._step()
+            self.step = graph.replay
+
+    @torch.no_grad()
+    def prefill(self, prompt: Tensor) -> None:
+        """Starts a sequence, and appends its first new token."""
+        self.tokens[: len(prompt)] = prompt
+        self.position.fill_(len(prompt) - 1)
+        self._append(torch.arange(len(prompt), device=self.tokens.device))
+
+    def generate(self, prompt: Tensor, count: int) -> Tensor:
+        """The `count` tokens that follow `prompt`. The host waits for none of them."""
+        if len(prompt) < 1 or count < 1 or len(prompt) + count > self.capacity:
+            raise ValueError(
+                f"{len(prompt)} tokens and {count} new ones were asked for; each must be at least "
+                f"1, and together at most {self.capacity}"
+            )
+        self.prefill(prompt)
+        for _ in range(count - 1):
+            self.step()
+        return self.tokens[len(prompt) : len(prompt) + count].clone()
+
+    @torch.no_grad()
+    def _step(self) -> None:
+        self._append(self.position)
+
+    def _append(self, positions: Tensor) -> None:
+        hidden = self.model.model.embed_tokens(self.tokens[positions][None])
+        update = torch.zeros_like(hidden)
+        attend = self.attend if len(positions) == 1 else attend_matmul  # one prefill serves all
+        for layer, (keys, values) in zip(self.model.model.layers, self.caches, strict=True):
+            cache = Cache(keys, values, positions, attend)
+            hidden, update = self.block(layer, hidden, update, self.rotary, cache)
+        last = (tensor[0, -1].view(1, 1, -1) for tensor in (hidden, update))
+        logits, token = self.head(self.model, *last)
+        self.logits.copy_(logits)
+        self.position += 1
+        self.tokens.index_copy_(0, self.position, token)
+
+
+class DenseShare(torch.nn.Module):
+    """One of some dense layers whose product the first computes for all, in every forward."""
+
+    def __init__(self, joined: torch.nn.Linear | None, sizes: list[int], outputs: list[Tensor]):
+        super().__init__()
+        self.joined, self.sizes, self.outputs = joined, sizes, outputs
+
+    def forward(self, x: Tensor) -> Tensor:
+        if self.joined is not None:
+            self.outputs.extend(self.joined(x).split(self.sizes, -1))
+        return self.outputs.pop(0)
+
+
+def fuse_dense(parent: Any, names: list[str]) -> None:
+    """Gives bf16 the fusion that packed layers get. `parent` calls the layers in this order."""
+    layers = [getattr(parent, name) for name in names]
+    sizes = [layer.out_features for layer in layers]
+    joined = torch.nn.Linear(layers[0].in_features, sum(sizes), layers[0].bias is not None, "meta")
+    state = {key: torch.cat([getattr(each, key) for each in layers]) for key in joined.state_dict()}
+    joined.load_state_dict(state, assign=True)
+    outputs: list[Tensor] = []
+    for name in names:
+        setattr(parent, name, DenseShare(joined if name == names[0] else None, sizes, outputs))
+
+
+@torch.no_grad()
+def prepare(layer: Any, format: str) -> None:
+    """Quantises and fuses one layer of the model."""
+    if format == "bf16":
+        fuse_dense(layer.self_attn, ["q_proj", "k_proj", "v_proj"])
+        fuse_dense(layer.mlp, ["gate_proj", "up_proj"])
+    else:
+        mxmm.fuse_projections(mxmm.quantize_model(layer, format, progress=False))
+
+
+@torch.no_grad()
+def random_model(config: Any, format: str, device: str) -> Any:
+    """Made a layer at a time, so that it never takes more memory than it ends with, or little."""
+    torch.manual_seed(0)
+    with torch.device("meta"):
+        model = transformers.AutoModelForCausalLM.from_config(config, dtype=torch.bfloat16)
+    body = model.model
+    for module in (body.embed_tokens, *body.layers, body.norm, model.lm_head):
+        for weight in module.to_empty(device=device).parameters():
+            weight.normal_(1.0 if weight.ndim == 1 else 0.0, 0.02)
+        if module in body.layers:
+            prepare(module, format)
+    body.rotary_emb = type(body.rotary_emb)(config).to(device)
+    return model.eval()
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])
+    add = parser.add_argument
+    add("--model", help="a hub name or a folder with a dense model")
+    add("--format", default="nvfp4", help="bf16, or a format of mxmm.quantize")
+    add("--prompt", default="Rivers bend because", help="needs --model")
+    add("--new-tokens", type=int, default=128)
+    add("--attention", choices=ATTENTION, default="matmul")
+    add("--device", default="cuda" if torch.cuda.is_available() else "cpu")
+    args = parser.parse_args()
+
+    if args.model is None:
+        model = random_model(transformers.LlamaConfig(**LLAMA_8B), args.format, args.device)
+        prompt, show = torch.randint(LLAMA_8B["vocab_size"], (2048,)), str
+    else:
+        tokenizer = transformers.AutoTokenizer.from_pretrained(args.model)
+        prompt, show = tokenizer(args.prompt, return_tensors="pt").input_ids[0], tokenizer.decode
+        model = transformers.AutoModelForCausalLM.from_pretrained(args.model, dtype=torch.bfloat16)
+        if model.config.model_type not in MODEL_TYPES:
+            parser.error(f"--model is a {model.config.model_type}; it must be in {MODEL_TYPES}")
+        for layer in model.model.layers:
+            prepare(layer.to(args.device), args.format)
+        model.to(args.device)
+
+    generator = Generator(model, len(prompt) + args.new_tokens, args.attention)
+    generator.generate(prompt, min(2, args.new_tokens)).tolist()  # compiles
+    start = time.perf_counter()
+    tokens = generator.generate(prompt, args.new_tokens).tolist()
+    seconds = time.perf_counter() - start
+    print(show(tokens))
+    print(f"{len(tokens)} tokens after a prompt of {len(prompt)}, in {seconds:.2f} s")
+
+
+if __name__ == "__main__":
+    main()
