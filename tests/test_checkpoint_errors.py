@@ -169,11 +169,19 @@ def test_damaged_files(tmp_path):
     refused(tmp_path, "config.json", error=OSError)
 
 
-@pytest.mark.parametrize("architectures", [None, ["NoSuchModel"], ["pipeline"]])
-def test_architectures(tmp_path, architectures):
+@pytest.mark.parametrize(
+    ("key", "value"),
+    [
+        ("architectures", None),
+        ("architectures", ["NoSuchModel"]),
+        ("architectures", ["LlamaConfig"]),
+        ("hidden_size", "128"),
+    ],
+)
+def test_the_models_own_config(tmp_path, key, value):
     checkpoint = Checkpoint()
-    checkpoint.config["architectures"] = architectures
-    refused(checkpoint.write(tmp_path), "config.json: architectures")
+    checkpoint.config[key] = value
+    refused(checkpoint.write(tmp_path), "config.json: ", key)
 
 
 def test_options(tmp_path):

@@ -7,6 +7,7 @@ from typing import Any
 
 import torch
 import transformers
+from huggingface_hub.errors import StrictDataclassError
 from transformers import GenerationConfig, PreTrainedConfig, PreTrainedModel
 from transformers.dynamic_module_utils import get_class_from_dynamic_module
 
@@ -114,6 +115,7 @@ def _model_class(source: Source, trust_remote_code: bool) -> type[PreTrainedMode
         for reference in source.config["auto_map"].values()
         if str(reference.value).endswith(f".{name}")
     ]
+    found: Any
     if remote and trust_remote_code:
         found = get_class_from_dynamic_module(remote[0], source.name, **source.options)
     else:
@@ -136,7 +138,10 @@ def _config(
         config_class: Any = model_class.config_class
         members = copy.deepcopy(source.config.value)
         members = members.get(config_class.base_config_key) or members
-        config, options = config_class.from_dict(members, return_unused_kwargs=True, **options)
+        try:
+            config, options = config_class.from_dict(members, return_unused_kwargs=True, **options)
+        except StrictDataclassError as error:
+            raise ValueError(f"{source.config.file}: {error}") from None
     elif not isinstance(config, PreTrainedConfig):
         raise TypeError(f"config is a {type(config).__name__}; it must be a PreTrainedConfig")
     for part in (

@@ -34,7 +34,7 @@ class Job:
     foreign: list[str] = dataclasses.field(default_factory=list)
 
 
-@register_quantization_config(native.METHOD)  # type: ignore[no-untyped-call]
+@register_quantization_config(native.METHOD)
 class PackedConfig(QuantizationConfigMixin):
     """Describes the loaded model's state dict. On the way in, it carries the `job`."""
 
@@ -50,7 +50,7 @@ class _Loading(Linear):
         return torch.empty(self.out_features, self.in_features, device="meta")
 
 
-@register_quantizer(native.METHOD)  # type: ignore[no-untyped-call]
+@register_quantizer(native.METHOD)
 class PackedQuantizer(HfQuantizer):
     """Swaps the layers on the meta device, so that `device_map` sees their packed sizes."""
 

@@ -106,7 +106,8 @@ def _pack(
         in_file = names.in_file(f"{layer}.weight").final.rpartition(".")[0] if rename else layer
         return list(dict.fromkeys([layer, in_file]))
 
-    packed, seen = defaultdict(list), set()
+    packed: dict[Scheme, list[str]] = defaultdict(list)
+    seen = set()
     for name, scheme in schemes.items():
         packed[scheme] += aliases(name)
         for suffix, tensor in dialect.write(scheme, weights[name]).items():

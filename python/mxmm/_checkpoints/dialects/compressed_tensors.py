@@ -103,7 +103,7 @@ def write(scheme: Scheme, weight: QTensor) -> dict[str, Tensor]:
 
 def describe(packed: dict[Scheme, list[str]], dense: list[str], uniform: bool) -> dict[str, Any]:
     """The config for linear layers of these names. If `uniform`, all others have one scheme."""
-    groups = {}
+    groups: dict[str, Any] = {}
     for scheme, names in packed.items():
         format, arguments = _SCHEMES[scheme]
         groups[f"group_{len(groups)}"] = {
