@@ -198,7 +198,9 @@ def test_without_transformers(tmp_path, monkeypatch):
 
 
 def test_the_checkpoints_own_code_runs_only_if_trusted(tmp_path, monkeypatch):
-    monkeypatch.setattr("transformers.dynamic_module_utils.HF_MODULES_CACHE", str(tmp_path / "code"))
+    monkeypatch.setattr(
+        "transformers.dynamic_module_utils.HF_MODULES_CACHE", str(tmp_path / "code")
+    )
     monkeypatch.setattr(sys, "path", list(sys.path))
     checkpoint = Checkpoint()
     checkpoint.config.update(architectures=["Own"], auto_map={"AutoModelForCausalLM": "own.Own"})

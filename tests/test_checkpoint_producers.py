@@ -3,7 +3,7 @@
 import producers
 import pytest
 import torch
-from checkpoints import check_weights, llama, packed_layers, quantized, transformers
+from checkpoints import TOKENS, check_weights, llama, packed_layers, quantized, transformers
 from reference import decode
 
 import mxmm
@@ -129,10 +129,9 @@ def test_transformers_reads_what_we_save(tmp_path, formats, global_scale):
     pytest.importorskip("compressed_tensors", "0.21" if "mxfp6_e2m3" in formats else None)
     weights = saved(tmp_path, formats, global_scale)
     model, report = transformers.AutoModelForCausalLM.from_pretrained(
-        tmp_path,
-        quantization_config=transformers.CompressedTensorsConfig(dequantize=True),
-        output_loading_info=True,
+        tmp_path, output_loading_info=True
     )
+    model(TOKENS)  # the first call decompresses the weights
     assert not any(report.values())
     check_read_by(lambda name: model.get_submodule(name).weight.data, weights)
 

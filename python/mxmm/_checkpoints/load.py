@@ -84,6 +84,7 @@ def _load(
         None,
         config=config,
         state_dict=job.state,
+        local_files_only=True,  # there is no name to look up
         quantization_config=PackedConfig(job),
         dtype=dtype,
         output_loading_info=True,

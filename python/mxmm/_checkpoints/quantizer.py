@@ -86,7 +86,7 @@ class PackedQuantizer(HfQuantizer):
         job.shapes = {key: tensor.shape for key, tensor in model.state_dict().items()}
         vars(self.quantization_config).update(native.describe(schemes, [], False))
 
-    def update_weight_conversions(self, weight_conversions: list[Any]) -> list[Any]:
+    def update_weight_conversions(self, weight_conversions: list[Any], *_: Any) -> list[Any]:
         return self.names.converters  # the keys in the job's state have been renamed
 
     def _process_model_after_weight_loading(self, model: PreTrainedModel, **kwargs: Any) -> None:

@@ -16,7 +16,9 @@ CONFIG_KEY = "mxmm_global_scales"
 
 def inexact(weights: dict[str, QTensor]) -> dict[str, float]:
     """The global scales, by layer, that their reciprocals would not give back."""
-    scales = {name: w.global_scale.cpu() for name, w in weights.items() if w.global_scale is not None}
+    scales = {
+        name: w.global_scale.cpu() for name, w in weights.items() if w.global_scale is not None
+    }
     return {name: g.item() for name, g in scales.items() if g.reciprocal().reciprocal() != g}
 
 
