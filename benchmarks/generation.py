@@ -55,6 +55,7 @@ def kernels(call: Callable[[], object]) -> dict[str, list[float]]:
     with torch.profiler.profile(activities=[torch.profiler.ProfilerActivity.CUDA]) as profile:
         seconds(call, "cuda")
     events = [event for event in profile.events() if event.device_type == DeviceType.CUDA]
+    events = [event for event in events if not event.is_user_annotation]
     times = defaultdict(list)
     previous = min((event.time_range.start for event in events), default=0)
     for event in sorted(events, key=lambda event: event.time_range.end):

@@ -13,7 +13,7 @@ import torch
 import torch.nn.functional as F
 import transformers
 from torch import Tensor
-from torch.nn.attention.flex_attention import flex_attention
+from torch.nn.attention.flex_attention import BlockMask, flex_attention
 from transformers.integrations.sdpa_attention import sdpa_attention_forward
 from transformers.masking_utils import sdpa_mask
 
@@ -41,6 +41,7 @@ class Cache(NamedTuple):
     values: Tensor
     positions: Tensor  # of the new tokens
     attend: Callable[[Tensor, "Cache", float], Tensor]  # for a single new token
+    chunks: BlockMask  # lists them all; without it, FlexAttention would not split the cache
 
 
 def attend_matmul(query: Tensor, cache: Cache, scale: float) -> Tensor:
@@ -56,11 +57,12 @@ def attend_matmul(query: Tensor, cache: Cache, scale: float) -> Tensor:
 
 def attend_flex(query: Tensor, cache: Cache, scale: float) -> Tensor:
     """FlexAttention's decoding kernel, which splits the cache between SMs."""
+    last = cache.positions[0]
 
     def hide_future(score: Tensor, batch: Tensor, head: Tensor, q: Tensor, k: Tensor) -> Tensor:
-        return torch.where(k <= cache.positions[0], score, -torch.inf)
+        return torch.where(k <= last, score, -torch.inf)
 
-    out = flex_attention(query, cache.keys, cache.values, hide_future, scale=scale, enable_gqa=True)
+    out = flex_attention(query, cache.keys, cache.values, hide_future, cache.chunks, scale, True)
     assert isinstance(out, Tensor)
     return out
 
@@ -135,6 +137,10 @@ class Generator:
         self.rotary = model.model.rotary_emb(like, slots[None])
         shape = (1, config.num_key_value_heads, len(slots), self.rotary[0].shape[-1])
         self.caches = [(like.new_zeros(shape), like.new_zeros(shape)) for _ in model.model.layers]
+        chunks = slots[None, None, None, : len(slots) // CHUNK].int()
+        self.chunks = BlockMask.from_kv_blocks(
+            chunks[..., -1] + 1, chunks, BLOCK_SIZE=CHUNK, seq_lengths=(1, len(slots))
+        )
         self.tokens = torch.zeros_like(slots)
         self.position = slots.new_zeros(1)  # of the last token, which is not yet in the cache
         self.logits = like.new_zeros(1, config.vocab_size)  # that gave the last token
@@ -172,9 +178,8 @@ class Generator:
     def _append(self, positions: Tensor) -> None:
         hidden = self.model.model.embed_tokens(self.tokens[positions][None])
         update = torch.zeros_like(hidden)
-        attend = self.attend if len(positions) == 1 else attend_matmul  # one prefill serves all
         for layer, (keys, values) in zip(self.model.model.layers, self.caches, strict=True):
-            cache = Cache(keys, values, positions, attend)
+            cache = Cache(keys, values, positions, self.attend, self.chunks)
             hidden, update = self.block(layer, hidden, update, self.rotary, cache)
         last = (tensor[0, -1].view(1, 1, -1) for tensor in (hidden, update))
         logits, token = self.head(self.model, *last)
@@ -220,7 +225,7 @@ def prepare(layer: Any, format: str) -> None:
 
 @torch.no_grad()
 def random_model(config: Any, format: str, device: str) -> Any:
-    """Made a layer at a time, so that it never takes more memory than it ends with, or little."""
+    """Made and quantised a layer at a time, so that the dense model never exists."""
     torch.manual_seed(0)
     with torch.device("meta"):
         model = transformers.AutoModelForCausalLM.from_config(config, dtype=torch.bfloat16)

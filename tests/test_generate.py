@@ -38,6 +38,13 @@ def test_logits_are_those_of_transformers(format, example, device):
         expected = plain(tokens[None, :-1]).logits[0, -count:]
         assert torch.equal(tokens[-count:], expected.argmax(-1))
         torch.testing.assert_close(generator.logits[0], expected[-1], atol=1e-3, rtol=0)
+    if format != "bf16":  # the compiled and captured step follows new weights
+        plain = transformers.LlamaForCausalLM(plain.config).to(device).eval()
+        mxmm.quantize_model(plain, format, skip="lm_head", progress=False)
+        model.load_state_dict(plain.state_dict())
+        tokens = torch.cat([prompt, generator.generate(prompt, 3)])
+        expected = plain(tokens[None, :-1]).logits[0, -1]
+        torch.testing.assert_close(generator.logits[0], expected, atol=1e-3, rtol=0)
     assert counter.frame_count == 3  # a block for the prompt, one for a token, and the head
     with pytest.raises(ValueError, match="at most 140"):
         generator.generate(prompt, 16)

@@ -2,7 +2,7 @@
 
 import torch  # noqa: F401  (loads the library that _C links)
 
-from mxmm import _C, _export, nn  # noqa: F401
+from mxmm import _C, _export, nn, parallel  # noqa: F401
 from mxmm._blocked import from_blocked, to_blocked
 from mxmm._checkpoints import from_pretrained, save_pretrained
 from mxmm._explain import explain
@@ -23,6 +23,7 @@ __all__ = [
     "linear",
     "matmul",
     "nn",
+    "parallel",
     "quantize",
     "quantize_model",
     "save_pretrained",

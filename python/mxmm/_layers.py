@@ -36,6 +36,11 @@ def dense_weight(linear: Module) -> Tensor:
     return linear.weight if base is torch.nn.Linear else linear.weight.T
 
 
+def has_hooks(layer: Module) -> bool:
+    """Whether a call of `layer` runs more than its class's forward."""
+    return "forward" in vars(layer) or any(getattr(layer, hooks) for hooks in _HOOKS)
+
+
 def obstacle(linear: Module, format: Format) -> str | None:
     """Why a packed layer could not stand in for `linear`, or None if it could."""
     classes = type(linear).__mro__
@@ -45,7 +50,7 @@ def obstacle(linear: Module, format: Format) -> str | None:
                 inspect.isroutine(member) or isinstance(member, property)
             ):
                 return f"its class {subclass.__name__} defines {name}"
-    if "forward" in vars(linear) or any(getattr(linear, hooks) for hooks in _HOOKS):
+    if has_hooks(linear):
         return "it has hooks, which would be lost"
     if linear._buffers or linear._modules or set(linear._parameters) != {"weight", "bias"}:
         return "it holds more than a weight and a bias"

@@ -87,20 +87,22 @@ def quantize_model(
 
 def _skipped(model: Module, skip: str | Iterable[str]) -> set[Module]:
     patterns = list(skip) if isinstance(skip, Iterable) and not isinstance(skip, str) else [skip]
+    return {module for pattern in patterns for module in matching(model, pattern, "skip").values()}
+
+
+def matching(model: Module, pattern: object, argument: str) -> dict[str, Module]:
+    """The modules, by name, that a pattern from the user's `argument` matches. There are some."""
+    if not isinstance(pattern, str):
+        raise TypeError(f"{argument} holds a {type(pattern).__name__}; it takes names and patterns")
     modules = dict(model.named_modules(remove_duplicate=False))
-    skipped: set[Module] = set()
-    for pattern in patterns:
-        if not isinstance(pattern, str):
-            raise TypeError(f"skip holds a {type(pattern).__name__}; it takes names and patterns")
-        names = [name for name in modules if name and fnmatchcase(f".{name}.", f"*.{pattern}.*")]
-        if not names:
-            examples = [name for name, module in modules.items() if linear_base(module)]
-            raise ValueError(
-                f"skip pattern {pattern!r} matches no module; the last linear layers are named "
-                f"{examples[-3:]}"
-            )
-        skipped.update(modules[name] for name in names)
-    return skipped
+    names = [name for name in modules if name and fnmatchcase(f".{name}.", f"*.{pattern}.*")]
+    if not names:
+        examples = [name for name, m in modules.items() if linear_base(m) or isinstance(m, Linear)]
+        raise ValueError(
+            f"{argument} pattern {pattern!r} matches no module; the last linear layers are named "
+            f"{examples[-3:]}"
+        )
+    return {name: modules[name] for name in names}
 
 
 def _survey(

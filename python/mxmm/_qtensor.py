@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, field
-from typing import Any, ClassVar
+from typing import Any, ClassVar, NoReturn
 
 import torch
 from torch import Tensor
@@ -25,6 +25,10 @@ _LOCKS = {
     "global_scale": "this view shares its global scale with rows outside it; quantise other with "
     "global_scale=view.global_scale, or give the whole QTensor a global scale for each row",
 }
+
+
+class _NotDenseError(TypeError, AttributeError):
+    """An AttributeError too, so that `hasattr` still answers."""
 
 
 def broadcasts_to(shape: Sequence[int], target: Sequence[int]) -> bool:
@@ -158,6 +162,20 @@ class QTensor:
     def device(self) -> torch.device:
         """The device of the codes and scales."""
         return self.codes.device
+
+    @property
+    def dtype(self) -> torch.dtype:
+        """fp32, which `dequantize` gives by default. peft makes its adapters in this dtype."""
+        return torch.float32
+
+    @property
+    def data(self) -> NoReturn:
+        """Raises, for the sake of code that would change a dense weight through it."""
+        raise _NotDenseError(
+            f"{self} is packed, so it has no dense .data to add to, and an adapter cannot be "
+            "merged into it. Keep the adapter apart, or merge it into a dense model and quantise "
+            "that. dequantize() gives the values, and copy_() overwrites them."
+        )
 
     @property
     def nbytes(self) -> int:

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import sys
 from collections.abc import Callable
 from typing import Any, Literal
 
@@ -51,6 +52,7 @@ class Linear(torch.nn.Module):
     bias: torch.nn.Parameter | None
     activations: str | None = None  # also for pickled modules that lack the attribute
     _joined: tuple[Joined, int] | None = None  # its group from fuse_projections, and its place
+    _takes_adapters = True
 
     def __init__(
         self, weight: QTensor, bias: Tensor | None = None, *, activations: str | None = None
@@ -125,6 +127,18 @@ class Linear(torch.nn.Module):
             f"bias={self.bias is not None}, format={self.format}"
         ) + (f", activations={self.activations}" if self.activations else "")
 
+    @property
+    def __class__(self) -> type:
+        # peft adapts only what isinstance takes for a torch.nn.Linear, and keeps no register of
+        # other layers. Deriving from it would mislead all the code that expects a dense weight.
+        caller = sys._getframe().f_back
+        in_peft = caller is not None and caller.f_globals.get("__name__", "").startswith("peft.")
+        return torch.nn.Linear if in_peft and self._takes_adapters else type(self)
+
+    @__class__.setter
+    def __class__(self, value: type) -> None:
+        vars(object)["__class__"].__set__(self, value)
+
     def _hold(self, weight: QTensor) -> None:
         if not isinstance(weight, QTensor):
             raise TypeError(
@@ -198,22 +212,20 @@ class Linear(torch.nn.Module):
         )
         missing_keys.extend(key for key in missing if key.removeprefix(prefix) not in saved)
 
-    def _saved_weight(self, saved: dict[str, Any], prefix: str) -> QTensor:
-        """The weight that a state dict holds for this layer, if it has this format and shape."""
+    def _saved_weight(
+        self, saved: dict[str, Any], prefix: str, like: tuple[str, tuple[int, ...]] | None = None
+    ) -> QTensor:
+        """The weight that a state dict holds, if its format and shape are `like` or the layer's."""
+        format, shape = like or (self.format, (self.out_features, self.in_features))
         for name in _BUFFERS:
             if self._buffers[name] is not None and saved.get(name) is None:
                 raise ValueError(f"{prefix}{name} is missing")
-        weight = QTensor(self.format, saved["weight_codes"], *map(saved.get, _BUFFERS[1:]))
+        weight = QTensor(format, saved["weight_codes"], *map(saved.get, _BUFFERS[1:]))
         found = saved["weight_codes"].dtype
-        if found != _SAVED_CODE_DTYPES.get(self.format, found):
-            raise TypeError(
-                f"codes is {found}; {self.format} saves {_SAVED_CODE_DTYPES[self.format]}"
-            )
-        if weight.shape != (self.out_features, self.in_features):
-            raise ValueError(
-                f"it has shape {list(weight.shape)}, but the layer's is "
-                f"{[self.out_features, self.in_features]}"
-            )
+        if found != _SAVED_CODE_DTYPES.get(format, found):
+            raise TypeError(f"codes is {found}; {format} saves {_SAVED_CODE_DTYPES[format]}")
+        if weight.shape != shape:
+            raise ValueError(f"it has shape {list(weight.shape)}, but the layer's is {list(shape)}")
         return weight
 
 

@@ -1,0 +1,320 @@
+"""Tensor parallelism: packed layers of which each rank of a device mesh holds one shard."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping, Sequence
+from typing import Any, ClassVar
+
+import torch
+from torch import Tensor
+from torch.distributed.device_mesh import DeviceMesh
+
+from mxmm._autograd import needs_gradient
+from mxmm._collectives import Exchange, ShardedProduct
+from mxmm._formats import PACKED, dense_id
+from mxmm._layers import has_hooks
+from mxmm._model import Model, matching
+from mxmm._qtensor import PARTS, QTensor
+from mxmm.nn import _BUFFERS, Linear, _check_bias
+
+__all__ = ["ColumnParallelLinear", "RowParallelLinear", "parallelize"]
+
+_SHARD_KEY = "weight_shard"
+
+
+class _Shard(Linear):
+    """A layer that holds `sizes[rank]` of the whole weight's rows, or of its columns."""
+
+    _dim: ClassVar[int]  # of the weight, that is cut
+    _takes_adapters = False  # peft would leave an adapter's share out of the sums over ranks
+
+    def __init__(
+        self,
+        weight: QTensor,
+        bias: Tensor | None,
+        mesh: DeviceMesh,
+        sizes: Sequence[int] | None,
+        activations: str | None,
+    ) -> None:
+        Linear(weight, bias, activations=activations)  # checks them
+        _check_mesh(mesh)
+        self.sizes = _sizes(weight, self._dim, mesh.size(), sizes, activations)
+        self.mesh, self._rank = mesh, mesh.get_local_rank()
+        self._whole_format, self._whole_shape = weight.format, tuple(weight.shape)
+        device = "meta" if weight.codes.is_meta else mesh.device_type
+        with torch.inference_mode(False):  # or backward could not use the shard
+            if bias is not None:
+                bias = torch.nn.Parameter(_own(self._cut_bias(bias), device), bias.requires_grad)
+            super().__init__(self._cut(weight, device), bias, activations=activations)
+
+    def extra_repr(self) -> str:
+        return f"{super().extra_repr()}, rank={self._rank}, sizes={self.sizes}"
+
+    @property
+    def _range(self) -> slice:
+        start = sum(self.sizes[: self._rank])
+        return slice(start, start + self.sizes[self._rank])
+
+    def _cut(self, weight: QTensor, device: torch.device | str) -> QTensor:
+        """This rank's part of a whole weight, in memory of its own."""
+        part = _columns(weight, self._range) if self._dim else weight[self._range]
+        tensors = (getattr(part, name) for name in PARTS)
+        return QTensor(part.format, *(t if t is None else _own(t, device) for t in tensors))  # type: ignore[arg-type]
+
+    def _cut_bias(self, bias: Tensor) -> Tensor:
+        return bias if self._dim else bias[self._range]
+
+    def _product(self, x: Tensor) -> Tensor:
+        if not x.is_meta and torch.is_autocast_enabled(x.device.type):
+            x = x.to(torch.get_autocast_dtype(x.device.type))
+        parts = (self.weight_codes, self.weight_scales, self.weight_global_scale)
+        options = (self.format, self.activations, self._dim == 1, self.mesh.get_group())
+        out: Tensor = ShardedProduct.apply(x, self.bias, *parts, *options)
+        return out
+
+    def _exchange(self, x: Tensor, gathers: bool) -> Tensor:
+        out: Tensor = Exchange.apply(x, gathers, self.sizes, self._rank, self.mesh.get_group())
+        return out
+
+    def _shard_id(self) -> list[int]:
+        return [self._dim, self._range.start, self._range.stop]
+
+    def _save_to_state_dict(
+        self, destination: dict[str, Any], prefix: str, keep_vars: bool
+    ) -> None:
+        super()._save_to_state_dict(destination, prefix, keep_vars)
+        # The ranks' shards look alike, so nothing else would keep one from loading another's.
+        destination[prefix + _SHARD_KEY] = torch.tensor(self._shard_id(), device="cpu")
+
+    def _load_from_state_dict(self, state_dict: dict[str, Any], prefix: str, *rest: Any) -> None:  # type: ignore[override]
+        state = dict(state_dict)
+        shard = state.pop(prefix + _SHARD_KEY, None)
+        try:
+            if shard is None:
+                self._cut_state(state, prefix, rest[0].get("assign_to_params_buffers", False))
+            elif shard.tolist() != self._shard_id():
+                raise ValueError(
+                    f"it is the shard {shard.tolist()} (dimension, start, stop), but this rank "
+                    f"holds {self._shard_id()}; load this rank's own state dict, or a whole one"
+                )
+        except (TypeError, ValueError) as error:
+            rest[-1].append(f"cannot load {prefix}weight_* as {self._whole_format}: {error}")
+            return
+        super()._load_from_state_dict(state, prefix, *rest)
+
+    def _cut_state(self, state: dict[str, Any], prefix: str, assigns: bool) -> None:
+        """Replaces an unsharded layer's tensors by this rank's parts of them."""
+        if f"{prefix}bias" in state:
+            bias = state[f"{prefix}bias"]
+            _check_bias(bias, self._whole_shape[0])
+            state[f"{prefix}bias"] = _own(self._cut_bias(bias), self._device_for(bias, assigns))
+        saved = {name: state[prefix + name] for name in _BUFFERS if prefix + name in state}
+        if saved:
+            whole = self._saved_weight(saved, prefix, (self._whole_format, self._whole_shape))
+            part = self._cut(whole, self._device_for(whole.codes, assigns))
+            tensors = (part.codes.view(saved["weight_codes"].dtype), part.scales, part.global_scale)
+            for name, tensor in zip(_BUFFERS, tensors, strict=True):
+                if tensor is not None:
+                    state[prefix + name] = tensor
+
+    def _device_for(self, saved: Tensor, assigns: bool) -> torch.device | str:
+        return self.mesh.device_type if assigns and not saved.is_meta else saved.device
+
+
+class ColumnParallelLinear(_Shard):
+    """A packed layer of which each rank computes some output features, from the whole input.
+
+    Args:
+        weight: The whole weight, anywhere. This rank's rows are copied to the mesh's device.
+        bias: The whole bias.
+        mesh: A one-dimensional device mesh, such as `mesh["tp"]`.
+        gather_output: Whether every rank gets all the output features, and not only its own.
+        sizes: Each rank's number of output features. By default they are as even as can be.
+        activations: As in `mxmm.linear`.
+    """
+
+    _dim = 0
+
+    def __init__(
+        self,
+        weight: QTensor,
+        bias: Tensor | None = None,
+        *,
+        mesh: DeviceMesh,
+        gather_output: bool = False,
+        sizes: Sequence[int] | None = None,
+        activations: str | None = None,
+    ) -> None:
+        super().__init__(weight, bias, mesh, sizes, activations)
+        self.gather_output = gather_output
+
+    def forward(self, input: Tensor | QTensor) -> Tensor:
+        """Takes `[..., K]`, the same on every rank."""
+        if isinstance(input, Tensor) and needs_gradient(input):
+            out = self._product(input)
+        else:
+            out = super().forward(input)
+        return self._exchange(out, True) if self.gather_output else out
+
+
+class RowParallelLinear(_Shard):
+    """A packed layer of which each rank takes some input features. All get the whole output.
+
+    Args:
+        weight: The whole weight, anywhere. This rank's columns are copied to the mesh's device.
+        bias: The whole bias, which every rank holds and which is added once.
+        mesh: A one-dimensional device mesh, such as `mesh["tp"]`.
+        split_input: Whether the input has all the features, and not only this rank's.
+        sizes: Each rank's number of input features. By default whole blocks are dealt out evenly.
+        activations: As in `mxmm.linear`. Each rank quantises its own features.
+    """
+
+    _dim = 1
+
+    def __init__(
+        self,
+        weight: QTensor,
+        bias: Tensor | None = None,
+        *,
+        mesh: DeviceMesh,
+        split_input: bool = False,
+        sizes: Sequence[int] | None = None,
+        activations: str | None = None,
+    ) -> None:
+        super().__init__(weight, bias, mesh, sizes, activations)
+        self.split_input = split_input
+
+    def forward(self, input: Tensor | QTensor) -> Tensor:
+        """Takes `[..., sizes[rank]]`, or with `split_input` `[..., K]`, the same on every rank."""
+        if not isinstance(input, Tensor):
+            raise TypeError(f"input is a {type(input).__name__}; it must be a dense tensor")
+        dense_id(input.dtype, "input")
+        features = self._whole_shape[1] if self.split_input else self.in_features
+        if input.shape[-1:] != (features,):
+            raise ValueError(
+                f"input has shape {list(input.shape)}; with split_input={self.split_input} and "
+                f"sizes={self.sizes}, rank {self._rank} needs {features} features"
+            )
+        return self._product(self._exchange(input, False) if self.split_input else input)
+
+
+_STYLES: dict[str, tuple[type[ColumnParallelLinear | RowParallelLinear], dict[str, Any]]] = {
+    "column": (ColumnParallelLinear, {}),
+    "column_gather": (ColumnParallelLinear, {"gather_output": True}),
+    "row": (RowParallelLinear, {}),
+    "row_split": (RowParallelLinear, {"split_input": True}),
+}
+
+
+def parallelize(model: Model, mesh: DeviceMesh, plan: Mapping[str, str]) -> Model:
+    """Swaps packed layers for this rank's shards of them, in place. If it raises, nothing changed.
+
+    A "column" layer is cut where a "row" layer of the same parent is, if the output features of
+    the one are as many as the input features of the other.
+
+    Args:
+        model: The model, the same on every rank, which is also returned.
+        mesh: A one-dimensional device mesh, such as `mesh["tp"]`.
+        plan: "column", "column_gather", "row" or "row_split", by patterns as in the `skip` of
+            `quantize_model`.
+    """
+    _check_mesh(mesh)
+    if not isinstance(model, torch.nn.Module) or not isinstance(plan, Mapping):
+        raise TypeError(
+            f"model is a {type(model).__name__} and plan a {type(plan).__name__}; they must be a "
+            "torch.nn.Module and a dict such as {'up_proj': 'column', 'down_proj': 'row'}"
+        )
+    styles = _styles(model, plan)
+    layers: dict[str, Any] = {name: model.get_submodule(name) for name in styles}
+    sizes, partners = {}, {}
+    for name in sorted(styles, key=lambda name: styles[name] != "row"):
+        layer, dim = layers[name], _STYLES[styles[name]][0]._dim
+        key = (name.rpartition(".")[0], layer.weight.shape[dim])
+        given = partners.get(key) if styles[name] == "column" else None
+        try:
+            sizes[name] = _sizes(layer.weight, dim, mesh.size(), given, layer.activations)
+        except ValueError as error:
+            raise ValueError(f"cannot shard {name}: {error}") from None
+        if styles[name] == "row":
+            partners[key] = sizes[name]
+    for name, style in styles.items():
+        layer, (kind, options) = layers.pop(name), _STYLES[style]
+        shared = {"mesh": mesh, "sizes": sizes[name], "activations": layer.activations}
+        shard = kind(layer.weight, layer.bias, **shared, **options)
+        model.set_submodule(name, shard.train(layer.training))
+    return model
+
+
+def _styles(model: torch.nn.Module, plan: Mapping[str, str]) -> dict[str, str]:
+    """The style of each layer that the plan names."""
+    styles: dict[str, str] = {}
+    for pattern, style in plan.items():
+        if style not in _STYLES:
+            raise ValueError(f"plan[{pattern!r}] is {style!r}; it must be one of {list(_STYLES)}")
+        for name, layer in matching(model, pattern, "plan").items():
+            if type(layer) is not Linear:
+                raise TypeError(
+                    f"plan pattern {pattern!r} matches {name}, a {type(layer).__module__}."
+                    f"{type(layer).__name__}; it may match only unsharded mxmm.nn.Linear layers"
+                )
+            if layer._joined is not None:
+                raise ValueError(f"{name} is fused; call fuse_projections after parallelize")
+            if has_hooks(layer):
+                raise ValueError(f"{name} has hooks, which would be lost; add them afterwards")
+            if styles.setdefault(name, style) != style:
+                raise ValueError(f"plan makes {name} both {styles[name]!r} and {style!r}")
+    return styles
+
+
+def _check_mesh(mesh: DeviceMesh) -> None:
+    if not isinstance(mesh, DeviceMesh):
+        raise TypeError(f"mesh is a {type(mesh).__name__}; it must be a DeviceMesh")
+    if mesh.ndim != 1:
+        raise ValueError(f"mesh has {mesh.ndim} dimensions; pass one of them, such as mesh['tp']")
+
+
+def _sizes(
+    weight: QTensor, dim: int, ranks: int, given: Sequence[int] | None, activations: str | None
+) -> tuple[int, ...]:
+    """How much of a weight's dimension each rank holds."""
+    format, total = PACKED[weight.format], weight.shape[dim]
+    unit = 1
+    if dim == 1:
+        unit = max(format.block, PACKED[activations].k_multiple if activations else 1)
+    elif given is None and total > (ranks - 1) * format.block_rows:
+        unit = format.block_rows  # other cuts give each row a copy of its block's scale
+    if given is None:
+        blocks = -(-total // unit)
+        if blocks < ranks:
+            raise ValueError(
+                f"{weight} has {blocks} blocks of {unit} along dimension {dim}, too few for "
+                f"{ranks} ranks"
+            )
+        given = [(blocks // ranks + (rank < blocks % ranks)) * unit for rank in range(ranks - 1)]
+        given.append(total - sum(given))
+    if (
+        len(given) != ranks
+        or not all(isinstance(size, int) and size > 0 for size in given)
+        or sum(given) != total
+        or any(size % unit for size in given[:-1])
+    ):
+        raise ValueError(
+            f"sizes is {given}; it must be {ranks} positive integers that add up to {total}, all "
+            f"but the last a multiple of {unit}"
+        )
+    return tuple(given)
+
+
+def _columns(weight: QTensor, picked: slice) -> QTensor:
+    """A view of some columns, which start at a block."""
+    format = PACKED[weight.format]
+    edges = (picked.start, picked.stop)
+    codes = weight.codes[:, slice(*(format.codes_shape([k])[0] for k in edges))]
+    scales = weight.scales
+    if scales is not None:
+        scales = scales[:, slice(*(format.scales_shape([k])[0] for k in edges))]
+    return QTensor(weight.format, codes, scales, weight.global_scale)
+
+
+def _own(tensor: Tensor, device: torch.device | str) -> Tensor:
+    return tensor.detach().to(device, copy=True, memory_format=torch.contiguous_format)
