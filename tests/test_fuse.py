@@ -13,6 +13,7 @@ import torch
 from harness import capture
 from reference import FORMATS, Product, random_operand
 from torch._dynamo.testing import CompileCounterWithBackend
+from torch.nn.utils import prune
 from torch.utils._python_dispatch import TorchDispatchMode
 
 import mxmm
@@ -191,6 +192,16 @@ def test_replaced_buffers_are_noticed():
     assert run(first, rows(3)) == run(second, rows(3)) == [256, 128, 50]
 
 
+def test_biases_that_arrive_when_their_layer_is_called():
+    pruned, offloaded = fused(), fused()
+    prune.l1_unstructured(pruned.k_proj, "bias", 0.5)
+    bias = offloaded.k_proj.bias
+    offloaded.k_proj.bias = torch.nn.Parameter(bias.to("meta"))
+    offloaded.between = lambda self, _: setattr(self.k_proj, "bias", bias)
+    run(pruned, rows(3))
+    run(offloaded, rows(3))
+
+
 def test_memory_goes_with_the_model():
     model = fused()
     run(model, rows(3))
@@ -236,7 +247,7 @@ def test_layers_that_cannot_be_joined_are_named():
 def test_compiles_once_for_all_layers(dynamic, mode, device):
     torch.compiler.reset()
     counter = CompileCounterWithBackend("aot_eager")
-    call = torch.compile(lambda m, x: m(x), fullgraph=True, dynamic=dynamic, backend=counter)
+    call = torch.compile(lambda m, x: m(x + 0), fullgraph=True, dynamic=dynamic, backend=counter)
     for m in (3, 17, 300) if dynamic else (3, 3):
         model = fused(device=device)
         for _ in range(2):

@@ -174,8 +174,13 @@ class Joined:
         return outputs.pop(index)
 
     def _can_launch(self) -> bool:
-        has_biases = all("bias" in parameters for parameters in self.parameters)  # unless pruned
-        return has_biases and self._is_whole() and not torch.jit.is_tracing()
+        device = self.whole["weight_codes"].device
+        for parameters in self.parameters:  # pruning and offloading supply a bias only when called
+            if "bias" not in parameters:
+                return False
+            if parameters["bias"] is not None and parameters["bias"].device != device:
+                return False
+        return self._is_whole() and not torch.jit.is_tracing()
 
     def _is_whole(self) -> bool:
         """Whether the layers still hold the views, which anyone may have replaced."""
