@@ -126,7 +126,7 @@ def main() -> None:
     config: Any = transformers.LlamaConfig(**LLAMA_8B)
     if args.shape:
         config = transformers.AutoConfig.from_pretrained(args.shape)
-    torch._dynamo.config.recompile_limit = len(args.format) * (len(args.attention) + 1)
+    torch._dynamo.config.recompile_limit += len(args.format) * (len(args.attention) + 1)
     on_gpu, began = args.device == "cuda", time.perf_counter()
     print(f"{torch.cuda.get_device_name() if on_gpu else 'CPU'}, torch {torch.__version__}")
 

@@ -14,6 +14,7 @@ import torch.nn.functional as F
 import transformers
 from torch import Tensor
 from torch.nn.attention.flex_attention import BlockMask, flex_attention
+from transformers import AutoModelForCausalLM
 from transformers.integrations.sdpa_attention import sdpa_attention_forward
 from transformers.masking_utils import sdpa_mask
 
@@ -51,8 +52,8 @@ def attend_matmul(query: Tensor, cache: Cache, scale: float) -> Tensor:
     future = torch.arange(capacity, device=query.device) > cache.positions
     weights = scores.masked_fill(future, -torch.inf).softmax(-1).to(query.dtype)
     # Summing each chunk on its own gives every SM some of the work.
-    weights = weights.unflatten(-1, (-1, CHUNK)).transpose(1, 2)
-    return (weights @ cache.values[0].unflatten(1, (-1, CHUNK))).sum(1)
+    weights = weights.view(heads, -1, capacity // CHUNK, CHUNK).transpose(1, 2)
+    return (weights @ cache.values.view(heads, -1, CHUNK, size)).sum(1)
 
 
 def attend_flex(query: Tensor, cache: Cache, scale: float) -> Tensor:
@@ -228,7 +229,7 @@ def random_model(config: Any, format: str, device: str) -> Any:
     """Made and quantised a layer at a time, so that the dense model never exists."""
     torch.manual_seed(0)
     with torch.device("meta"):
-        model = transformers.AutoModelForCausalLM.from_config(config, dtype=torch.bfloat16)
+        model = AutoModelForCausalLM.from_config(config, dtype=torch.bfloat16)  # type: ignore[no-untyped-call]
     body = model.model
     for module in (body.embed_tokens, *body.layers, body.norm, model.lm_head):
         for weight in module.to_empty(device=device).parameters():
@@ -250,13 +251,14 @@ def main() -> None:
     add("--device", default="cuda" if torch.cuda.is_available() else "cpu")
     args = parser.parse_args()
 
+    show: Callable[[list[int]], object]
     if args.model is None:
         model = random_model(transformers.LlamaConfig(**LLAMA_8B), args.format, args.device)
         prompt, show = torch.randint(LLAMA_8B["vocab_size"], (2048,)), str
     else:
         tokenizer = transformers.AutoTokenizer.from_pretrained(args.model)
         prompt, show = tokenizer(args.prompt, return_tensors="pt").input_ids[0], tokenizer.decode
-        model = transformers.AutoModelForCausalLM.from_pretrained(args.model, dtype=torch.bfloat16)
+        model = AutoModelForCausalLM.from_pretrained(args.model, dtype=torch.bfloat16)
         if model.config.model_type not in MODEL_TYPES:
             parser.error(f"--model is a {model.config.model_type}; it must be in {MODEL_TYPES}")
         for layer in model.model.layers:

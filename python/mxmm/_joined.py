@@ -16,7 +16,7 @@ from torch import Tensor
 from mxmm._autograd import needs_gradient
 from mxmm._formats import DENSE_IDS
 from mxmm._linear import multiply
-from mxmm._product import _is_exporting
+from mxmm._product import Operand, _is_exporting
 
 _JOINED = ("weight_codes", "weight_scales")
 _FEW_ROWS = 16
@@ -75,7 +75,8 @@ def _versioned(value: Any, aliases: dict[int, Tensor]) -> Any:
         return value
     if id(value) not in aliases:
         with torch.inference_mode(False):
-            aliases[id(value)] = value.new_empty(0).set_(value)
+            layout = (value.storage_offset(), value.shape, value.stride())
+            aliases[id(value)] = value.new_empty(0).set_(value.untyped_storage(), *layout)
     return aliases[id(value)]
 
 
@@ -180,7 +181,7 @@ class Joined:
                 return False
             if parameters["bias"] is not None and parameters["bias"].device != device:
                 return False
-        return self._is_whole() and not torch.jit.is_tracing()
+        return self._is_whole() and not torch._C._get_tracing_state()
 
     def _is_whole(self) -> bool:
         """Whether the layers still hold the views, which anyone may have replaced."""
@@ -211,7 +212,7 @@ class Joined:
         if _compiling_few_rows(x):
             # The compiler folds this epilogue into the kernels that read the outputs, whereas
             # gathering the scales would be a kernel of its own.
-            weight = (codes, scales, None, self.format)
+            weight: Operand = (codes, scales, None, self.format)
             sums = multiply(x, weight, False, None, torch.float32, activations).split(sizes, -1)
             return [_finish(*each).to(dtype) for each in zip(sums, factors, biases, strict=True)]
         factor = _per_row(factors, sizes, 1.0)

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any, ClassVar
 
 import torch
@@ -14,7 +14,7 @@ from mxmm._collectives import Exchange, ShardedProduct
 from mxmm._formats import PACKED, dense_id
 from mxmm._layers import has_hooks
 from mxmm._model import Model, matching
-from mxmm._qtensor import PARTS, QTensor
+from mxmm._qtensor import QTensor
 from mxmm.nn import _BUFFERS, Linear, _check_bias
 
 __all__ = ["ColumnParallelLinear", "RowParallelLinear", "parallelize"]
@@ -58,8 +58,8 @@ class _Shard(Linear):
     def _cut(self, weight: QTensor, device: torch.device | str) -> QTensor:
         """This rank's part of a whole weight, in memory of its own."""
         part = _columns(weight, self._range) if self._dim else weight[self._range]
-        tensors = (getattr(part, name) for name in PARTS)
-        return QTensor(part.format, *(t if t is None else _own(t, device) for t in tensors))  # type: ignore[arg-type]
+        parts = {name: _own(tensor, device) for name, tensor in part._parts().items()}
+        return QTensor(part.format, **parts, transposed=False)
 
     def _cut_bias(self, bias: Tensor) -> Tensor:
         return bias if self._dim else bias[self._range]
@@ -69,12 +69,12 @@ class _Shard(Linear):
             x = x.to(torch.get_autocast_dtype(x.device.type))
         parts = (self.weight_codes, self.weight_scales, self.weight_global_scale)
         options = (self.format, self.activations, self._dim == 1, self.mesh.get_group())
-        out: Tensor = ShardedProduct.apply(x, self.bias, *parts, *options)
-        return out
+        apply: Callable[..., Tensor] = ShardedProduct.apply
+        return apply(x, self.bias, *parts, *options)
 
     def _exchange(self, x: Tensor, gathers: bool) -> Tensor:
-        out: Tensor = Exchange.apply(x, gathers, self.sizes, self._rank, self.mesh.get_group())
-        return out
+        apply: Callable[..., Tensor] = Exchange.apply
+        return apply(x, gathers, self.sizes, self._rank, self.mesh.get_group())
 
     def _shard_id(self) -> list[int]:
         return [self._dim, self._range.start, self._range.stop]
@@ -86,7 +86,7 @@ class _Shard(Linear):
         # The ranks' shards look alike, so nothing else would keep one from loading another's.
         destination[prefix + _SHARD_KEY] = torch.tensor(self._shard_id(), device="cpu")
 
-    def _load_from_state_dict(self, state_dict: dict[str, Any], prefix: str, *rest: Any) -> None:  # type: ignore[override]
+    def _load_from_state_dict(self, state_dict: dict[str, Any], prefix: str, *rest: Any) -> None:
         state = dict(state_dict)
         shard = state.pop(prefix + _SHARD_KEY, None)
         try:
@@ -226,7 +226,8 @@ def parallelize(model: Model, mesh: DeviceMesh, plan: Mapping[str, str]) -> Mode
         )
     styles = _styles(model, plan)
     layers: dict[str, Any] = {name: model.get_submodule(name) for name in styles}
-    sizes, partners = {}, {}
+    sizes = {}
+    partners: dict[tuple[str, int], tuple[int, ...]] = {}  # row layers' cuts, by parent and K
     for name in sorted(styles, key=lambda name: styles[name] != "row"):
         layer, dim = layers[name], _STYLES[styles[name]][0]._dim
         key = (name.rpartition(".")[0], layer.weight.shape[dim])
