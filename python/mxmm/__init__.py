@@ -2,9 +2,11 @@
 
 import torch  # noqa: F401  (loads the library that _C links)
 
-from mxmm import _C, _export, nn  # noqa: F401
+from mxmm import _C, _export, nn, parallel  # noqa: F401
 from mxmm._blocked import from_blocked, to_blocked
+from mxmm._checkpoints import from_pretrained, save_pretrained
 from mxmm._explain import explain
+from mxmm._fuse import fuse_projections
 from mxmm._linear import linear
 from mxmm._matmul import matmul
 from mxmm._model import quantize_model
@@ -16,11 +18,15 @@ __all__ = [
     "QTensor",
     "explain",
     "from_blocked",
+    "from_pretrained",
+    "fuse_projections",
     "linear",
     "matmul",
     "nn",
+    "parallel",
     "quantize",
     "quantize_model",
+    "save_pretrained",
     "scaled_mm",
     "to_blocked",
 ]
