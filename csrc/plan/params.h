@@ -26,7 +26,12 @@ struct LinearParams {
   float alpha = 1;
   float beta = 0;
   Matrix c;  // dense, of the output's shape; codes.data is null without it
+  // Where present, cumulative int32 ends as [1][1][w.batches]: w's batch b multiplies only the rows
+  // from the greatest earlier end to its own, within x. Rows past them all get zeros. x and out are
+  // then one matrix, with a batch stride of 0, and the bias has a row for each batch.
+  View offsets;
 
+  MXMM_INLINE bool grouped() const { return offsets.data != nullptr; }
   MXMM_INLINE int64_t n() const { return transposed ? w.columns : w.rows; }
   MXMM_INLINE int64_t k() const { return x.columns; }
   // Whether the epilogue has nothing to do after the bias but to round.
