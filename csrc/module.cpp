@@ -29,7 +29,7 @@ void bind_formats(py::module_& module) {
 
 Problem make_problem(int x_format, int w_format, int64_t batches, int64_t m, int64_t n, int64_t k,
                      bool w_aligned, bool scales_aligned, bool transposed, bool w_row_scales,
-                     bool quantizes_x) {
+                     bool quantizes_x, bool grouped) {
   if (std::min(x_format, w_format) < 0 || std::max(x_format, w_format) >= kFormatCount ||
       std::min({batches, m, n}) < 1 || k < 0) {
     throw std::invalid_argument("a problem needs known formats and at least one output");
@@ -44,7 +44,8 @@ Problem make_problem(int x_format, int w_format, int64_t batches, int64_t m, int
           scales_aligned,
           transposed,
           w_row_scales,
-          quantizes_x};
+          quantizes_x,
+          grouped};
 }
 
 void bind_planner(py::module_& module) {
@@ -52,7 +53,7 @@ void bind_planner(py::module_& module) {
   py::class_<Problem>(module, "Problem")
       .def(py::init(&make_problem), "x_format"_a, "w_format"_a, "batches"_a, "m"_a, "n"_a, "k"_a,
            "w_aligned"_a = true, "scales_aligned"_a = true, "transposed"_a = false,
-           "w_row_scales"_a = false, "quantizes_x"_a = false);
+           "w_row_scales"_a = false, "quantizes_x"_a = false, "grouped"_a = false);
   py::class_<Device>(module, "Device")
       .def(py::init<int, int, int, int, bool>(), "arch"_a, "sms"_a, "shared_bytes"_a,
            "shared_bytes_per_sm"_a, "has_wgmma"_a = false)

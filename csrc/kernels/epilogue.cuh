@@ -62,7 +62,7 @@ class OutputColumn {
   OutputColumn() = default;
 
   __device__ OutputColumn(const LinearParams& params, int batch, int row)
-      : scale_(params.w.global(batch, row)), bias_(element_of(params.bias, 0, 0, row)) {}
+      : scale_(params.w.global(batch, row)), bias_(element_of(params.bias, batch, 0, row)) {}
 
   __device__ float finish(const LinearParams& params, float sum, float token_scale) const {
     return finish_sum(sum, scale_, token_scale * params.alpha, bias_.value(params.bias.format));

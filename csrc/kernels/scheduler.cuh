@@ -17,12 +17,21 @@ struct Work {
   int first_row, rows;
 };
 
+// With groups, a scheduler deals each possible token tile as a batch of its own; see groups.cuh.
+inline int64_t dealt_batches(const LinearParams& params, int tile_tokens) {
+  return params.grouped() ? most_token_tiles(params.w.batches, params.x.rows, tile_tokens)
+                          : params.w.batches;
+}
+inline int dealt_tokens(const LinearParams& params) {
+  return params.grouped() ? 1 : static_cast<int>(params.x.rows);
+}
+
 // Tiles of one size. Consecutive blocks go down a band of tokens before they move to the next
 // weight rows, so that the blocks in flight share both operands in L2.
 class TileScheduler {
  public:
   TileScheduler(const LinearParams& params, int tile_tokens, int tile_rows, int band = kBand)
-      : tokens_(static_cast<int>(params.x.rows)),
+      : tokens_(dealt_tokens(params)),
         rows_(static_cast<int>(params.n())),
         tile_tokens_(tile_tokens),
         tile_rows_(tile_rows),
@@ -31,7 +40,7 @@ class TileScheduler {
         height_(std::min<uint32_t>(band, token_tiles_)),
         last_height_(token_tiles_ % height_.value()),
         band_tiles_(height_.value() * ceil_div(rows_, tile_rows)),
-        blocks_(params.w.batches * token_tiles_ * ceil_div(rows_, tile_rows)) {}
+        blocks_(dealt_batches(params, tile_tokens) * token_tiles_ * ceil_div(rows_, tile_rows)) {}
 
   int64_t blocks() const { return blocks_; }
 
@@ -60,7 +69,7 @@ class TileScheduler {
 class StripeScheduler {
  public:
   StripeScheduler(const LinearParams& params, int tile_tokens, int unit_rows, int stripes)
-      : tokens_(static_cast<int>(params.x.rows)),
+      : tokens_(dealt_tokens(params)),
         rows_(static_cast<int>(params.w.rows)),
         tile_tokens_(tile_tokens),
         unit_rows_(unit_rows),
@@ -68,7 +77,7 @@ class StripeScheduler {
         stripes_(std::min(stripes, ceil_div(rows_, unit_rows))),
         stripe_units_(ceil_div(rows_, unit_rows) / stripes_),
         longer_stripes_(ceil_div(rows_, unit_rows) % stripes_),
-        blocks_(params.w.batches * token_tiles_ * stripes_) {}
+        blocks_(dealt_batches(params, tile_tokens) * token_tiles_ * stripes_) {}
 
   int64_t blocks() const { return blocks_; }
 

@@ -68,8 +68,8 @@ class Stager {
   View workspace(int64_t batches, int64_t rows, int64_t row_bytes, int item_bytes) {
     const Tensor& tensor = workspaces_.emplace_back(
         torch::stable::new_empty(codes_, {batches, rows, row_bytes}, ScalarType::Byte));
-    return {static_cast<uint8_t*>(tensor.mutable_data_ptr()), rows * row_bytes, row_bytes,
-            item_bytes};
+    return {static_cast<uint8_t*>(tensor.mutable_data_ptr()), batches > 1 ? rows * row_bytes : 0,
+            row_bytes, item_bytes};
   }
 
  private:
@@ -145,7 +145,8 @@ Problem problem_of(const LinearParams& params, bool fp8_activations) {
           rows_start_aligned(w.scales) || !has_scale_rows(w),
           params.transposed,
           w.has_row_scales(),
-          fp8_activations};
+          fp8_activations,
+          params.grouped()};
 }
 
 void run_on_gpu(LinearParams& params, const Tensor& x_codes, bool fp8_activations,

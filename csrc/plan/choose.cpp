@@ -28,14 +28,13 @@ constexpr double kLoneWideBlockPenalty = 0.45;  // with 8 or 16 bits it waits fo
 // Also from the H100. Prefetching more delays the kernel that is still running.
 constexpr int kPrefetchKib = 32;
 constexpr int kLeadSteps = 4;
+constexpr int64_t kGroupedBlocksPerSm = 8;
 
 int64_t blocks_of(const Problem& problem, const Plan& plan) {
   const int64_t row_blocks = plan.kernel == Kernel::kDecode
                                  ? int64_t{plan.stripes} * plan.split
                                  : ceil_div<int64_t>(problem.n, tile::kRows);
-  // Far more than a grid holds either way; the cap only keeps the product in range.
-  return std::min<int64_t>(problem.batches * ceil_div<int64_t>(problem.m, plan.tokens), INT32_MAX) *
-         row_blocks;
+  return token_tiles(problem, plan.tokens) * row_blocks;
 }
 
 // Stages that a decode block works through in each pass.
@@ -129,7 +128,8 @@ Plan decode_plan(const Problem& problem, int tokens, int split, int64_t most = I
 }  // namespace
 
 Plan choose(const Problem& problem, const Device& device) {
-  Plan best = plain_plan(Kernel::kGeneral, problem.m <= 32 ? 16 : 64);
+  const int64_t m = typical_tokens(problem);
+  Plan best = plain_plan(Kernel::kGeneral, m <= 32 ? 16 : 64);
   double best_cycles = std::numeric_limits<double>::infinity();
   const auto consider = [&](const Plan& outline) {
     const double modelled = cycles(problem, device, outline);
@@ -140,7 +140,12 @@ Plan choose(const Problem& problem, const Device& device) {
     best_cycles = modelled;
   };
   const auto consider_decode = [&](int tokens) {
-    const int64_t token_blocks = problem.batches * ceil_div<int64_t>(problem.m, tokens);
+    const int64_t token_blocks = token_tiles(problem, tokens);
+    if (problem.grouped && problem.m > device.sms / 4) {
+      // The number of tiles is a guess, so they are cut into several waves of blocks.
+      consider(decode_plan(problem, tokens, 1, kGroupedBlocksPerSm * device.sms / token_blocks));
+      return;
+    }
     // A lone block needs full passes to keep enough bytes in flight; two can share the rows evenly.
     consider(decode_plan(problem, tokens, 1, device.sms / token_blocks));
     const Plan one_pass = decode_plan(problem, tokens, 1);
@@ -149,7 +154,7 @@ Plan choose(const Problem& problem, const Device& device) {
         static_cast<int>(std::clamp(2 * int64_t{device.sms} / token_blocks, int64_t{1},
                                     ceil_div<int64_t>(problem.n, decode::unit_rows(tokens))));
     // Where only memory limits, many short blocks beat any fixed share: SMs differ in bandwidth.
-    const bool waits_for_memory = info(problem.w_format).code_bits > 4 && problem.m <= 16;
+    const bool waits_for_memory = info(problem.w_format).code_bits > 4 && m <= 16;
     if (!waits_for_memory || blocks_of(problem, one_pass) < 6 * int64_t{device.sms}) {
       consider(even);
     }
@@ -161,14 +166,14 @@ Plan choose(const Problem& problem, const Device& device) {
   };
 
   if (!problem.transposed) {
-    if (problem.m <= 128) consider_decode(problem.m <= 8 ? 8 : 16);
-    if (problem.m > 16) consider_decode(32);
+    if (m <= 128) consider_decode(m <= 8 ? 8 : 16);
+    if (problem.grouped && m <= 8) consider_decode(16);
+    if (m > 16) consider_decode(32);
   }
-  if (problem.m > 16 || best.kernel == Kernel::kGeneral) {
+  if (m > 16 || best.kernel == Kernel::kGeneral) {
     // The Hopper kernel wins from 17 tokens on, or from 33 where it must go through K twice.
     const std::optional<Plan> plan = hopper::choose(problem, device);
-    if (plan &&
-        (problem.m > 32 || best.kernel == Kernel::kGeneral || x_planes(problem, *plan) == 1)) {
+    if (plan && (m > 32 || best.kernel == Kernel::kGeneral || x_planes(problem, *plan) == 1)) {
       return *plan;
     }
   }
@@ -176,11 +181,11 @@ Plan choose(const Problem& problem, const Device& device) {
     consider(plain_plan(Kernel::kTransposed, transposed::kTokens));
     return best;
   }
-  if (problem.m > 16) {
+  if (m > 16) {
     for (const int tokens : {64, 128, tile::kLargeTokens})
       consider(plain_plan(Kernel::kTile, tokens));
   }
-  if (best.kernel == Kernel::kGeneral || (problem.m > 16 && device.has_fast_fp8_mma())) {
+  if (best.kernel == Kernel::kGeneral || (m > 16 && device.has_fast_fp8_mma())) {
     for (const int tokens : {64, 128}) consider(plain_plan(Kernel::kFp8Tile, tokens));
   }
   return best;

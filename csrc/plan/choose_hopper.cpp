@@ -85,7 +85,9 @@ class Dealer {
 
   int most_workers() const { return device_.sms / plan_.deal.pair; }
 
-  Plan whole(int workers) const { return dealt(std::min<int64_t>(tiles_, workers), 0, 1); }
+  Plan whole(int workers) const {
+    return dealt(problem_.grouped ? workers : std::min<int64_t>(tiles_, workers), 0, 1);
+  }
 
   // With `aligned`, no sharer has parts of two tiles.
   Plan shared(int workers, bool aligned) const {
@@ -176,7 +178,7 @@ std::optional<Plan> choose(const Problem& problem, const Device& device) {
   double best_cycles = std::numeric_limits<double>::infinity();
   int covering = INT32_MAX;  // the narrowest tile that holds all the tokens
   for_each_tile(problem, device, [&](const Plan& outline, int tokens) {
-    if (tokens > covering || (tokens == 32 && problem.m > 32)) return;
+    if (tokens > covering || (tokens == 32 && typical_tokens(problem) > 32)) return;
     if (tokens >= problem.m) covering = tokens;
     for (int pair = 1; pair <= (tokens >= 192 && device.sms > 1 ? 2 : 1); ++pair) {
       const Dealer dealer(problem, device, outline, tokens, pair);
@@ -201,6 +203,10 @@ std::vector<Plan> every_plan(const Problem& problem, const Device& device) {
     const Dealer single(problem, device, outline, tokens, 1);
     const Dealer paired(problem, device, outline, tokens, 2);
     const auto add = [&](const Plan& plan) { plans.push_back(with_stages(problem, device, plan)); };
+    if (problem.grouped) {
+      add(single.whole(tokens % 64 == 0 ? single.most_workers() : 3));
+      return;
+    }
     const bool alternate = tokens % 96 == 0 || tokens == 64;
     add(paired.shared(paired.most_workers(), !alternate));
     add(single.shared(single.most_workers(), alternate));

@@ -2,6 +2,9 @@
 
 #include <algorithm>
 #include <sstream>
+#include <utility>
+
+#include "plan/params.h"
 
 namespace mxmm::hopper {
 namespace {
@@ -12,7 +15,13 @@ constexpr int64_t kMaxN = int64_t{1} << 28;
 const char* split_obstacle(const Problem& problem, const Plan& plan, const Shape& shape) {
   const Deal& deal = plan.deal;
   const int64_t tiles = tiles_of(problem, shape, deal.pair);
-  if (tiles > INT32_MAX) return "there are too many tiles";
+  const int64_t most = problem.grouped
+                           ? most_token_tiles(problem.batches, problem.m, shape.tokens) *
+                                 ceil_div<int64_t>(problem.n, kRows)
+                           : tiles;
+  if (most > INT32_MAX) return "there are too many tiles";
+  if (problem.grouped && (deal.pair > 1 || deal.sharers > 0))
+    return "a group's tiles go whole to single blocks";
   if (deal.cluster < 1 || deal.cluster > kMaxCluster) return "a cluster has 1 to 8 blocks";
   if (deal.cluster > 1 &&
       (deal.pair > 1 || deal.sharers != tiles * deal.cluster || deal.workers != deal.sharers)) {
@@ -43,11 +52,9 @@ Layout layout_of(const Problem& problem, const Plan& plan) {
 }
 
 int64_t tiles_of(const Problem& problem, const Shape& shape, int pair) {
-  const int64_t tokens = shape.swapped() ? problem.n : problem.m;
-  const int64_t rows = shape.swapped() ? problem.m : problem.n;
-  // Far more than can run either way; the cap only keeps the product in range.
-  return std::min(problem.batches * ceil_div<int64_t>(tokens, shape.tokens), int64_t{1} << 32) *
-         ceil_div<int64_t>(rows, kRows * pair);
+  Problem turned = problem;
+  if (shape.swapped()) std::swap(turned.m, turned.n);
+  return token_tiles(turned, shape.tokens) * ceil_div<int64_t>(turned.n, kRows * pair);
 }
 
 int64_t steps_of(const Problem& problem, const Shape& shape, int planes) {

@@ -1,6 +1,7 @@
 // What the op layer hands to a back end. Everything here has been checked.
 #pragma once
 
+#include <algorithm>
 #include <cstdint>
 
 #include "formats/matrix.h"
@@ -39,5 +40,11 @@ struct LinearParams {
     return c.codes.data == nullptr && !is_packed_output(out.format);
   }
 };
+
+// The most tiles that `groups` groups and the rows past them can cut `tokens` rows into.
+constexpr int64_t most_token_tiles(int64_t groups, int64_t tokens, int tile_tokens) {
+  const int64_t begun = std::min(groups + 1, tokens);
+  return begun + (tokens - begun) / tile_tokens;
+}
 
 }  // namespace mxmm

@@ -1,6 +1,7 @@
 #include "plan/plan.h"
 
 #include <algorithm>
+#include <cmath>
 #include <sstream>
 #include <stdexcept>
 
@@ -48,6 +49,12 @@ const char* tile_obstacle(const Device& device, const Plan& plan) {
   return nullptr;
 }
 
+// Of a problem with groups.
+double groups_in_use(const Problem& problem) {
+  const auto groups = static_cast<double>(problem.batches);
+  return groups * (1 - std::pow(1 - 1 / groups, static_cast<double>(problem.m)));
+}
+
 std::string describe_staging(const Problem& problem, const Plan& plan) {
   std::string steps;
   const auto add = [&](const std::string& step) {
@@ -63,6 +70,29 @@ std::string describe_staging(const Problem& problem, const Plan& plan) {
 }
 
 }  // namespace
+
+int64_t typical_tokens(const Problem& problem) {
+  if (!problem.grouped) return problem.m;
+  return std::llround(static_cast<double>(problem.m) / groups_in_use(problem));
+}
+
+int64_t token_tiles(const Problem& problem, int tile_tokens) {
+  // Far more than can run either way; the cap only keeps products in range.
+  if (!problem.grouped) {
+    return std::min(problem.batches * ceil_div<int64_t>(problem.m, tile_tokens), int64_t{1} << 32);
+  }
+  const double mean = static_cast<double>(problem.m) / groups_in_use(problem);
+  // Trained routers favour some experts, which adds to the spread that chance gives.
+  const double spread = std::sqrt(mean) + 0.05 * mean;
+  double tiles = mean / tile_tokens + 0.5;
+  if (spread < tile_tokens) {
+    tiles = 1;
+    for (double full = tile_tokens; full < mean + 4 * spread; full += tile_tokens) {
+      tiles += std::erfc((full + 0.5 - mean) / spread / std::sqrt(2)) / 2;
+    }
+  }
+  return static_cast<int64_t>(std::ceil(tiles * groups_in_use(problem) - 1e-6));
+}
 
 Format x_format_of(const Problem& problem, const Plan& plan) {
   const Format x = problem.x_format;

@@ -27,6 +27,7 @@ struct Problem {
   // The op quantises x to fp8 itself, at the caller's wish. It can then lay x out for the kernel,
   // and MX exponents may be folded into e4m3.
   bool quantizes_x = false;
+  bool grouped = false;  // the batches share the m tokens out; see LinearParams::offsets
 };
 
 enum class Kernel : uint8_t { kGeneral, kDecode, kTile, kTransposed, kFp8Tile, kHopper };
@@ -72,6 +73,11 @@ constexpr bool has_kernel(Kernel kernel, int tokens, Format x, Format w) {
   // Scales that multiply sums take registers that the larger tiles don't have.
   return tokens == 64 || ((tokens == 128 || tokens == tile::kLargeTokens) && holds(x, w));
 }
+
+// The tokens of a batch, and the token tiles of all batches. With groups these are what routing at
+// random would give: the tokens of a group that has any, and the expected number of tiles.
+int64_t typical_tokens(const Problem& problem);
+int64_t token_tiles(const Problem& problem, int tile_tokens);
 
 // The format in which the plan's kernel reads x. Where it isn't x's own, x is first expanded into a
 // workspace, exactly and without its global scale.

@@ -24,6 +24,7 @@ class Problem:
         transposed: bool = False,
         w_row_scales: bool = False,
         quantizes_x: bool = False,
+        grouped: bool = False,
     ) -> None: ...
 
 class Device:

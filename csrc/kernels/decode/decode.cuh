@@ -12,6 +12,7 @@
 #pragma once
 
 #include "kernels/decode/reducer.cuh"
+#include "kernels/groups.cuh"
 #include "kernels/launch.cuh"
 #include "kernels/scheduler.cuh"
 #include "kernels/warp/mma.cuh"
@@ -92,7 +93,8 @@ __global__ void __launch_bounds__(kDecodeThreads, 2)
 
   const Stage& layout = config.stage;
   const Ring ring(ptx::shared_address(shared), layout.bytes, config.stages);
-  const Work work = scheduler.work(blockIdx.x >> config.split_log2);
+  Work work = scheduler.work(blockIdx.x >> config.split_log2);
+  if (params.grouped() && !place_in_group<Tokens>(params, work)) return;
   const auto pass_at = [&](int row) {
     return Work{work.batch, work.first_token, work.tokens, work.first_row + row,
                 min(kRows, work.rows - row)};

@@ -4,6 +4,7 @@
 #include <utility>
 
 #include "kernels/epilogue.cuh"
+#include "kernels/groups.cuh"
 #include "kernels/launch.cuh"
 #include "kernels/linear.h"
 #include "kernels/scheduler.cuh"
@@ -76,7 +77,8 @@ __global__ void __launch_bounds__(kThreads, 2)
   constexpr int kDepth = 2048 / Tile;
   __shared__ __align__(16) Panel<Tile, kDepth> x;
   __shared__ __align__(16) Panel<Tile, kDepth> w;
-  const Work work = scheduler.work(blockIdx.x);
+  Work work = scheduler.work(blockIdx.x);
+  if (params.grouped() && !place_in_group<Tile>(params, work)) return;
   const int token = threadIdx.x / kSide;
   const int row = threadIdx.x % kSide;
 

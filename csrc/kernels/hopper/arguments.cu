@@ -33,7 +33,9 @@ CUtensorMap tensor_map(const Matrix& matrix, int planes, int box_row_bytes, int 
   const auto whole = [](int64_t value) { return static_cast<cuuint64_t>(value); };
   const cuuint64_t sizes[] = {whole(matrix.columns * info(matrix.format).code_bits / 8),
                               whole(matrix.rows), whole(matrix.batches * planes)};
-  const cuuint64_t strides[] = {whole(view.row_stride), whole(view.batch_stride / planes)};
+  const cuuint64_t strides[] = {
+      whole(view.row_stride),
+      whole(planes > 1 ? matrix.rows * view.row_stride : view.batch_stride)};
   const cuuint32_t box[] = {static_cast<cuuint32_t>(box_row_bytes),
                             static_cast<cuuint32_t>(box_rows), 1};
   const cuuint32_t steps[] = {1, 1, 1};
@@ -66,13 +68,15 @@ Arguments make_arguments(const Job& job, const Shape& shape, int box_row_bytes, 
   // Interleaving spreads the last columns over a whole chunk.
   if (shape.folds()) x.columns = row_bytes(RowLayout::kInterleaved, x.columns);
   const int pair = job.deal.pair;
-  const int last_tokens = static_cast<int>(x.rows % shape.tokens);
+  // A group's last box runs on into the next group, whose sums are never stored.
+  const auto last_tokens = static_cast<int>(
+      params.grouped() ? std::min<int64_t>(x.rows, shape.tokens) : x.rows % shape.tokens);
   // A pair's second box ends with the last token, and begins at a multiple of 8 rows, where the
   // swizzle repeats. So the two may overlap, and write some rows twice.
   const int last_box_tokens = last_tokens - (pair == 1 ? 0 : last_tokens / 16 * 8);
   const CUtensorMap x_map = tensor_map(
       x, job.planes, kChunkRowBytes, x.rows < shape.tokens ? last_box_tokens : shape.tokens / pair);
-  const bool has_two_boxes = x.rows > shape.tokens && last_tokens > 0;
+  const bool has_two_boxes = x.rows > shape.tokens && last_tokens % shape.tokens > 0;
   const int64_t idle_k = -params.k() & (shape.stage_k() - 1);
   const int idle_chunks = static_cast<int>(idle_k) / shape.chunk_k();
   return {job.layout,

@@ -91,7 +91,7 @@ __device__ void produce(const Arguments& args, int role, const Rings<C>& rings) 
     ptx::prefetch_map(role == 0 ? args.x_map : role == 1 ? args.w_map : args.last_x_map);
   }
   // Finding the first tile takes as long as the consumers take to set up the barriers.
-  const Schedule::Cursor cursor(args.schedule);
+  const Schedule::Cursor cursor(args.schedule, args.params);
   meet_at_start<C>(args);
   if (role == 0) {
     produce_x<C>(args, cursor, rings.x);

@@ -51,7 +51,7 @@ __device__ void produce_x(const Arguments& args, Schedule::Cursor cursor, Ring r
     const int box_tokens = is_full ? C::kTokens >> (pair - 1) : args.last_box_tokens;
     const int own = cursor.rank() * (work.tokens - box_tokens);
     int chunk = segment.first_step * C::kStageChunks;
-    int matrix = work.batch * args.planes;
+    int matrix = args.params.grouped() ? 0 : work.batch * args.planes;
     int left = x_stages_of<C>(args, segment);
     ptx::wait_for_predecessor();
 #pragma unroll 1
@@ -208,7 +208,8 @@ __device__ void produce_tickets(const Arguments& args, Schedule::Cursor cursor, 
       for (int i = lane; i < max(kRows, C::kTokens); i += 32) {
         const float row_scale = params.w.global(work.batch, row(i));
         const float token_scale = params.x.global(work.batch, token(i));
-        const auto bias = cuda::element_of(params.bias, 0, 0, C::kSwapped ? token(i) : row(i));
+        const auto bias =
+            cuda::element_of(params.bias, work.batch, 0, C::kSwapped ? token(i) : row(i));
         if (i < kRows) ticket.row_scales[i] = row_scale;
         if (i < C::kTokens) ticket.token_scales[i] = token_scale * params.alpha * factor;
         if (i < (C::kSwapped ? C::kTokens : kRows))
@@ -216,6 +217,11 @@ __device__ void produce_tickets(const Arguments& args, Schedule::Cursor cursor, 
       }
     }
     ptx::arrive(rings.ticket_arrays().full());
+  }
+  if (!params.grouped()) return;
+#pragma unroll 1
+  for (int token = cursor.groups_end() + blockIdx.x; token < params.x.rows; token += gridDim.x) {
+    cuda::zero_outputs(params.out, token, 0, static_cast<int>(params.n()));
   }
 }
 

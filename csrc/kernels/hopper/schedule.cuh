@@ -3,11 +3,13 @@
 //   tiles:    | 0 | 1 | 2 | 3 | 4       | 5       | 6       |      4 workers, all of them sharers
 //   worker:   | 0 | 1 | 2 | 3 | 0    | 1  | 1  | 2  | 2 | 3    |
 //   slot:                     | 0    | 1  | 2  | 3  | 4 | 5    |   worker + shared tile
+//
+// With groups, tiles are counted through one group after another, and none is shared.
 #pragma once
 
 #include <cstdint>
 
-#include "kernels/scheduler.cuh"
+#include "kernels/groups.cuh"
 #include "plan/hopper_geometry.h"
 
 namespace mxmm::hopper {
@@ -31,7 +33,8 @@ class Schedule {
         shared_tiles_(deal.shared_tiles(tiles_.blocks())),
         whole_tiles_(tiles_.blocks() - shared_tiles_),
         shared_steps_(shared_tiles_ * steps_.value()),
-        sharers_(deal.sharers) {}
+        sharers_(deal.sharers),
+        tile_tokens_(shape.tokens) {}
 
   __host__ __device__ const Deal& deal() const { return deal_; }
   __host__ __device__ int shared_tiles() const { return shared_tiles_; }
@@ -51,11 +54,16 @@ class Schedule {
   // Walks through this block's segments.
   class Cursor {
    public:
-    __device__ explicit Cursor(const Schedule& schedule)
+    __device__ Cursor(const Schedule& schedule, const LinearParams& params)
         : schedule_(schedule),
+          params_(params),
           tile_(worker()),
           step_(schedule.share_start(worker())),
           end_(schedule.share_start(worker() + 1)) {
+      if (params.grouped()) {
+        segment_.work.batch = -1;
+        ptx::wait_for_predecessor();
+      }
       advance();
     }
 
@@ -64,6 +72,7 @@ class Schedule {
 
     __device__ void advance() {
       const Schedule& all = schedule_;
+      if (params_.grouped()) return advance_in_groups();
       uint32_t tile = tile_;
       if (tile < all.whole_tiles_) {
         segment_ = {{}, 0, static_cast<int>(all.steps_.value()), kNoSlot};
@@ -83,12 +92,43 @@ class Schedule {
       segment_.work = all.work(tile, rank());
     }
 
+    // Once done, the first token that no group has.
+    __device__ int groups_end() const { return end_; }
+
     __device__ int rank() const { return blockIdx.x & (schedule_.deal_.pair - 1); }
 
    private:
     __device__ int worker() const { return blockIdx.x >> (schedule_.deal_.pair - 1); }
 
+    __device__ void advance_in_groups() {
+      const Schedule& all = schedule_;
+      const auto rows = static_cast<uint32_t>(params_.n());
+      int group = segment_.work.batch;
+      uint32_t token_tiles = 0;
+#pragma unroll 1
+      for (; !done_;
+           step_ = end_, end_ = max(static_cast<int>(end_), cuda::group_end(params_, ++group))) {
+        token_tiles = all.tile_tokens_.quotient(end_ - step_ + all.tile_tokens_.value() - 1);
+        const uint32_t tiles = token_tiles * ceil_div<uint32_t>(rows, kRows);
+        if (tile_ < tiles) break;
+        tile_ -= tiles;
+        done_ = group + 1 == params_.w.batches;
+        if (done_) break;
+      }
+      if (done_) return;
+      const int token = step_ + tile_ % token_tiles * all.tile_tokens_.value();
+      const int row = tile_ / token_tiles * kRows;
+      const cuda::Work work{group, token,
+                            static_cast<int>(min(end_ - token, all.tile_tokens_.value())), row,
+                            min(static_cast<int>(rows) - row, kRows)};
+      segment_ = {work, 0, static_cast<int>(all.steps_.value()), kNoSlot};
+      tile_ += all.deal_.workers;
+    }
+
     const Schedule& schedule_;
+    const LinearParams& params_;
+    // With groups these are a tile of the current group, and that group's range of tokens. Some
+    // producers have no registers for more.
     uint32_t tile_, step_, end_;
     Segment segment_{};
     bool done_ = false;
@@ -118,7 +158,7 @@ class Schedule {
   int plane_steps_;
   cuda::Divisor steps_;
   uint32_t shared_tiles_, whole_tiles_;
-  cuda::Divisor shared_steps_, sharers_;
+  cuda::Divisor shared_steps_, sharers_, tile_tokens_;
 };
 
 }  // namespace mxmm::hopper

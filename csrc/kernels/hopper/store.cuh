@@ -27,10 +27,11 @@ class Store {
     if (!args.has_out_map) {
       in_patches(args.params, boxes, ticket, sums);
     } else if (args.params.out.format == Format::kBf16) {
-      in_boxes<Format::kBf16>(args.out_map, boxes, ticket, sums);
+      in_boxes<Format::kBf16>(args, boxes, ticket, sums);
     } else {
-      in_boxes<Format::kFp16>(args.out_map, boxes, ticket, sums);
+      in_boxes<Format::kFp16>(args, boxes, ticket, sums);
     }
+    if (args.has_out_map && args.params.grouped()) copy_last_box(args.params, boxes, ticket);
   }
 
   // Shared memory must outlast the copy engine's reads.
@@ -43,6 +44,13 @@ class Store {
   __device__ static bool leads() { return threadIdx.x % ptx::kWarpgroupThreads == 0; }
   __device__ static int row(int which) { return output_row(Operand::kOrder, threadIdx.x, which); }
   __device__ static int token() { return threadIdx.x % 4 * 2; }
+
+  // A zero that the compiler can't see through. Added to the thread and to the address of the
+  // params, it keeps what follows from them from being worked out early, and held through every
+  // main loop.
+  __device__ static int hidden_zero(const Ticket<C>& ticket) {
+    return ptx::load_shared<int>(__cvta_generic_to_shared(&ticket.slot)) - kNoSlot;
+  }
 
   // As [slot][8 tokens][thread], so that every store is contiguous; sum_partials sorts them.
   __device__ static void as_partial_sums(const Arguments& args, const Ticket<C>& ticket,
@@ -100,9 +108,7 @@ class Store {
     const cuda::Work& work = ticket.work;
 #pragma unroll 1
     for (int first = 0; first < work.tokens; first += kPatchTokens) {
-      // A zero that the compiler can't see through. Otherwise all that follows from the thread and
-      // the params is worked out once, and takes registers from every main loop.
-      const int zero = ptx::load_shared<int>(__cvta_generic_to_shared(&ticket.slot)) - kNoSlot;
+      const int zero = hidden_zero(ticket);
       const uint32_t thread = (threadIdx.x + zero) % ptx::kWarpgroupThreads;
       const int first_row = work.first_row + warpgroup() * kGroupRows;
       const int rows = work.rows - warpgroup() * kGroupRows;
@@ -149,14 +155,17 @@ class Store {
 
   // Through two swizzled boxes in turn, which the copy engine stores while the warpgroup goes on.
   template <Format Out>
-  __device__ static void in_boxes(const CUtensorMap& map, uint32_t boxes, const Ticket<C>& ticket,
+  __device__ static void in_boxes(const Arguments& args, uint32_t boxes, const Ticket<C>& ticket,
                                   const Sums& sums) {
     const Finisher finish(ticket);
-    const int batch = ticket.work.batch;
+    const bool grouped = args.params.grouped();
+    const int batch = grouped ? 0 : ticket.work.batch;
+    const int tokens = ticket.work.tokens;
     const int first_row = ticket.work.first_row + warpgroup() * kGroupRows;
     const int first_token = ticket.work.first_token;
 #pragma unroll
     for (int i = 0; i < C::kTokens / C::kOutBoxTokens; ++i) {
+      if (i > 0 && i * C::kOutBoxTokens >= tokens) break;
       const uint32_t box = boxes + i % C::kOutBoxes * C::kOutBoxBytes;
       uint4 pairs[C::kOutBoxTokens / 16];
 #pragma unroll
@@ -172,12 +181,32 @@ class Store {
       ptx::fence_copy_engine();
       ptx::meet_threads(warpgroup());
       const int token = first_token + i * C::kOutBoxTokens;
-      if (leads()) {
-        ptx::store_box(map,
+      if (leads() && (!grouped || (i + 1) * C::kOutBoxTokens <= tokens)) {
+        ptx::store_box(args.out_map,
                        C::kSwapped ? ptx::Corner{2 * token, first_row, batch}
                                    : ptx::Corner{2 * first_row, token, batch},
                        box);
       }
+    }
+  }
+
+  // The copy engine would write a whole box, and so over the next group's outputs.
+  __device__ static void copy_last_box(const LinearParams& params, uint32_t boxes,
+                                       const Ticket<C>& ticket) {
+    const int zero = hidden_zero(ticket);
+    const Matrix& out = (&params)[zero].out;
+    const cuda::Work& work = ticket.work;
+    const uint32_t thread = (threadIdx.x + zero) % ptx::kWarpgroupThreads;
+    const uint32_t index = static_cast<uint32_t>(work.tokens) / C::kOutBoxTokens;
+    const uint32_t box = boxes + index % C::kOutBoxes * C::kOutBoxBytes;
+    const int row = warpgroup() * kGroupRows + thread % 8 * 8;
+    const int first = index * C::kOutBoxTokens;
+#pragma unroll 1
+    for (int token = thread / 8; first + token < work.tokens && row < work.rows; token += 16) {
+      uint8_t* to =
+          cuda::output_address(out, 0, work.first_token + first + token, work.first_row + row);
+      *reinterpret_cast<uint4*>(to) =
+          ptx::load_shared<uint4>(box + swizzled(token, thread % 8 * 16));
     }
   }
 

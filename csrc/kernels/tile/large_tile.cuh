@@ -11,6 +11,7 @@
 //   step i:  groups 0-2, decode weights i + 1 | stage i + 1 is in, barrier | group 3, refill i - 1
 #pragma once
 
+#include "kernels/groups.cuh"
 #include "kernels/launch.cuh"
 #include "kernels/tile/store_tile.cuh"
 #include "kernels/tile/weights.cuh"
@@ -84,7 +85,8 @@ __global__ void __launch_bounds__(Warps::kThreads, 1)
                          DecodedWeights<Reader, Layout>>;
   extern __shared__ __align__(128) uint8_t shared[];
 
-  const Work work = scheduler.work(blockIdx.x);
+  Work work = scheduler.work(blockIdx.x);
+  if (params.grouped() && !place_in_group<Warps::kTokens>(params, work)) return;
   const Ring ring(ptx::shared_address(shared), kLayout.bytes, tile::kMaxStages);
   typename Warps::WarpSums sums;
   add_products<Warps, Mma, Weights>(params, params.x.codes, work, kLayout, ring, sums);

@@ -3,6 +3,7 @@
 // blocks share an SM, and each covers the others' barriers and epilogues.
 #pragma once
 
+#include "kernels/groups.cuh"
 #include "kernels/launch.cuh"
 #include "kernels/tile/store_tile.cuh"
 #include "kernels/warp/mma.cuh"
@@ -15,7 +16,8 @@ __device__ void compute_tile(const LinearParams& params, const TileScheduler& sc
                              const Stage& layout, int stages) {
   extern __shared__ __align__(128) uint8_t shared[];
 
-  const Work work = scheduler.work(blockIdx.x);
+  Work work = scheduler.work(blockIdx.x);
+  if (params.grouped() && !place_in_group<Warps::kTokens>(params, work)) return;
   Mma mma(layout, Warps::token(), Warps::row(), 0);
   mma.aim(params.w, layout, work);
   // Past K a fetch writes zeros and reads nothing, which keeps the main loop free of branches.

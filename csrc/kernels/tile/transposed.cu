@@ -23,7 +23,8 @@ __global__ void __launch_bounds__(Warps::kThreads, 1)
   constexpr Stage kLayout = transposed::kStage;
   extern __shared__ __align__(128) uint8_t shared[];
 
-  const Work work = scheduler.work(blockIdx.x);
+  Work work = scheduler.work(blockIdx.x);
+  if (params.grouped() && !place_in_group<Warps::kTokens>(params, work)) return;
   const Ring ring(ptx::shared_address(shared), kLayout.bytes, tile::kMaxStages);
   View x = params.x.codes;
   Warps::WarpSums sums;
