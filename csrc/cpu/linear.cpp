@@ -3,10 +3,12 @@
 
 #include <algorithm>
 #include <atomic>
+#include <cmath>
 #include <cstdlib>
 #include <memory>
 #include <new>
 #include <string_view>
+#include <vector>
 
 #include "cpu/tile.h"
 
@@ -100,30 +102,73 @@ class Tiling {
   int64_t column_tiles_;
 };
 
+// The products that grouped params stand for, without the empty ones. Rows past them are zeroed.
+std::vector<LinearParams> split_groups(const LinearParams& params) {
+  std::vector<LinearParams> groups;
+  int64_t begin = 0;
+  for (int64_t batch = 0; batch < params.w.batches; ++batch) {
+    const uint8_t* offset = params.offsets.data + batch * params.offsets.column_stride;
+    const auto end =
+        std::clamp<int64_t>(*reinterpret_cast<const int32_t*>(offset), begin, params.x.rows);
+    if (end == begin) continue;
+    LinearParams& group = groups.emplace_back(params);
+    group.offsets = {};
+    group.w.batches = 1;
+    group.x.rows = group.out.rows = end - begin;
+    for (View* view : {&group.x.codes, &group.out.codes}) {
+      if (view->data) view->data = view->row(0, begin);
+    }
+    for (View* view : {&group.w.codes, &group.w.scales, &group.w.global_scale, &group.bias.codes}) {
+      if (view->data) view->data = view->row(batch, 0);
+    }
+    begin = end;
+  }
+  std::fill(params.out.codes.row(0, begin), params.out.codes.row(0, params.out.rows), 0);
+  return groups;
+}
+
+double work_of(const LinearParams& params) {
+  const Matrix& out = params.out;
+  return static_cast<double>(out.batches * out.rows * out.columns) *
+         static_cast<double>(params.k() + 1);
+}
+
+// All the products share one queue of tiles, so many small ones wake the threads only once.
+void run(const std::vector<LinearParams>& products, const Threads& threads) {
+  double work = 0;
+  for (const LinearParams& params : products) work += work_of(params);
+  if (work == 0) return;
+  const auto workers =
+      static_cast<int>(std::clamp<double>(work / kProductsPerThread, 1, threads.count));
+  std::vector<Tiling> tilings;
+  int64_t count = 0;
+  for (const LinearParams& params : products) {
+    const auto share = static_cast<int>(std::ceil(work_of(params) / work * workers));
+    count += tilings.emplace_back(params.out, limits_of(params), share).count();
+  }
+  TileKernel* const kernel = chosen().kernel;
+
+  // Threads take tiles as they become free, so a slow or busy core holds nobody up.
+  std::atomic<int64_t> next{0};
+  threads.run(std::min<int64_t>(workers, count), 1, [&](int64_t, int64_t) {
+    const std::unique_ptr<Workspace> workspace(new (std::nothrow) Workspace);
+    if (!workspace) return;
+    size_t product = 0;
+    int64_t first = 0;  // that product's first tile
+    for (int64_t index = next++; index < count; index = next++) {
+      while (index - first >= tilings[product].count()) first += tilings[product++].count();
+      kernel(products[product], tilings[product][index - first], *workspace);
+    }
+  });
+  if (next < count) throw std::bad_alloc();  // no thread got a workspace
+}
+
 }  // namespace
 
 const char* instruction_set() { return chosen().name; }
 
 void linear(const LinearParams& params, const Threads& threads) {
-  const Matrix& out = params.out;
-  const int64_t outputs = out.batches * out.rows * out.columns;
-  if (outputs == 0) return;
-  const double products = static_cast<double>(outputs) * static_cast<double>(params.x.columns + 1);
-  const auto workers =
-      static_cast<int>(std::clamp<double>(products / kProductsPerThread, 1, threads.count));
-  const Tiling tiling(out, limits_of(params), workers);
-  TileKernel* const kernel = chosen().kernel;
-
-  // Threads take tiles as they become free, so a slow or busy core holds nobody up.
-  std::atomic<int64_t> next{0};
-  threads.run(std::min<int64_t>(workers, tiling.count()), 1, [&](int64_t, int64_t) {
-    const std::unique_ptr<Workspace> workspace(new (std::nothrow) Workspace);
-    if (!workspace) return;
-    for (int64_t index = next++; index < tiling.count(); index = next++) {
-      kernel(params, tiling[index], *workspace);
-    }
-  });
-  if (next < tiling.count()) throw std::bad_alloc();  // no thread got a workspace
+  run(params.grouped() ? split_groups(params) : std::vector{params}, threads);
 }
 
 }  // namespace mxmm::cpu

@@ -5,8 +5,8 @@
 
 namespace mxmm::cpu {
 
-// Takes any pair of formats and any strides, and writes a dense output. The result does not depend
-// on the number of threads.
+// Takes any pair of formats and any strides, and groups of rows, and writes a dense output. The
+// result does not depend on the number of threads.
 void linear(const LinearParams& params, const Threads& threads);
 
 // "avx512", "avx2" or "portable": the best that the processor has and ATEN_CPU_CAPABILITY allows.

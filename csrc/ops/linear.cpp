@@ -1,4 +1,6 @@
 // The linear and matmul ops: checks, then the CPU back end or a planned kernel.
+#include "ops/linear.h"
+
 #include <torch/csrc/stable/library.h>
 #include <torch/csrc/stable/ops.h>
 
@@ -39,9 +41,7 @@ LinearParams checked_operands(Operand& x, const Operand& w, bool transposed, boo
   params.x = checked_matrix(x);
   params.w = checked_matrix(w);
   params.transposed = transposed;
-  const int64_t w_k = transposed ? params.w.rows : params.w.columns;
-  STD_TORCH_CHECK(params.k() == w_k, "x has K = ", params.k(), " but w has K = ", w_k,
-                  "; the dimensions that are summed over must match");
+  check_sums_match(params);
   STD_TORCH_CHECK(!fp8_activations || info(x.format).dense(), "x is ", info(x.format).name,
                   "; fp8_activations quantises a dense x");
   STD_TORCH_CHECK(!fp8_activations || !transposed,
@@ -136,9 +136,7 @@ Tensor linear(Tensor x_codes, OptionalTensor x_scales, OptionalTensor x_global_s
                   std::move(w_global_scale)};
   LinearParams params = checked_operands(x, w, transposed, fp8_activations);
   if (bias) params.bias = checked_bias(*bias, w.codes, params.n());
-  const Format out_format = checked_format(out_format_id);
-  STD_TORCH_CHECK(info(out_format).dense(), "the output format is ", info(out_format).name,
-                  "; it must be bf16, fp16 or fp32");
+  const Format out_format = checked_dense_output(out_format_id);
 
   shape.back() = params.n();
   Tensor out = new_empty(x.codes, shape, dense_dtype(out_format));
@@ -187,13 +185,10 @@ std::tuple<Tensor, Tensor> matmul(Tensor x_codes, OptionalTensor x_scales,
   return out;
 }
 
-// What the planner would be told about these operands: the fields of Problem, and of Device.
-std::tuple<Integers, Integers> planner_input(Tensor x_codes, OptionalTensor x_scales,
-                                             OptionalTensor x_global_scale, int64_t x_format,
-                                             Tensor w_codes, OptionalTensor w_scales,
-                                             OptionalTensor w_global_scale, int64_t w_format,
-                                             OptionalTensor bias, bool transposed,
-                                             bool fp8_activations) {
+PlannerFields planner_input(Tensor x_codes, OptionalTensor x_scales, OptionalTensor x_global_scale,
+                            int64_t x_format, Tensor w_codes, OptionalTensor w_scales,
+                            OptionalTensor w_global_scale, int64_t w_format, OptionalTensor bias,
+                            bool transposed, bool fp8_activations) {
   Operand x{"x", checked_format(x_format), std::move(x_codes), std::move(x_scales),
             std::move(x_global_scale)};
   const Operand w{"w", checked_format(w_format), std::move(w_codes), std::move(w_scales),
@@ -201,11 +196,7 @@ std::tuple<Integers, Integers> planner_input(Tensor x_codes, OptionalTensor x_sc
   const Problem p =
       problem_of(checked_operands(x, w, transposed, fp8_activations), fp8_activations);
   if (bias) checked_bias(*bias, w.codes, p.n);
-  const Device d = w.codes.is_cuda() ? *CudaScope(w.codes).queue().device : Device{};
-  const auto id = [](auto value) { return static_cast<int64_t>(value); };
-  return {{id(p.x_format), id(p.w_format), p.batches, p.m, p.n, p.k, id(p.w_aligned),
-           id(p.scales_aligned), id(p.transposed), id(p.w_row_scales), id(p.quantizes_x)},
-          {d.arch, d.sms, d.shared_bytes, d.shared_bytes_per_sm, id(d.has_wgmma)}};
+  return planner_fields(p, w.codes);
 }
 
 void register_kernels(torch::stable::detail::StableLibrary& library) {
@@ -217,6 +208,28 @@ void register_kernels(torch::stable::detail::StableLibrary& library) {
 }
 
 }  // namespace
+
+void check_sums_match(const LinearParams& params) {
+  const int64_t w_k = params.transposed ? params.w.rows : params.w.columns;
+  STD_TORCH_CHECK(params.k() == w_k, "x has K = ", params.k(), " but w has K = ", w_k,
+                  "; the dimensions that are summed over must match");
+}
+
+Format checked_dense_output(int64_t id) {
+  const Format format = checked_format(id);
+  STD_TORCH_CHECK(info(format).dense(), "the output format is ", info(format).name,
+                  "; it must be bf16, fp16 or fp32");
+  return format;
+}
+
+PlannerFields planner_fields(const Problem& problem, const Tensor& operand) {
+  const Device d = operand.is_cuda() ? *CudaScope(operand).queue().device : Device{};
+  const auto id = [](auto value) { return static_cast<int64_t>(value); };
+  return {{id(problem.x_format), id(problem.w_format), problem.batches, problem.m, problem.n,
+           problem.k, id(problem.w_aligned), id(problem.scales_aligned), id(problem.transposed),
+           id(problem.w_row_scales), id(problem.quantizes_x)},
+          {d.arch, d.sms, d.shared_bytes, d.shared_bytes_per_sm, id(d.has_wgmma)}};
+}
 
 #define MXMM_OPERANDS                                                            \
   "Tensor x, Tensor? x_scales, Tensor? x_global_scale, int x_format, Tensor w, " \

@@ -7,6 +7,7 @@ from mxmm._blocked import from_blocked, to_blocked
 from mxmm._checkpoints import from_pretrained, save_pretrained
 from mxmm._explain import explain
 from mxmm._fuse import fuse_projections
+from mxmm._grouped import grouped_linear
 from mxmm._linear import linear
 from mxmm._matmul import matmul
 from mxmm._model import quantize_model
@@ -20,6 +21,7 @@ __all__ = [
     "from_blocked",
     "from_pretrained",
     "fuse_projections",
+    "grouped_linear",
     "linear",
     "matmul",
     "nn",

@@ -1,12 +1,13 @@
 """What the planner makes of a call."""
 
-from typing import Literal
+from typing import Any, Literal
 
 import torch
 from torch import Tensor
 
 from mxmm import _C
 from mxmm._formats import FORMATS, dense_id
+from mxmm._grouped import check_blocks_along_sum, grouped_operands, with_row_scales_in_x
 from mxmm._linear import operands, stored, weight
 from mxmm._lowering import Call, lower
 from mxmm._product import Operand, quantized_before_op
@@ -22,20 +23,23 @@ def explain(
     *,
     out_dtype: torch.dtype | None = None,
     activations: str | None = None,
-    op: Literal["linear", "matmul"] = "linear",
+    op: Literal["linear", "matmul", "grouped_linear"] = "linear",
     alpha: float = 1,
     c: Tensor | QTensor | None = None,
     beta: float = 1,
     out_format: str | None = None,
     out_global_scale: Tensor | None = None,
+    offsets: Tensor | None = None,
 ) -> str:
-    """The kernel and tiling that `linear(x, w)` or `matmul(x, w)` would use, as text for people.
+    """The kernel and tiling that the function named `op` would use, as text for people.
 
     It takes the arguments of that function and checks them. Only the operands and `activations`
-    affect the choice of kernel.
+    affect the choice of kernel, so `offsets` may be left out.
     """
-    if op not in ("linear", "matmul"):
-        raise ValueError(f"op is {op!r}; it must be 'linear' or 'matmul'")
+    if op not in ("linear", "matmul", "grouped_linear"):
+        raise ValueError(f"op is {op!r}; it must be 'linear', 'matmul' or 'grouped_linear'")
+    if offsets is not None and op != "grouped_linear":
+        raise ValueError("only grouped_linear takes offsets; pass op='grouped_linear'")
     if op == "matmul":
         if activations is not None:
             raise ValueError(f"activations is {activations!r}, but only linear takes that argument")
@@ -46,6 +50,11 @@ def explain(
         raise ValueError(
             "only matmul takes alpha, c, beta, out_format and out_global_scale; pass op='matmul'"
         )
+    if op == "grouped_linear":
+        if out_dtype is not None or activations is not None:
+            raise ValueError("grouped_linear takes neither out_dtype nor activations")
+        check_blocks_along_sum(w)
+        return _kernel(x, grouped_planner_input(x, w, offsets, bias), stored(w, "w")[1])
     if out_dtype is not None:
         dense_id(out_dtype, "out_dtype")
     right, transposed = weight(w)
@@ -97,6 +106,21 @@ def matmul_planner_input(a: Tensor | QTensor, b: Tensor | QTensor) -> PlannerInp
     return _ask(call.x, call.w, None, call.transposed, None)
 
 
+def grouped_planner_input(
+    x: Any, w: Tensor | QTensor, offsets: Tensor | None = None, bias: Tensor | None = None
+) -> PlannerInput:
+    """What `grouped_linear_with_plan` would tell the planner, whatever the offsets hold."""
+    if offsets is None:
+        codes = stored(w, "w")[0][0]
+        offsets = codes.new_zeros(codes.shape[:1], dtype=torch.int32)
+    x, parts, transposed, _ = grouped_operands(x, w, offsets, bias)
+    _check_not_meta(x, parts[0])
+    if transposed:
+        x, parts = with_row_scales_in_x(x, parts, offsets)
+    problem, device = torch.ops.mxmm._grouped_planner_input(x, *parts, offsets, bias, transposed)
+    return _found(x, [*problem, True], device)
+
+
 def every_plan(
     x: Tensor | QTensor, w: Tensor | QTensor, activations: str | None = None
 ) -> list[list[int] | None]:
@@ -119,10 +143,18 @@ def _linear_input(
 def _ask(
     x: Operand, w: Operand, bias: Tensor | None, transposed: bool, activations: str | None
 ) -> PlannerInput:
-    if x[0].is_meta or w[0].is_meta:
-        raise ValueError("an operand is on the meta device; the kernel depends on the real one")
+    _check_not_meta(x[0], w[0])
     x, fp8_activations = quantized_before_op(x, activations, transposed)
     problem, device = torch.ops.mxmm._planner_input(*x, *w, bias, transposed, fp8_activations)
-    if x[0].device.type == "cpu" or 0 in problem[2:5]:
+    return _found(x[0], problem, device)
+
+
+def _check_not_meta(x: Tensor, w: Tensor) -> None:
+    if x.is_meta or w.is_meta:
+        raise ValueError("an operand is on the meta device; the kernel depends on the real one")
+
+
+def _found(x: Tensor, problem: Any, device: Any) -> PlannerInput:
+    if x.device.type == "cpu" or 0 in problem[2:5]:
         return None
     return _C.Problem(*problem), _C.Device(*device)

@@ -16,7 +16,7 @@ from torch import Tensor
 from mxmm._autograd import needs_gradient
 from mxmm._formats import DENSE_IDS
 from mxmm._linear import multiply
-from mxmm._product import Operand, _is_exporting
+from mxmm._product import Operand, is_exporting
 
 _JOINED = ("weight_codes", "weight_scales")
 _FEW_ROWS = 16
@@ -54,7 +54,7 @@ def open_forward(
     _: torch.nn.Module, args: tuple[Any, ...], kwargs: dict[str, Any]
 ) -> tuple[tuple[Any, ...], dict[str, Any]]:
     """The parent's forward pre-hook. Pickled models refer to it by name."""
-    if not torch.is_grad_enabled() and not _is_exporting():
+    if not torch.is_grad_enabled() and not is_exporting():
         if not torch.compiler.is_compiling() and torch.is_inference_mode_enabled():
             aliases: dict[int, Tensor] = {}
             args = tuple(_versioned(value, aliases) for value in args)

@@ -19,7 +19,7 @@ _FROZEN = (
     "mxmm.linear and mxmm.matmul have no gradient for {}, which requires one; detach it, or "
     "multiply by it outside the call"
 )
-_UNTRACKED = (
+UNTRACKED = (
     "backward needs {}, but it was made under torch.inference_mode(), where changes to it are not "
     "tracked; make it under torch.no_grad(), or clone it"
 )
@@ -56,7 +56,7 @@ def product(
     elif needs_gradient(x[0], x[1], x[2], w[0], w[1], w[2], bias, c):
         function = _Product
     out: Tensor
-    if _is_exporting() and function is not _TransformedProduct:
+    if is_exporting() and function is not _TransformedProduct:
         out = _exported(x, w, bias, transposed, activations, out_format, terms)
     elif function is not None:
         out = function.apply(*x, *w, bias, transposed, activations, out_format, plan, *extra)
@@ -76,19 +76,20 @@ def packed_product(
     terms: Terms | None,
 ) -> tuple[Tensor, Tensor]:
     """The codes and scales of `product`, in a format that the op writes. They have no gradient."""
-    op = torch.ops.mxmm._matmul.default if _is_exporting() else _matmul_op
+    op = torch.ops.mxmm._matmul.default if is_exporting() else _matmul_op
     extra = (None, 1.0, 0.0) if terms is None else tuple(terms)
     codes, scales = op(*x, *w, bias, *extra, out_format, out_global_scale, transposed, plan)
     return codes, scales
 
 
-def _is_exporting() -> bool:
+def is_exporting() -> bool:
+    """Whether torch.export is tracing, as opposed to torch.compile or nothing."""
     return torch.compiler.is_exporting()
 
 
 # Traced, torch 2.11's is_exporting() is true under torch.compile too. This mark has it called
 # instead, as torch.compiler.assume_constant_result would, but without importing the compiler.
-_is_exporting._dynamo_marked_constant = True  # type: ignore[attr-defined]
+is_exporting._dynamo_marked_constant = True  # type: ignore[attr-defined]
 
 
 def _exported(
@@ -204,8 +205,8 @@ def remember(ctx: Any, args: tuple[Any, ...]) -> None:
     saved: list[Tensor | None] = []
     for kept, at, other, name in ((x, 4, w, "the input"), (w, 0, x, "the weight")):
         needed = ctx.needs_input_grad[at]
-        if needed and _untracked(kept):  # saving it would raise, and forward is to work
-            ctx.refusals.append((at, other[0].shape, other[0].dtype, _UNTRACKED.format(name)))
+        if needed and untracked(kept[:3]):  # saving it would raise, and forward is to work
+            ctx.refusals.append((at, other[0].shape, other[0].dtype, UNTRACKED.format(name)))
             needed = False
         saved += kept[:3] if needed else (None, None, None)
     ctx.save_for_backward(*saved)
@@ -256,10 +257,11 @@ class _TransformedProduct(torch.autograd.Function):
     backward = staticmethod(backward)
 
 
-def _untracked(operand: Operand) -> bool:
+def untracked(parts: Sequence[Tensor | None]) -> bool:
+    """Whether autograd would refuse to save any of `parts`."""
     if torch.compiler.is_compiling():
         return False
-    return any(part is not None and part.is_inference() for part in operand[:3])
+    return any(part is not None and part.is_inference() for part in parts)
 
 
 def _weight_gradient(ctx: Any, grad: Tensor, x: Operand, w_format: int) -> Tensor:
