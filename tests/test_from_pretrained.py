@@ -79,6 +79,16 @@ def test_options(tmp_path):
     )
 
 
+@pytest.mark.parametrize("disable_mmap", [False, True])
+def test_another_16_bit_dtype_leaves_the_file_alone(tmp_path, disable_mmap):
+    checkpoint = Checkpoint(model=llama(vocab_size=9000))  # more than is cast at a time
+    before = (checkpoint.write(tmp_path) / "model.safetensors").read_bytes()
+    model = mxmm.from_pretrained(tmp_path, dtype="float16", disable_mmap=disable_mmap)
+    for key, parameter in model.named_parameters():
+        assert torch.equal(parameter, checkpoint.tensors[key].half())
+    assert (tmp_path / "model.safetensors").read_bytes() == before
+
+
 def test_a_config_of_the_callers(tmp_path):
     checkpoint = Checkpoint()
     config = transformers.AutoConfig.from_pretrained(checkpoint.write(tmp_path), use_cache=False)

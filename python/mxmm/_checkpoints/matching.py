@@ -26,6 +26,7 @@ _CALIBRATION = re.compile(
 )
 # Buffers that older releases of transformers saved, and that models now compute.
 _COMPUTED = (r"rotary_emb\.inv_freq$", r"(^|\.)position_ids$")
+_CAST_CHUNK = 2**20
 
 
 @dataclass
@@ -47,6 +48,9 @@ def match(
     parts |= {key.partition(".")[0] for key in model.base_model.state_dict()}
     parts.add(model.base_model_prefix)
     suffixes = {suffix for scheme in rules.schemes for suffix in scheme.suffixes} - {"weight"}
+
+    # Such a model widens some tensors, which must not pass through a narrower range first.
+    keeps_fp32 = model._keep_in_fp32_modules or model._keep_in_fp32_modules_strict
 
     layers: dict[str, dict[str, Tensor]] = defaultdict(dict)
     for key in sorted(tensors.values, key=dot_natural_key):  # some renamings depend on the order
@@ -93,8 +97,10 @@ def match(
                 slot = renamed if converted else final
                 if slot in result.dense:
                     tensors.refuse(key, f"is a second tensor for {final}")
+                dtype = state[final].dtype
+                value = tensor if keeps_fp32 else _cast_in_place(tensor, dtype)
                 # transformers casts no tensor of a quantised checkpoint that it converts.
-                result.dense[slot] = tensor.to(state[final].dtype) if converted else tensor
+                result.dense[slot] = value.to(dtype) if converted else value
             elif _CALIBRATION.search(key) or any(
                 re.search(pattern, name) for pattern in unwanted for name in (key, final)
             ):
@@ -112,6 +118,15 @@ def match(
 
 def _is_dense(tensor: Tensor) -> bool:
     return tensor.is_floating_point() and tensor.element_size() > 1
+
+
+def _cast_in_place(tensor: Tensor, dtype: torch.dtype) -> Tensor:
+    """Between bf16 and fp16 only. The file's pages would stay in memory beside a copy."""
+    if {tensor.dtype, dtype} != {torch.bfloat16, torch.float16}:
+        return tensor
+    for chunk in tensor.view(-1).split(_CAST_CHUNK):
+        chunk.view(dtype).copy_(chunk.to(dtype))
+    return tensor.view(dtype)
 
 
 def _check_dense(tensors: Tensors, key: str, expected: Tensor, converted: bool) -> None:
