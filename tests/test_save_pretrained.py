@@ -144,15 +144,84 @@ def test_what_cannot_be_saved_leaves_the_folder_alone(tmp_path):
     model = quantized(llama(), "nvfp4")
     with pytest.raises(TypeError, match="PreTrainedModel"):
         mxmm.save_pretrained(model.model.layers, tmp_path)
-    with pytest.raises(TypeError, match="push_to_hub"):
-        model.save_pretrained(tmp_path, push_to_hub=True)
+    with pytest.raises(TypeError, match="variant"):
+        mxmm.save_pretrained(model, tmp_path, variant="other")
     with pytest.raises(ValueError, match="meta device"):
         copy.deepcopy(model).to("meta").save_pretrained(tmp_path)
-    model.save_pretrained(tmp_path, is_main_process=False)
+    model.save_pretrained(tmp_path, False)  # not the main process
     model.set_submodule(DOWN, torch.nn.Sequential(model.get_submodule(DOWN)))
     with pytest.raises(ValueError, match=rf"no linear layer {DOWN}\.0"):
-        model.save_pretrained(tmp_path)
+        mxmm.save_pretrained(model, tmp_path)
     assert not list(tmp_path.iterdir())
+
+
+def saved_tensors(model, folder):
+    model.save_pretrained(folder)
+    return safetensors.load_file(folder / "model.safetensors")
+
+
+@pytest.mark.parametrize(
+    ("format", "global_scale"),
+    [(format, "tensor") for format in FORMATS if "fp6" not in format]
+    + [(format, "row") for format in ("fp8", "fp8_e5m2", "nvfp4")],
+)
+def test_load_state_dict_takes_the_saved_tensors(tmp_path, format, global_scale):
+    model, other = (quantized(llama(), format, global_scale=global_scale) for _ in range(2))
+    expected = copy.deepcopy(model.state_dict())
+    saved = saved_tensors(model, tmp_path)
+    for target, assign in [(other, False), (copy.deepcopy(other).to("meta"), True)]:
+        target.load_state_dict(saved, assign=assign)
+        ulp = 2**-23 if (format, global_scale) == ("nvfp4", "tensor") else 0
+        torch.testing.assert_close(target.state_dict(), expected, rtol=ulp, atol=0)
+
+
+def test_load_state_dict_keeps_a_global_scale_that_its_reciprocal_loses(tmp_path):
+    model, candidates = quantized(llama(), "nvfp4"), torch.rand(100)
+    scale = candidates[1 / (1 / candidates) != candidates][0]
+    model.get_submodule(DOWN).weight_global_scale.copy_(scale)
+    model.load_state_dict(saved_tensors(model, tmp_path))
+    assert model.get_submodule(DOWN).weight_global_scale == scale
+
+
+@pytest.mark.parametrize(
+    ("saved", "format"),
+    [
+        ("fp8", "fp8_e5m2"),
+        ("fp8_block", "fp8"),
+        ("mxfp8", "fp8"),
+        ("nvfp4", "mxfp4"),
+        ("mxfp6_e3m2", "mxfp6_e2m3"),
+    ],
+)
+def test_load_state_dict_refuses_saved_tensors_of_another_format(tmp_path, saved, format):
+    tensors = saved_tensors(quantized(llama(hidden_size=160), saved), tmp_path)
+    with pytest.raises(RuntimeError, match=f"cannot load {DOWN}"):
+        quantized(llama(hidden_size=160), format).load_state_dict(tensors, strict=False)
+
+
+def test_the_method_keeps_the_state_dicts_keys_where_no_dialect_will_do(tmp_path):
+    model = quantized(llama(), "nvfp4")
+    model.save_pretrained(tmp_path)
+    with pytest.raises(TypeError, match="variant"):  # it would replace the main weights' config
+        model.save_pretrained(tmp_path, variant="other")
+    model.head = mxmm.nn.Linear.from_linear(torch.nn.Linear(32, 8), "fp8")
+    with pytest.warns(UserWarning, match="no linear layer head"):
+        check_same_bits(saved_tensors(model, tmp_path), model.state_dict())
+    with pytest.warns(UserWarning, match="variant"):
+        model.save_pretrained(tmp_path, variant="other")
+    for name in ("model.safetensors", "model.other.safetensors"):
+        check_same_bits(safetensors.load_file(tmp_path / name), model.state_dict())
+
+
+def test_pushing_to_the_hub_uses_the_folders_name(tmp_path, monkeypatch):
+    calls = []
+
+    def inherited(model, folder, **options):
+        calls.append((options["push_to_hub"], options["repo_id"]))
+
+    monkeypatch.setattr(transformers.LlamaForCausalLM, "save_pretrained", inherited)
+    quantized(llama(), "nvfp4").save_pretrained(tmp_path / "tiny", push_to_hub=True)
+    assert calls == [(True, "tiny")]
 
 
 def test_a_full_disk_keeps_the_old_checkpoint(tmp_path, monkeypatch):

@@ -9,7 +9,7 @@ from torch.nn import Module
 from mxmm._formats import PACKED
 from mxmm._joined import Joined, watch
 from mxmm._model import Model
-from mxmm.nn import Linear
+from mxmm._packed_layer import PackedLayer
 
 # The names that models give to sibling layers. The first of three is a query projection.
 _SIBLINGS = (
@@ -42,7 +42,7 @@ def fuse_projections(model: Model) -> Model:
         id(layer.weight_codes)
         for parent in modules.values()
         for layer in parent._modules.values()
-        if isinstance(layer, Linear)
+        if isinstance(layer, PackedLayer)
     )
     apart = []
     for path, parent in modules.items():
@@ -70,13 +70,13 @@ def fuse_projections(model: Model) -> Model:
     return model
 
 
-def _packed(module: Any) -> Linear | None:
+def _packed(module: Any) -> PackedLayer | None:
     """The packed layer that `module` is, or that it wraps as peft's adapters do."""
     layer = getattr(module, "base_layer", module)
-    return layer if isinstance(layer, Linear) else None
+    return layer if isinstance(layer, PackedLayer) else None
 
 
-def _can_join(layers: list[Linear]) -> bool:
+def _can_join(layers: list[PackedLayer]) -> bool:
     return (
         len(layers) > 1
         and len({layer.weight_codes.device for layer in layers}) == 1
@@ -84,7 +84,7 @@ def _can_join(layers: list[Linear]) -> bool:
     )
 
 
-def _join(parent: Module, layers: list[Linear], has_query: bool) -> None:
+def _join(parent: Module, layers: list[PackedLayer], has_query: bool) -> None:
     group = Joined(layers, PACKED[layers[0].format].id, has_query)
     for index, layer in enumerate(layers):
         layer._joined = (group, index)

@@ -3,35 +3,19 @@
 from __future__ import annotations
 
 import sys
-from collections.abc import Callable
-from typing import Any, Literal
+from typing import Literal
 
 import torch
 from torch import Tensor
 
-from mxmm._formats import PACKED_IDS, packed_format
-from mxmm._joined import Joined
 from mxmm._layers import dense_weight
-from mxmm._linear import multiply
-from mxmm._qtensor import PARTS, QTensor
+from mxmm._packed_layer import PackedLayer
 from mxmm._quantize import quantize
 
 __all__ = ["Linear"]
 
-_BUFFERS = tuple(f"weight_{part}" for part in PARTS)
 
-# Shapes and dtypes are all that a state dict says about its format. These formats would look like
-# another one, so each saves its codes under one dtype and loads no other. torch has no 6-bit dtype,
-# so the sign of the byte type tells those two apart. Saved files depend on this table.
-_SAVED_CODE_DTYPES = {
-    "fp8_e5m2": torch.float8_e5m2,
-    "mxfp8_e5m2": torch.float8_e5m2,
-    "mxfp6_e2m3": torch.uint8,
-    "mxfp6_e3m2": torch.int8,
-}
-
-
-class Linear(torch.nn.Module):
+class Linear(PackedLayer):
     """`torch.nn.Linear` with a packed, frozen weight.
 
     The weight lives in the buffers `weight_codes`, `weight_scales` and `weight_global_scale`, which
@@ -42,36 +26,6 @@ class Linear(torch.nn.Module):
         bias: `[out_features]`. A plain tensor becomes a parameter that needs no gradient.
         activations: As in `mxmm.linear`. It is a setting, and no part of the state dict.
     """
-
-    format: str
-    in_features: int
-    out_features: int
-    weight_codes: Tensor
-    weight_scales: Tensor | None
-    weight_global_scale: Tensor | None
-    bias: torch.nn.Parameter | None
-    activations: str | None = None  # also for pickled modules that lack the attribute
-    _joined: tuple[Joined, int] | None = None  # its group from fuse_projections, and its place
-    _takes_adapters = True
-
-    def __init__(
-        self, weight: QTensor, bias: Tensor | None = None, *, activations: str | None = None
-    ) -> None:
-        super().__init__()
-        self._hold(weight)
-        if activations is not None:
-            multiple = packed_format(activations, "activations").k_multiple
-            if self.in_features % multiple:
-                raise ValueError(
-                    f"weight has K = {self.in_features}; activations={activations!r} needs a "
-                    f"multiple of {multiple}"
-                )
-        self.activations = activations
-        if bias is not None:
-            _check_bias(bias, self.out_features)
-            if not isinstance(bias, torch.nn.Parameter):
-                bias = torch.nn.Parameter(bias, bias.requires_grad)
-        self.register_parameter("bias", bias)
 
     @classmethod
     def from_linear(
@@ -96,142 +50,15 @@ class Linear(torch.nn.Module):
             bias = torch.nn.Parameter(linear.bias.detach().clone(), linear.bias.requires_grad)
         return cls(weight, bias, activations=activations).train(linear.training)
 
-    @property
-    def weight(self) -> QTensor:
-        """The weight, sharing this module's buffers: `weight.copy_(...)` refreshes it in place."""
-        return QTensor(self.format, self.weight_codes, self.weight_scales, self.weight_global_scale)
-
-    def forward(self, input: Tensor | QTensor) -> Tensor:
-        """`mxmm.linear(input, self.weight, self.bias, activations=self.activations)`."""
-        # Building a QTensor, or going through Module.__getattr__, would cost as much as the launch.
-        buffers: dict[str, Any] = self._buffers
-        if self._joined is not None:
-            group, index = self._joined
-            out = group.output(index, buffers["weight_codes"], input, self.activations)
-            if out is not None:
-                return out
-        weight = (
-            buffers["weight_codes"],
-            buffers["weight_scales"],
-            buffers["weight_global_scale"],
-            PACKED_IDS[self.format],
-        )
-        parameters = self._parameters  # lacks the bias once DataParallel or pruning takes it
-        bias = parameters["bias"] if "bias" in parameters else self.bias  # noqa: SIM401
-        return multiply(input, weight, False, bias, None, self.activations)
-
-    def extra_repr(self) -> str:
-        """The sizes and format, for `print(model)`."""
-        return (
-            f"in_features={self.in_features}, out_features={self.out_features}, "
-            f"bias={self.bias is not None}, format={self.format}"
-        ) + (f", activations={self.activations}" if self.activations else "")
-
+    # A workaround, and no part of the interface. peft adapts only what isinstance takes for a
+    # torch.nn.Linear, and registers other layers only on each LoraConfig. Deriving from that class
+    # would break the programs that use isinstance to find the layers that are still dense.
     @property
     def __class__(self) -> type:
-        # peft adapts only what isinstance takes for a torch.nn.Linear, and keeps no register of
-        # other layers. Deriving from it would mislead all the code that expects a dense weight.
         caller = sys._getframe().f_back
         in_peft = caller is not None and caller.f_globals.get("__name__", "").startswith("peft.")
-        return torch.nn.Linear if in_peft and self._takes_adapters else type(self)
+        return torch.nn.Linear if in_peft else type(self)
 
     @__class__.setter
     def __class__(self, value: type) -> None:
         vars(object)["__class__"].__set__(self, value)
-
-    def _hold(self, weight: QTensor) -> None:
-        if not isinstance(weight, QTensor):
-            raise TypeError(
-                f"weight is a {type(weight).__name__}; it must be a QTensor (Linear.from_linear "
-                "quantises a torch.nn.Linear)"
-            )
-        if len(weight.shape) != 2 or weight.transposed:
-            raise ValueError(f"weight is {weight}; it must be a matrix that is not transposed")
-        self.format = weight.format
-        self.out_features, self.in_features = weight.shape
-        for name, part in zip(_BUFFERS, PARTS, strict=True):
-            self.register_buffer(name, getattr(weight, part))
-        self._rejoin()
-
-    def _rejoin(self) -> None:
-        if self._joined is not None:
-            self._joined[0].join()
-
-    def _apply(self, fn: Callable[[Tensor], Tensor], recurse: bool = True) -> Linear:
-        packed = {id(self._buffers[name]) for name in _BUFFERS}
-
-        def keeping_packed_dtypes(tensor: Tensor) -> Tensor:
-            result = fn(tensor)
-            if id(tensor) in packed and result.dtype != tensor.dtype:
-                return tensor.to(result.device)
-            return result
-
-        super()._apply(keeping_packed_dtypes, recurse)  # type: ignore[no-untyped-call]
-        self._rejoin()
-        return self
-
-    def _save_to_state_dict(
-        self, destination: dict[str, Any], prefix: str, keep_vars: bool
-    ) -> None:
-        super()._save_to_state_dict(destination, prefix, keep_vars)
-        if self.format in _SAVED_CODE_DTYPES:
-            key = f"{prefix}weight_codes"
-            destination[key] = destination[key].view(_SAVED_CODE_DTYPES[self.format])
-
-    def _load_from_state_dict(
-        self,
-        state_dict: dict[str, Any],
-        prefix: str,
-        local_metadata: dict[str, Any],
-        strict: bool,
-        missing_keys: list[str],
-        unexpected_keys: list[str],
-        error_msgs: list[str],
-    ) -> None:
-        # torch would load the buffers one by one, casting as it goes. A weight loads whole or not
-        # at all, even with strict=False, since one's codes under another's scales are just wrong.
-        rest = dict(state_dict)
-        saved = {name: rest.pop(prefix + name) for name in _BUFFERS if prefix + name in rest}
-        if saved:
-            try:
-                if self.bias is not None and f"{prefix}bias" in rest:
-                    _check_bias(rest[f"{prefix}bias"], self.out_features)
-                weight = self._saved_weight(saved, prefix)
-                if local_metadata.get("assign_to_params_buffers"):
-                    self._hold(weight)
-                elif self.weight_codes.is_meta and not weight.codes.is_meta:
-                    raise ValueError("the layer is on the meta device; load with assign=True")
-                else:
-                    self.weight.copy_(weight)
-            except (TypeError, ValueError) as error:
-                error_msgs.append(f"cannot load {prefix}weight_* as {self.format}: {error}")
-                return
-        missing: list[str] = []
-        super()._load_from_state_dict(
-            rest, prefix, local_metadata, strict, missing, unexpected_keys, error_msgs
-        )
-        missing_keys.extend(key for key in missing if key.removeprefix(prefix) not in saved)
-
-    def _saved_weight(
-        self, saved: dict[str, Any], prefix: str, like: tuple[str, tuple[int, ...]] | None = None
-    ) -> QTensor:
-        """The weight that a state dict holds, if its format and shape are `like` or the layer's."""
-        format, shape = like or (self.format, (self.out_features, self.in_features))
-        for name in _BUFFERS:
-            if self._buffers[name] is not None and saved.get(name) is None:
-                raise ValueError(f"{prefix}{name} is missing")
-        weight = QTensor(format, saved["weight_codes"], *map(saved.get, _BUFFERS[1:]))
-        found = saved["weight_codes"].dtype
-        if found != _SAVED_CODE_DTYPES.get(format, found):
-            raise TypeError(f"codes is {found}; {format} saves {_SAVED_CODE_DTYPES[format]}")
-        if weight.shape != shape:
-            raise ValueError(f"it has shape {list(weight.shape)}, but the layer's is {list(shape)}")
-        return weight
-
-
-def _check_bias(bias: Tensor, out_features: int) -> None:
-    if not isinstance(bias, Tensor) or not bias.is_floating_point():
-        found = bias.dtype if isinstance(bias, Tensor) else f"a {type(bias).__name__}"
-        raise TypeError(f"bias is {found}; it must be a floating-point tensor or None")
-    if bias.shape != (out_features,):
-        raise ValueError(f"bias has shape {list(bias.shape)}; it must be [{out_features}]")

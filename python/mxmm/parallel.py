@@ -14,19 +14,22 @@ from mxmm._collectives import Exchange, ShardedProduct
 from mxmm._formats import PACKED, dense_id
 from mxmm._layers import has_hooks
 from mxmm._model import Model, matching
+from mxmm._packed_layer import BUFFERS, PackedLayer, check_bias
 from mxmm._qtensor import QTensor
-from mxmm.nn import _BUFFERS, Linear, _check_bias
+from mxmm.nn import Linear
 
 __all__ = ["ColumnParallelLinear", "RowParallelLinear", "parallelize"]
 
 _SHARD_KEY = "weight_shard"
 
 
-class _Shard(Linear):
-    """A layer that holds `sizes[rank]` of the whole weight's rows, or of its columns."""
+class _Shard(PackedLayer):
+    """A layer that holds `sizes[rank]` of the whole weight's rows, or of its columns.
+
+    It is no `Linear`, or peft would add an adapter that the sums over ranks leave out.
+    """
 
     _dim: ClassVar[int]  # of the weight, that is cut
-    _takes_adapters = False  # peft would leave an adapter's share out of the sums over ranks
 
     def __init__(
         self,
@@ -36,7 +39,7 @@ class _Shard(Linear):
         sizes: Sequence[int] | None,
         activations: str | None,
     ) -> None:
-        Linear(weight, bias, activations=activations)  # checks them
+        PackedLayer(weight, bias, activations=activations)  # checks them
         _check_mesh(mesh)
         self.sizes = _sizes(weight, self._dim, mesh.size(), sizes, activations)
         self.mesh, self._rank = mesh, mesh.get_local_rank()
@@ -106,14 +109,13 @@ class _Shard(Linear):
         """Replaces an unsharded layer's tensors by this rank's parts of them."""
         if f"{prefix}bias" in state:
             bias = state[f"{prefix}bias"]
-            _check_bias(bias, self._whole_shape[0])
+            check_bias(bias, self._whole_shape[0])
             state[f"{prefix}bias"] = _own(self._cut_bias(bias), self._device_for(bias, assigns))
-        saved = {name: state[prefix + name] for name in _BUFFERS if prefix + name in state}
-        if saved:
+        if saved := self._take_parts(state, prefix):
             whole = self._saved_weight(saved, prefix, (self._whole_format, self._whole_shape))
             part = self._cut(whole, self._device_for(whole.codes, assigns))
             tensors = (part.codes.view(saved["weight_codes"].dtype), part.scales, part.global_scale)
-            for name, tensor in zip(_BUFFERS, tensors, strict=True):
+            for name, tensor in zip(BUFFERS, tensors, strict=True):
                 if tensor is not None:
                     state[prefix + name] = tensor
 

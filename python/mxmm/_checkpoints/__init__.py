@@ -51,14 +51,14 @@ def save_pretrained(model: Module, save_directory: str | os.PathLike[str], **kwa
 
     Args:
         model: The model. After `quantize_model` or `from_pretrained`, its own `save_pretrained`
-            calls this function.
+            does the same, but only warns of a model that `from_pretrained` could not load.
         save_directory: The folder, which is made if need be.
         **kwargs: As in transformers' `save_pretrained`: `max_shard_size`, `state_dict`, ...
     """
     _require_transformers()
     from mxmm._checkpoints.save import save
 
-    save(model, os.fspath(save_directory), kwargs)
+    save(model, os.fspath(save_directory), kwargs, strict=True)
 
 
 def has_transformers() -> bool:

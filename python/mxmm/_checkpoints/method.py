@@ -10,7 +10,7 @@ from typing import Any
 
 from torch.nn import Module
 
-from mxmm._checkpoints import has_transformers, save_pretrained
+from mxmm._checkpoints import has_transformers
 
 
 def redirect_saving(model: Module) -> None:
@@ -32,8 +32,13 @@ class SaveMethod:
     def __init__(self, model: Module) -> None:
         self.__setstate__((model, copy.copy(model)))
 
-    def __call__(self, save_directory: str | os.PathLike[str], **kwargs: Any) -> None:
-        save_pretrained(self.__getstate__()[0], save_directory, **kwargs)
+    def __call__(
+        self, save_directory: str | os.PathLike[str], is_main_process: bool = True, **kwargs: Any
+    ) -> None:
+        from mxmm._checkpoints.save import save
+
+        options = {"is_main_process": is_main_process, **kwargs}
+        save(self.__getstate__()[0], os.fspath(save_directory), options, strict=False)
 
     def __getstate__(self) -> tuple[Module, Module]:
         model = self.model()

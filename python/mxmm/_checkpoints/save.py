@@ -1,6 +1,7 @@
 """`save_pretrained`: picks a dialect, renames the packed tensors, and has transformers write."""
 
 import copy
+import warnings
 from collections import defaultdict
 from pathlib import Path
 from types import ModuleType
@@ -14,45 +15,67 @@ from transformers import PreTrainedModel
 from mxmm._checkpoints import reciprocals
 from mxmm._checkpoints.commit import replacing
 from mxmm._checkpoints.dialects import compressed_tensors, native, quark
+from mxmm._checkpoints.entry import Entry
+from mxmm._checkpoints.files import CONFIG
 from mxmm._checkpoints.names import Names
 from mxmm._checkpoints.scheme import Scheme
 from mxmm._layers import dense_weight, linear_base
+from mxmm._packed_layer import PackedLayer
 from mxmm._qtensor import PARTS, QTensor
 from mxmm.nn import Linear
 
-_REFUSED_OPTIONS = {
-    "push_to_hub": "call model.push_to_hub(name)",
-    "variant": "the variants in a folder share its config, so save to another folder",
-    "distributed_checkpoint": "save the whole model from one process",
-}
+_OTHER_LAYOUTS = ("variant", "distributed_checkpoint")
 
 
-def save(model: Module, folder: str, options: dict[str, Any]) -> None:
-    """`save_pretrained`. It consumes `options`."""
+def save(model: Module, folder: str, options: dict[str, Any], strict: bool) -> None:
+    """`save_pretrained`. Unless `strict`, what fits no dialect keeps its state dict's keys."""
     model = getattr(model, "_orig_mod", model)  # what torch.compile wrapped
     if not isinstance(model, PreTrainedModel):
         raise TypeError(
             f"model is a {type(model).__name__}; it must be a transformers PreTrainedModel (for "
             "other modules, save the state dict)"
         )
+    inherited, twin = type(model).save_pretrained, _twin(model)
     if getattr(model, "_hf_peft_config_loaded", False):  # only the adapter is to be saved
-        type(model).save_pretrained(_twin(model), folder, **options)
+        inherited(twin, folder, **options)
         return
-    for option, remedy in _REFUSED_OPTIONS.items():
-        if options.pop(option, None):
-            raise TypeError(f"a model with packed layers cannot be saved with {option}; {remedy}")
-    given = options.pop("state_dict", None)
-    state = dict(model.state_dict() if given is None else given)
+    for name, layer in model.named_modules():
+        if isinstance(layer, PackedLayer) and (
+            layer.weight_codes.is_meta or not isinstance(layer, Linear)
+        ):
+            raise ValueError(f"{name} is sharded, offloaded or on the meta device; load it whole")
+    if options.get("push_to_hub"):  # the default would be the staging folder's name
+        options.setdefault("repo_id", Path(folder).name)
+    try:
+        options = _in_a_dialect(twin, options)
+    except (TypeError, ValueError) as error:
+        config = Path(folder, CONFIG)
+        shares_config = options.get("variant") and config.exists()
+        if strict or (shares_config and Entry.read(config)["quantization_config"]):
+            raise
+        warnings.warn(f"saving under the state dict's own keys, since {error}", stacklevel=3)
+    if any(map(options.get, _OTHER_LAYOUTS)):  # these leave the folder's main weights alone
+        inherited(twin, folder, **options)
+        return
+    with replacing(Path(folder)) as staging:
+        inherited(twin, staging, **options)
+
+
+def _in_a_dialect(twin: PreTrainedModel, options: dict[str, Any]) -> dict[str, Any]:
+    """Describes the packed weights in the config, and returns the options that save them so."""
+    for option in filter(options.get, _OTHER_LAYOUTS):
+        raise TypeError(
+            f"a quantization_config describes only a folder's main weights, no {option}"
+        )
+    given = options.get("state_dict")
+    state = dict(twin.state_dict() if given is None else given)
     for key, tensor in state.items():
         if isinstance(tensor, Tensor) and tensor.is_meta:
-            raise ValueError(f"{key} is offloaded or on the meta device; load it before saving")
-
-    twin = _twin(model)
-    if weights := _take_weights(model, state):
-        rename = options.get("save_original_format", True)
-        options["save_original_format"] = _pack(twin, weights, state, rename)
-    with replacing(Path(folder)) as staging:
-        type(model).save_pretrained(twin, staging, state_dict=state, **options)
+            raise ValueError(f"{key} is offloaded or on the meta device")
+    rename = options.get("save_original_format", True)
+    if weights := _take_weights(twin, state):
+        rename = _pack(twin, weights, state, rename)
+    return {**options, "state_dict": state, "save_original_format": rename}
 
 
 def _twin(model: PreTrainedModel) -> PreTrainedModel:
@@ -67,7 +90,7 @@ def _take_weights(model: Module, state: dict[str, Tensor]) -> dict[str, QTensor]
     """Removes the packed weights from `state`, and returns them by layer."""
     weights = {}
     for name, layer in model.named_modules(remove_duplicate=False):
-        if isinstance(layer, Linear):
+        if isinstance(layer, PackedLayer):
             keys = [f"{name}.weight_{part}" for part in PARTS]
             saved = {key.rpartition(".")[2]: state.pop(key) for key in keys if key in state}
             weights[name] = layer._saved_weight(saved, f"{name}.")
@@ -92,8 +115,7 @@ def _pack(
         if name not in linears or dense_weight(linears[name]).shape != weight.shape:
             raise ValueError(
                 f"{type(twin).__name__} has no linear layer {name} of shape {list(weight.shape)}, "
-                "so the checkpoint would not load; remove adapters and sharding, or save the "
-                "state dict"
+                "so from_pretrained could not load it"
             )
     dialect = _dialect(weights, linears)
     schemes: dict[str, Scheme] = {name: dialect.scheme_of(weights[name]) for name in weights}

@@ -9,8 +9,8 @@ from torch import Tensor
 
 from mxmm._checkpoints.files import Tensors
 from mxmm._formats import PACKED
+from mxmm._packed_layer import SAVED_CODE_DTYPES
 from mxmm._qtensor import QTensor, broadcasts_to
-from mxmm.nn import _SAVED_CODE_DTYPES
 
 STATE_DICT_CODES = "weight_codes"
 
@@ -38,7 +38,7 @@ class Scheme:
         """The dtypes that the codes may have; the first is the one to write."""
         format = PACKED[self.format]
         if self.codes == STATE_DICT_CODES:
-            return (_SAVED_CODE_DTYPES.get(self.format, torch.uint8),)
+            return (SAVED_CODE_DTYPES.get(self.format, torch.uint8),)
         if format.code_bits == 8:  # plain bytes would be integer weights
             return (format.code_dtype,)
         return tuple(dict.fromkeys([torch.uint8, torch.int8, format.code_dtype]))
