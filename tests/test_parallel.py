@@ -100,6 +100,20 @@ def check_model(mesh):
         assert is_fused or (format, mesh.get_local_rank()) == ("fp8_block", 1)  # 96 rows
 
 
+def check_grouped_heads_stay_with_their_queries(mesh):
+    """Blocks of 128 cut six heads of 64 into four and two."""
+    plan = {"[qk]_proj": "column", "o_proj": "row"}
+
+    def attention(key_heads):
+        shapes = {"q_proj": (384, 64), "k_proj": (64 * key_heads, 64), "o_proj": (64, 384)}
+        return torch.nn.ModuleDict({n: whole("fp8_group", None, *s) for n, s in shapes.items()})
+
+    model = parallelize(attention(3), mesh, plan)
+    assert [layer.sizes for layer in model.values()] == [(256, 128), (128, 64), (256, 128)]
+    with pytest.raises(ValueError, match=r"k_proj.*proportions"):
+        parallelize(attention(2), mesh, plan)
+
+
 def check_autocast_activations_and_compiling(mesh):
     layer, x = whole("nvfp4"), exact_operand("fp32", (3, K)).requires_grad_()
     dy = exact_operand("bf16", (3, N))

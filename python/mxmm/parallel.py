@@ -211,8 +211,8 @@ _STYLES: dict[str, tuple[type[ColumnParallelLinear | RowParallelLinear], dict[st
 def parallelize(model: Model, mesh: DeviceMesh, plan: Mapping[str, str]) -> Model:
     """Swaps packed layers for this rank's shards of them, in place. If it raises, nothing changed.
 
-    A "column" layer is cut where a "row" layer of the same parent is, if the output features of
-    the one are as many as the input features of the other.
+    A "column" layer is cut in the proportions of a "row" layer of the same parent, if the input
+    features of that are as many as its own outputs, or a multiple as in grouped-query attention.
 
     Args:
         model: The model, the same on every rank, which is also returned.
@@ -233,8 +233,8 @@ def parallelize(model: Model, mesh: DeviceMesh, plan: Mapping[str, str]) -> Mode
     for name in sorted(styles, key=lambda name: styles[name] != "row"):
         layer, dim = layers[name], _STYLES[styles[name]][0]._dim
         key = (name.rpartition(".")[0], layer.weight.shape[dim])
-        given = partners.get(key) if styles[name] == "column" else None
         try:
+            given = _like_partner(partners, *key) if styles[name] == "column" else None
             sizes[name] = _sizes(layer.weight, dim, mesh.size(), given, layer.activations)
         except ValueError as error:
             raise ValueError(f"cannot shard {name}: {error}") from None
@@ -246,6 +246,22 @@ def parallelize(model: Model, mesh: DeviceMesh, plan: Mapping[str, str]) -> Mode
         shard = kind(layer.weight, layer.bias, **shared, **options)
         model.set_submodule(name, shard.train(layer.training))
     return model
+
+
+def _like_partner(
+    partners: Mapping[tuple[str, int], tuple[int, ...]], parent: str, features: int
+) -> list[int] | None:
+    """A column layer's sizes, if it feeds a row layer. Others would pair the wrong heads."""
+    fed = [k for owner, k in partners if owner == parent and features and k % features == 0]
+    if not fed:
+        return None
+    cuts, groups = partners[parent, min(fed)], min(fed) // features
+    if any(size % groups for size in cuts):
+        raise ValueError(
+            f"the row layer beside it is cut into {list(cuts)} at its blocks, and {features} "
+            "features cannot be cut in those proportions; use 'column_gather' and 'row_split'"
+        )
+    return [size // groups for size in cuts]
 
 
 def _styles(model: torch.nn.Module, plan: Mapping[str, str]) -> dict[str, str]:
