@@ -58,7 +58,7 @@ struct Patch {
       }
 #pragma unroll
       for (int i = 0; i < kInFlight; ++i, to += kStep * params.out.codes.row_stride) {
-        const uint32_t at = (values + offset(thread) ^ offset(i % 4 * kThreads)) +
+        const uint32_t at = values + (offset(thread) ^ offset(i % 4 * kThreads)) +
                             (first + i / 4 * 4) * kThreads * 4;
         const float value = cuda::with_c(params, addends[i], ptx::load_shared<float>(at));
         if (packs) {
@@ -76,9 +76,9 @@ struct Patch {
     const bool is_live = token < tokens && column < columns;
     const float global = is_live ? out.global(batch, first_token + token) : 1;
     ptx::meet_threads(warpgroup);
-    const uint32_t run = values + offset(thread * kEach);
+    const uint32_t run = offset(thread * kEach);
     cuda::pack_outputs<kEach>(out, batch, first_token + token, first_column + column, is_live,
-                              global, [&](int i) { return run ^ offset(i); });
+                              global, [&](int i) { return values + (run ^ offset(i)); });
   }
 };
 

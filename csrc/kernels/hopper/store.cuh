@@ -127,8 +127,7 @@ class Store {
       return Turned::offset(C::kSwapped ? row * kGroupRows + token : token * kGroupRows + row);
     };
     const int second_row = output_row(Operand::kOrder, 0, 1);
-    const uint32_t own =
-        patch.values + offset(patch.thread % 4 * 2, output_row(Operand::kOrder, patch.thread, 0));
+    const uint32_t own = offset(patch.thread % 4 * 2, output_row(Operand::kOrder, patch.thread, 0));
     const auto exists = [&](int j) { return first_j + j < C::kTokens / 8; };
     // All loads come first, since the compiler can't move one above a store.
     float2 scales[kPatchTokens / 8];
@@ -142,7 +141,9 @@ class Store {
 #pragma unroll
       for (int i = 0; i < 4; ++i) {
         const uint32_t at = own ^ offset(i % 2, i / 2 * second_row);
-        ptx::store_shared(C::kSwapped ? at ^ offset(8 * j, 0) : at + offset(8 * j, 0), values[i]);
+        ptx::store_shared(
+            patch.values + (C::kSwapped ? at ^ offset(8 * j, 0) : at + offset(8 * j, 0)),
+            values[i]);
       }
     }
   }

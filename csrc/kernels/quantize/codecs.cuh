@@ -112,8 +112,13 @@ template <>
 struct Native<E4M3> : E4M3 {
   __device__ __forceinline__ static float decode(uint32_t code) { return unpack<E4M3>(code, 0); }
   __device__ __forceinline__ static uint32_t encode(float value) {
-    const float values[kPerWord<E4M3>] = {value};
-    return pack<E4M3>(values);
+    // Not through pack: CUDA 13.0's ptxas fuses its two conversions, and then gives a wrong value
+    // to any 16-bit arithmetic on the first one's result.
+    if constexpr (kHasFp8Conversions) {
+      return ptx::keep(__nv_cvt_float2_to_fp8x2({value, 0}, __NV_SATFINITE, __NV_E4M3));
+    } else {
+      return E4M3::encode(value);
+    }
   }
 };
 
