@@ -19,10 +19,11 @@ from torch import Tensor
 from torch.autograd import DeviceType
 
 sys.path.insert(0, str(Path(__file__).resolve().parents[1] / "examples"))
-from generate import ATTENTION, LLAMA_8B, Generator, random_model
+from generate import LLAMA_8B, Generator, random_model
 
-# Of the logits' norm. Rounding to bf16 in different places, over many layers, stays below this.
-TOLERANCE = 0.1
+# Of the logits' norm. Over 32 random layers, rounding to bf16 in other places gives about 0.1 even
+# with no packed weight, and unrelated logits would give 1.4.
+TOLERANCE = 0.2
 ROUNDS = 5
 
 
@@ -85,10 +86,9 @@ def print_profile(title: str, times: dict[str, list[float]], dense: set[str], re
             print(f"{totals[name]:9.1f} {count:8.0f} {each:8.1f}  {label[:80]}")
 
 
-def profile(format: str, generator: Generator, prompt: Tensor, with_prefill: bool) -> None:
+def profile(format: str, generator: Generator, prompt: Tensor) -> None:
     times = kernels(partial(generator.prefill, prompt))
-    if with_prefill:
-        print_profile(f"{format}, prefill", times, dense_kernels(generator.model, len(prompt)), 1)
+    print_profile(f"{format}, prefill", times, dense_kernels(generator.model, len(prompt)), 1)
     times = kernels(partial(steps, generator, 2))
     print_profile(f"{format}, one step", times, dense_kernels(generator.model, 1), 2)
 
@@ -115,7 +115,6 @@ def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])
     add = parser.add_argument
     add("--format", nargs="+", default=["bf16", "nvfp4"], help="ratios are to the first")
-    add("--attention", nargs="+", choices=ATTENTION, default=["matmul"])
     add("--shape", help="a hub name or a folder whose config replaces Llama-3.1-8B's")
     add("--prompt-tokens", type=int, default=2048)
     add("--new-tokens", type=int, default=128)
@@ -126,35 +125,28 @@ def main() -> None:
     config: Any = transformers.LlamaConfig(**LLAMA_8B)
     if args.shape:
         config = transformers.AutoConfig.from_pretrained(args.shape)
-    torch._dynamo.config.recompile_limit += len(args.format) * (len(args.attention) + 1)
-    on_gpu, began = args.device == "cuda", time.perf_counter()
+    torch._dynamo.config.recompile_limit += 2 * len(args.format)
+    on_gpu = args.device == "cuda"
     print(f"{torch.cuda.get_device_name() if on_gpu else 'CPU'}, torch {torch.__version__}")
 
     prompt = torch.randint(config.vocab_size, (args.prompt_tokens,), device=args.device)
-    models: dict[str, Any] = {}
-    wrong = []
-    for attend in args.attention:
-        print(f"\n== attention: {attend} (at {time.perf_counter() - began:.0f} s)", flush=True)
-        generators = {}
-        for format in args.format:
-            is_new, others = format not in models, torch.cuda.memory_allocated()
-            if is_new:
-                models[format] = random_model(config, format, args.device)
-            generator = Generator(models[format], args.prompt_tokens + args.new_tokens, attend)
-            error = logit_error(generator, prompt)
-            print(f"{format}: logits within {error:.4f} of transformers'", flush=True)
-            if not error < TOLERANCE:
-                wrong.append(f"{format} with {attend}")
-            if is_new and on_gpu:
-                torch.cuda.reset_peak_memory_stats()
-                generator.generate(prompt, 3)
-                peak = torch.cuda.max_memory_allocated() - others
-                print(f"{format}: peak memory {peak / 1e9:.2f} GB")
-            generators[format] = generator
-        print_speeds(generators, prompt, args.new_tokens, args.device)
-        for format, generator in generators.items() if on_gpu else ():
-            profile(format, generator, prompt, attend == args.attention[0])
-        sys.stdout.flush()
+    generators, wrong = {}, []
+    for format in args.format:
+        others = torch.cuda.memory_allocated()
+        model = random_model(config, format, args.device)
+        generator = generators[format] = Generator(model, args.prompt_tokens + args.new_tokens)
+        error = logit_error(generator, prompt)
+        print(f"{format}: logits within {error:.4f} of transformers'", flush=True)
+        if not error < TOLERANCE:
+            wrong.append(format)
+        if on_gpu:
+            torch.cuda.reset_peak_memory_stats()
+            generator.generate(prompt, 3)
+            peak = torch.cuda.max_memory_allocated() - others
+            print(f"{format}: peak memory {peak / 1e9:.2f} GB")
+    print_speeds(generators, prompt, args.new_tokens, args.device)
+    for format, generator in generators.items() if on_gpu else ():
+        profile(format, generator, prompt)
     if wrong:
         sys.exit(f"the logits are wrong for {', '.join(wrong)}")
 

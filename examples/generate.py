@@ -13,7 +13,6 @@ import torch
 import torch.nn.functional as F
 import transformers
 from torch import Tensor
-from torch.nn.attention.flex_attention import BlockMask, flex_attention
 from transformers import AutoModelForCausalLM
 from transformers.integrations.sdpa_attention import sdpa_attention_forward
 from transformers.masking_utils import sdpa_mask
@@ -36,17 +35,15 @@ LLAMA_8B: dict[str, Any] = {
 
 
 class Cache(NamedTuple):
-    """One layer's keys and values, each `[1, heads, capacity, D]`, and what a step does to them."""
+    """One layer's keys and values, each `[1, heads, capacity, D]`, and where a step writes."""
 
     keys: Tensor
     values: Tensor
     positions: Tensor  # of the new tokens
-    attend: Callable[[Tensor, "Cache", float], Tensor]  # for a single new token
-    chunks: BlockMask  # lists them all; without it, FlexAttention would not split the cache
 
 
-def attend_matmul(query: Tensor, cache: Cache, scale: float) -> Tensor:
-    """The query heads that share a key head are the rows of one product, so nothing is repeated."""
+def attend_one(query: Tensor, cache: Cache, scale: float) -> Tensor:
+    """For one new token. Query heads that share a key head are the rows of one product."""
     _, heads, capacity, size = cache.keys.shape
     scores = (query.reshape(heads, -1, size) @ cache.keys[0].mT).float() * scale
     future = torch.arange(capacity, device=query.device) > cache.positions
@@ -54,32 +51,6 @@ def attend_matmul(query: Tensor, cache: Cache, scale: float) -> Tensor:
     # Summing each chunk on its own gives every SM some of the work.
     weights = weights.view(heads, -1, capacity // CHUNK, CHUNK).transpose(1, 2)
     return (weights @ cache.values.view(heads, -1, CHUNK, size)).sum(1)
-
-
-def attend_flex(query: Tensor, cache: Cache, scale: float) -> Tensor:
-    """FlexAttention's decoding kernel, which splits the cache between SMs."""
-    last = cache.positions[0]
-
-    def hide_future(score: Tensor, batch: Tensor, head: Tensor, q: Tensor, k: Tensor) -> Tensor:
-        return torch.where(k <= last, score, -torch.inf)
-
-    out = flex_attention(query, cache.keys, cache.values, hide_future, cache.chunks, scale, True)
-    assert isinstance(out, Tensor)
-    return out
-
-
-def attend_flash(query: Tensor, cache: Cache, scale: float) -> Tensor:
-    """FlashAttention, told on the device where the keys end. It needs a GPU."""
-    q, k, v = (tensor[0].transpose(0, 1) for tensor in (query, cache.keys, cache.values))
-    one = torch.arange(2, dtype=torch.int32, device=query.device)
-    ends = one * (cache.positions.int() + 1)
-    out: Tensor = torch.ops.aten._flash_attention_forward(
-        q, k, v, one, ends, 1, len(k), 0.0, False, False, scale=scale
-    )[0]
-    return out
-
-
-ATTENTION = {"matmul": attend_matmul, "flex": attend_flex, "flash": attend_flash}
 
 
 def attention(
@@ -92,7 +63,7 @@ def attention(
     cache.values[:, :, cache.positions] = v
     scale = options["scaling"]
     if q.shape[2] == 1:
-        return cache.attend(q, cache, scale).reshape(1, 1, q.shape[1], -1), None
+        return attend_one(q, cache, scale).reshape(1, 1, q.shape[1], -1), None
     out = F.scaled_dot_product_attention(q, k, v, is_causal=True, scale=scale, enable_gqa=True)
     return out.transpose(1, 2), None
 
@@ -120,15 +91,13 @@ class Generator:
     """Greedy generation for one sequence of at most `capacity` tokens."""
 
     @torch.no_grad()
-    def __init__(
-        self, model: Any, capacity: int, attend: str = "matmul", backend: str = "inductor"
-    ) -> None:
+    def __init__(self, model: Any, capacity: int, backend: str = "inductor") -> None:
         config, device = model.config, model.device
         window = getattr(config, "sliding_window", None) or capacity
         if config.model_type not in MODEL_TYPES or window < capacity:
             raise ValueError(f"the model must be one of {MODEL_TYPES}, with no sliding window")
         config._attn_implementation = "static_cache"
-        self.model, self.capacity, self.attend = model, capacity, ATTENTION[attend]
+        self.model, self.capacity = model, capacity
         self.block, self.head = (
             torch.compile(function, fullgraph=True, dynamic=False, backend=backend)
             for function in (block, head)
@@ -138,10 +107,6 @@ class Generator:
         self.rotary = model.model.rotary_emb(like, slots[None])
         shape = (1, config.num_key_value_heads, len(slots), self.rotary[0].shape[-1])
         self.caches = [(like.new_zeros(shape), like.new_zeros(shape)) for _ in model.model.layers]
-        chunks = slots[None, None, None, : len(slots) // CHUNK].int()
-        self.chunks = BlockMask.from_kv_blocks(
-            chunks[..., -1] + 1, chunks, BLOCK_SIZE=CHUNK, seq_lengths=(1, len(slots))
-        )
         self.tokens = torch.zeros_like(slots)
         self.position = slots.new_zeros(1)  # of the last token, which is not yet in the cache
         self.logits = like.new_zeros(1, config.vocab_size)  # that gave the last token
@@ -180,7 +145,7 @@ class Generator:
         hidden = self.model.model.embed_tokens(self.tokens[positions][None])
         update = torch.zeros_like(hidden)
         for layer, (keys, values) in zip(self.model.model.layers, self.caches, strict=True):
-            cache = Cache(keys, values, positions, self.attend, self.chunks)
+            cache = Cache(keys, values, positions)
             hidden, update = self.block(layer, hidden, update, self.rotary, cache)
         last = (tensor[0, -1].view(1, 1, -1) for tensor in (hidden, update))
         logits, token = self.head(self.model, *last)
@@ -247,7 +212,6 @@ def main() -> None:
     add("--format", default="nvfp4", help="bf16, or a format of mxmm.quantize")
     add("--prompt", default="Rivers bend because", help="needs --model")
     add("--new-tokens", type=int, default=128)
-    add("--attention", choices=ATTENTION, default="matmul")
     add("--device", default="cuda" if torch.cuda.is_available() else "cpu")
     args = parser.parse_args()
 
@@ -265,7 +229,7 @@ def main() -> None:
             prepare(layer.to(args.device), args.format)
         model.to(args.device)
 
-    generator = Generator(model, len(prompt) + args.new_tokens, args.attention)
+    generator = Generator(model, len(prompt) + args.new_tokens)
     generator.generate(prompt, min(2, args.new_tokens)).tolist()  # compiles
     start = time.perf_counter()
     tokens = generator.generate(prompt, args.new_tokens).tolist()
