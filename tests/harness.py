@@ -10,7 +10,7 @@ import torch
 from reference import Product, mismatches
 
 from mxmm import _C, QTensor
-from mxmm._explain import every_plan, planner_input
+from mxmm._explain import planner_input, plans_for
 from mxmm._linear import linear_with_plan
 
 
@@ -19,17 +19,23 @@ def run_plans(x, w, bias=None, out_dtype=None, activations=None):
 
     A transposed `w` gives the product that sums across its blocks. The planner's choice is first.
     """
-    results, found = {}, planner_input(x, w, None, activations)
-    for plan in every_plan(x, w, activations):
+    run = functools.partial(
+        linear_with_plan, x, w, bias, out_dtype=out_dtype, activations=activations
+    )
+    return run_named(run, planner_input(x, w, None, activations), f"{describe(x)} x {describe(w)}")
+
+
+def run_named(run, found, note):
+    """`run(plan=...)` by the plan's name, for each plan that the planner's input `found` allows."""
+    results = {}
+    for plan in plans_for(found):
         name = f"plan {plan}"
         if found:
             name += f": {_C.describe(found[0], _C.Plan(plan) if plan else _C.choose(*found))}"
         try:
-            results[name] = linear_with_plan(
-                x, w, bias, out_dtype=out_dtype, activations=activations, plan=plan
-            )
+            results[name] = run(plan=plan)
         except RuntimeError as error:
-            raise AssertionError(f"{describe(x)} x {describe(w)}, {name}: {error}") from error
+            raise AssertionError(f"{note}, {name}: {error}") from error
     return results
 
 

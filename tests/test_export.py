@@ -43,6 +43,11 @@ SAVED_SCHEMAS = [
         f"_matmul({OPERANDS}, Tensor? c, float alpha, float beta, int out_format, "
         "Tensor? out_global_scale, bool transposed, int[]? plan) -> (Tensor, Tensor)"
     ),
+    (
+        "_grouped_linear(Tensor x, Tensor w, Tensor? w_scales, Tensor? w_global_scale, "
+        "int w_format, Tensor offsets, Tensor? bias, int out_format, bool transposed, "
+        "int[]? plan) -> Tensor"
+    ),
     "_global_scale(Tensor x, int format, bool per_row) -> Tensor",
     "_quantize(Tensor x, Tensor? global_scale, int format, int recipe) -> (Tensor, Tensor)",
     "_quantize_rows(Tensor x, bool interleaved) -> (Tensor, Tensor)",
