@@ -11,6 +11,7 @@ from mxmm._grouped import grouped_linear
 from mxmm._linear import linear
 from mxmm._matmul import matmul
 from mxmm._model import quantize_model
+from mxmm._moe import moe
 from mxmm._qtensor import QTensor
 from mxmm._quantize import quantize
 from mxmm._scaled_mm import scaled_mm
@@ -24,6 +25,7 @@ __all__ = [
     "grouped_linear",
     "linear",
     "matmul",
+    "moe",
     "nn",
     "parallel",
     "quantize",

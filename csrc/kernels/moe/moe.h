@@ -1,0 +1,21 @@
+// The kernels round the two products of an expert layer. Inputs have any strides and alignment, and
+// outputs are contiguous. All may start before their predecessor ends, and let their successor
+// start early.
+#pragma once
+
+#include "formats/routes.h"
+#include "kernels/runtime.h"
+
+namespace mxmm::cuda {
+
+// The 32-bit words of workspace that sort_routes needs.
+int64_t sort_workspace(const Routes& routes);
+
+void sort_routes(const Queue& queue, const Routes& routes, const Matrix& x, const SortedRoutes& out,
+                 uint32_t* workspace);
+
+void gate(const Queue& queue, const Matrix& in, Gating kind, const Matrix& out);
+
+void sum_routes(const Queue& queue, const RouteSum& sum, const Matrix& out);
+
+}  // namespace mxmm::cuda
