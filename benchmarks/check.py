@@ -9,7 +9,7 @@ from mxmm._formats import PACKED
 
 # What an element may be off by beyond its own rounding to bf16, in standard deviations of the
 # output. Leaving out one run of 128 terms in 28672 moves some element by about 2^-2.
-_FP32_SUMS = 2**-11
+FP32_SUMS = 2**-11
 _FP8_TENSOR_CORES = 2**-7  # they keep about 14 bits within a run of 128 terms
 _ROUNDED_SCALES = 2**-5  # backward rounds an fp32 block scale, and its product with a code, to bf16
 RIVAL_TOLERANCE = 2**-4  # rivals may also keep partial sums in bf16, or in 14 bits throughout
@@ -20,9 +20,9 @@ _CHECKED_ROWS = 128
 def tolerance(case: Case) -> float:
     """The error that mxmm's documented numerics allow."""
     if case.backward:
-        return _ROUNDED_SCALES if case.w_format in ("fp8_block", "fp8_group") else _FP32_SUMS
+        return _ROUNDED_SCALES if case.w_format in ("fp8_block", "fp8_group") else FP32_SUMS
     bits = [PACKED[name].code_bits for name in (case.x_format, case.w_format) if name in PACKED]
-    return _FP8_TENSOR_CORES if bits == [8, 8] or case.activations else _FP32_SUMS
+    return _FP8_TENSOR_CORES if bits == [8, 8] or case.activations else FP32_SUMS
 
 
 def _values(operand: Operand) -> Tensor:

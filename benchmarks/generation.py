@@ -15,8 +15,8 @@ from typing import Any
 
 import torch
 import transformers
+from timing import kernels
 from torch import Tensor
-from torch.autograd import DeviceType
 
 sys.path.insert(0, str(Path(__file__).resolve().parents[1] / "examples"))
 from generate import LLAMA_8B, Generator, random_model
@@ -46,23 +46,6 @@ def logit_error(generator: Generator, prompt: Tensor) -> float:
 def steps(generator: Generator, count: int) -> None:
     for _ in range(count):
         generator.step()
-
-
-def kernels(call: Callable[[], object]) -> dict[str, list[float]]:
-    """The microseconds of each launch, from the end of the one before to its own end.
-
-    Launches overlap, so their own durations would add up to more than the whole.
-    """
-    with torch.profiler.profile(activities=[torch.profiler.ProfilerActivity.CUDA]) as profile:
-        seconds(call, "cuda")
-    events = [event for event in profile.events() if event.device_type == DeviceType.CUDA]
-    events = [event for event in events if not event.is_user_annotation]
-    times = defaultdict(list)
-    previous = min((event.time_range.start for event in events), default=0)
-    for event in sorted(events, key=lambda event: event.time_range.end):
-        times[event.name].append(event.time_range.end - previous)
-        previous = event.time_range.end
-    return times
 
 
 def dense_kernels(model: Any, rows: int) -> set[str]:

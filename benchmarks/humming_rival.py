@@ -51,34 +51,44 @@ NAMES = (*_SCHEMAS, "mxfp4_a8")
 
 def _tensors(w: QTensor) -> dict[str, Tensor]:
     scales = [] if w.scales is None else [w.scales.view(PACKED[w.format].scale_dtype)]
-    scales += [] if w.global_scale is None else [w.global_scale.view(1)]
+    scales += [] if w.global_scale is None else [w.global_scale.view(-1)]
     names = ("weight", "weight_scale", "weight_scale_2")
     return dict(zip(names, (w.codes.view(torch.int32), *scales), strict=False))
 
 
 @functools.cache
-def _layer(name: str, n: int, k: int) -> LayerConfig:
+def _layer(name: str, n: int, k: int, experts: int = 0) -> LayerConfig:
     case = CASES[name]
     inputs = HummingInputSchema(a_dtype="float8e4m3" if case.activations else "bfloat16")
     # Its kernels need whole tiles.
     options = {"pad_n_to_multiple": 256, "pad_k_to_multiple": 128, "torch_dtype": torch.bfloat16}
-    return prepare_layer_config(n, k, _SCHEMAS[case.w_format], inputs, **options)
+    return prepare_layer_config(n, k, _SCHEMAS[case.w_format], inputs, experts, **options)
 
 
 def _tuning(layer: LayerConfig, m: int) -> str:
     """The heuristics' choice for this M alone; by default a first call compiles that of every M."""
-    return json.dumps(get_heuristics_config(layer, shape_m=m))
+    return json.dumps(get_heuristics_config(layer, shape_m=m, gemm_type=_gemm_type(layer)))
 
 
-def compile_all(cells: Iterable[tuple[str, int, int, int]]) -> None:
-    """Compiles what the cells (name, N, K, M) need, on every core.
+def _gemm_type(layer: LayerConfig) -> str:
+    return "grouped_contiguous" if layer.num_experts else "dense"
+
+
+def _compute_config(layer: LayerConfig) -> str | None:
+    return json.dumps({"gemm_type": _gemm_type(layer)}) if layer.num_experts else None
+
+
+def compile_all(
+    cells: Iterable[tuple[str, int, int, int] | tuple[str, int, int, int, int]],
+) -> None:
+    """Compiles what the cells (name, N, K, M), and E if grouped, need, on every core.
 
     A failure is left for the cell itself to meet again and record.
     """
 
-    def gemm(name: str, n: int, k: int, m: int) -> None:
-        layer = _layer(name, n, k)
-        HummingKernel.prepare_kernels(layer.to_str(), None, _tuning(layer, m))
+    def gemm(name: str, n: int, k: int, m: int, experts: int = 0) -> None:
+        layer = _layer(name, n, k, experts)
+        HummingKernel.prepare_kernels(layer.to_str(), _compute_config(layer), _tuning(layer, m))
 
     def repacker_and_quantiser(name: str, k: int) -> None:
         rival = Humming(name, [random_matrix(256, k, CASES[name].w_format)])
@@ -88,7 +98,7 @@ def compile_all(cells: Iterable[tuple[str, int, int, int]]) -> None:
 
     cells = [cell for cell in cells if cell[0] in NAMES]
     with ThreadPoolExecutor(len(os.sched_getaffinity(0))) as pool:
-        for name, k in {(name, k) for name, _, k, _ in cells}:
+        for name, k in {(name, k) for name, _, k, *_ in cells}:
             pool.submit(repacker_and_quantiser, name, k)
         # Neighbouring M often share a kernel, and two threads would wait for one compilation.
         for cell in sorted(cells, key=lambda cell: -cell[3]):
@@ -106,7 +116,8 @@ class Humming:
 
     @property
     def _layer(self) -> LayerConfig:
-        return _layer(self._name, *self._weights[0].shape)
+        *experts, n, k = self._weights[0].shape
+        return _layer(self._name, n, k, *experts)
 
     @functools.cached_property
     def _repacked(self) -> list[dict[str, Tensor]]:
@@ -116,6 +127,24 @@ class Humming:
         layer, repacked = self._layer, self._repacked
         options = {"locks": self._locks, "tuning_config": _tuning(layer, len(x))}
         return lambda i: humming_forward(layer, x, **repacked[i], **options), len(repacked)
+
+    def grouped_call(self, x: Tensor, offsets: list[Tensor]) -> Call:
+        """The product with `offsets[i]`, by weights of `[E, N, K]`. Only the call can fail."""
+        starts = [torch.nn.functional.pad(ends, (1, 0)).long() for ends in offsets]
+
+        def call(i: int) -> Tensor:
+            layer = self._layer
+            return humming_forward(
+                layer,
+                x,
+                **self._repacked[i % len(self._weights)],
+                expert_layout=starts[i],
+                locks=self._locks,
+                compute_config=_compute_config(layer),
+                tuning_config=_tuning(layer, len(x)),
+            )
+
+        return call
 
     def multiplied(self, x: Tensor) -> Tensor | QTensor:
         """What Humming multiplies in place of `x`. Its quantiser may break ties unlike mxmm's."""

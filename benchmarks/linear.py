@@ -26,7 +26,7 @@ from cases import CASES, DECODE_TOKENS, Operand, random_weights
 from check import RIVAL_TOLERANCE, Reference, tolerance
 from read_only import readers
 from table import Row, record
-from timing import SHAPES, Call, compare, shape
+from timing import SHAPES, Call, best_times, shape
 from torch import Tensor
 
 from mxmm import _C
@@ -86,15 +86,6 @@ def checked_humming(humming: "Humming", x: Tensor, reference: Reference) -> tupl
     if error <= RIVAL_TOLERANCE:
         return {"humming": (call, copies)}, found
     return {}, found | {"fault": "humming is wrong"}
-
-
-def best_times(rivals: Rivals, **effort: int) -> Row:
-    """Rivals whose names start with the same word share a column, which gets the fastest."""
-    best: Row = {}
-    for name, microseconds in compare(rivals, **effort).items():
-        column = f"{name.split()[0]}_us"
-        best[column] = min(round(microseconds, 2), best.get(column, float("inf")))
-    return best
 
 
 def measure_case(

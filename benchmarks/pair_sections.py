@@ -9,10 +9,10 @@ import torch
 import torch.nn.functional as F
 from cases import Case, Operand, random_matrix, random_weights
 from check import RIVAL_TOLERANCE, Reference, tolerance
-from linear import Rivals, accepted_cublas, best_times
+from linear import Rivals, accepted_cublas
 from read_only import readers
 from table import Row
-from timing import SHAPES, copies_needed
+from timing import SHAPES, best_times, copies_needed
 from torch import Tensor
 from torch.nn.functional import ScalingType, SwizzleType
 

@@ -11,15 +11,14 @@ from timing import Call, copies_needed
 
 
 @functools.cache
-def _library() -> ctypes.CDLL:
+def library() -> ctypes.CDLL:
+    """The compiled kernel. A first call takes seconds."""
     major, minor = torch.cuda.get_device_capability()
     with tempfile.TemporaryDirectory() as folder:
-        library = f"{folder}/read_only.so"
+        path = f"{folder}/read_only.so"
         flags = ["-O3", f"-arch=sm_{major}{minor}", "-shared", "-Xcompiler=-fPIC"]
-        subprocess.run(
-            ["nvcc", *flags, Path(__file__).with_suffix(".cu"), "-o", library], check=True
-        )
-        return ctypes.CDLL(library)
+        subprocess.run(["nvcc", *flags, Path(__file__).with_suffix(".cu"), "-o", path], check=True)
+        return ctypes.CDLL(path)
 
 
 def readers(nbytes: int, overlap: bool) -> list[tuple[Call, int]]:
@@ -30,7 +29,7 @@ def readers(nbytes: int, overlap: bool) -> list[tuple[Call, int]]:
     sink = torch.zeros(1, dtype=torch.int32, device="cuda")
 
     def read(blocks: int, i: int) -> None:
-        status = _library().launch_read_only(
+        status = library().launch_read_only(
             ctypes.c_void_p(blobs[i].data_ptr()),
             ctypes.c_size_t(nbytes),
             ctypes.c_void_p(sink.data_ptr()),

@@ -227,7 +227,7 @@ PlannerFields planner_fields(const Problem& problem, const Tensor& operand) {
   const auto id = [](auto value) { return static_cast<int64_t>(value); };
   return {{id(problem.x_format), id(problem.w_format), problem.batches, problem.m, problem.n,
            problem.k, id(problem.w_aligned), id(problem.scales_aligned), id(problem.transposed),
-           id(problem.w_row_scales), id(problem.quantizes_x)},
+           id(problem.w_row_scales), id(problem.quantizes_x), id(problem.grouped)},
           {d.arch, d.sms, d.shared_bytes, d.shared_bytes_per_sm, id(d.has_wgmma)}};
 }
 

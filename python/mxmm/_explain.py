@@ -118,7 +118,7 @@ def grouped_planner_input(
     if transposed:
         x, parts = with_row_scales_in_x(x, parts, offsets)
     problem, device = torch.ops.mxmm._grouped_planner_input(x, *parts, offsets, bias, transposed)
-    return _found(x, [*problem, True], device)
+    return _found(x, problem, device)
 
 
 def every_plan(
