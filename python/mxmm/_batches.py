@@ -24,9 +24,9 @@ class Batches(NamedTuple):
 
     def left(self, x: Operand) -> Operand:
         """`x` as `[B, M, K]`, or as `[M, K]` if no dimension is kept."""
-        if not self.shape:
-            return x
         codes, scales, global_scale, format = x
+        if self._is_as_op() and codes.shape[:-2] == self.shape:
+            return x
         rows, block_rows = codes.shape[-2], FORMATS[format].block_rows
         if scales is not None:
             if block_rows > 1 and self._adds_rows():  # two matrices must not share a block
@@ -51,7 +51,7 @@ class Batches(NamedTuple):
 
     def row_scales(self, scale: Tensor | None, rows: int) -> Tensor | None:
         """A scale that broadcasts to `[*shape, rows, 1]`, for the rows as `joined` has them."""
-        if scale is None or scale.ndim < 2:
+        if scale is None or scale.ndim < 2 or self._is_as_op():
             return scale
         if all(size == 1 for size in scale.shape):
             return scale.reshape(())
@@ -71,11 +71,14 @@ class Batches(NamedTuple):
 
     def split(self, out: Tensor, rows: int) -> Tensor:
         """Undoes `joined`, as a view."""
-        if len(self.kept) < 2 and not self.folded:
+        if self._is_as_op():
             return out
         order = (*self.kept, *self.folded)
         out = out.view(*[self.shape[dim] for dim in order], rows, out.shape[-1])
         return out.movedim(tuple(range(len(order))), order) if self._reorders() else out
+
+    def _is_as_op(self) -> bool:
+        return len(self.kept) < 2 and not self.folded
 
     def _adds_rows(self) -> bool:
         return any(self.shape[dim] != 1 for dim in self.folded)
@@ -86,6 +89,8 @@ class Batches(NamedTuple):
 
 def batches_of(shape: Sequence[int], w_shape: Sequence[int]) -> Batches:
     """Sorts the batch dimensions `shape` by those of a weight, which broadcast to them."""
+    if len(w_shape) == len(shape) < 2 and (not w_shape or w_shape[0] != 1):  # the usual calls
+        return Batches(tuple(shape), (0,) * len(shape), ())
     sizes = [1] * (len(shape) - len(w_shape)) + list(w_shape)
     kept = [dim for dim, size in enumerate(sizes) if size != 1]
     folded = [dim for dim in range(len(sizes)) if dim not in kept]
@@ -95,7 +100,7 @@ def batches_of(shape: Sequence[int], w_shape: Sequence[int]) -> Batches:
 def without_repeats(w: Operand) -> Operand:
     """`w` with size 1 in the batch dimensions that `expand` made, which flattening would copy."""
     # A traced program may meet other strides, and each repeat has a gradient of its own.
-    if w[0].ndim == 2 or torch.compiler.is_compiling() or is_followed(*w[:3]):
+    if torch.compiler.is_compiling() or 0 not in w[0].stride() or is_followed(*w[:3]):
         return w
     for dim in range(-w[0].ndim, -2):
         long = [part for part in w[:3] if part is not None and part.ndim >= -dim]

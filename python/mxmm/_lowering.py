@@ -145,7 +145,7 @@ def _batch_shape(a: torch.Size, b: torch.Size) -> tuple[int, ...]:
 
 
 def _number(value: float, name: str) -> float:
-    if not isinstance(value, Real):
+    if not isinstance(value, (int, float, Real)):  # the first two are far quicker to test
         raise TypeError(
             f"{name} is a {type(value).__name__}; it must be a real number. A factor on the device "
             "can be a QTensor's global_scale"

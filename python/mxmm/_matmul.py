@@ -10,7 +10,7 @@ from mxmm._formats import FORMATS
 from mxmm._linear import multiply, operand, stored
 from mxmm._lowering import Call, checked_shapes, lower
 from mxmm._product import NO_PACKED_GRADIENT, packed_product, product
-from mxmm._qtensor import QTensor
+from mxmm._qtensor import QTensor, assembled
 from mxmm._quantize import quantize
 
 
@@ -116,10 +116,8 @@ def _run(
         codes, scales = packed_product(
             *operands, call.out_format, call.out_global_scale, plan, call.terms
         )
-        name = FORMATS[call.out_format].name
-        return QTensor(
-            name, _packed_part(call, codes), _packed_part(call, scales), out_global_scale
-        )
+        codes, scales = _packed_part(call, codes), _packed_part(call, scales)
+        return assembled(FORMATS[call.out_format].name, codes, scales, out_global_scale)
 
     out = call.batches.split(product(*operands, None, call.out_format, plan, call.terms), call.rows)
     if out.ndim != len(call.shape):  # a vector's dimension is dropped
@@ -130,7 +128,7 @@ def _run(
         return out.contiguous()
     scale = out.new_ones(()) if out_global_scale is None else out_global_scale
     packed = quantize(out, out_format, global_scale=scale)
-    return QTensor(out_format, packed.codes, packed.scales, out_global_scale)
+    return assembled(out_format, packed.codes, packed.scales, out_global_scale)
 
 
 def _packed_part(call: Call, part: Tensor) -> Tensor:

@@ -185,7 +185,9 @@ class QTensor:
     @property
     def mT(self) -> QTensor:
         """The same tensors, read with the last two dimensions swapped."""
-        flipped = QTensor(self.format, **self._parts(), transposed=not self.transposed)
+        make = assembled if self.codes.ndim > 1 else QTensor  # which refuses a vector
+        parts = (self.codes, self.scales, self.global_scale)
+        flipped = make(self.format, *parts, transposed=not self.transposed)
         return flipped._lock(self._locked)
 
     def to(self, device: torch.device | str | int, *, non_blocking: bool = False) -> QTensor:
@@ -322,6 +324,24 @@ class QTensor:
             (targets[name], part.clone() if part.untyped_storage().data_ptr() in written else part)
             for name, part in sources.items()
         ]
+
+
+def assembled(
+    format: str,
+    codes: Tensor,
+    scales: Tensor | None,
+    global_scale: Tensor | None,
+    *,
+    transposed: bool = False,
+) -> QTensor:
+    """A QTensor of parts that are known to fit. Checking them would take as long as the op."""
+    if torch.compiler.is_compiling():
+        return QTensor(format, codes, scales, global_scale, transposed=transposed)
+    tensor = object.__new__(QTensor)
+    vars(tensor).update(
+        format=format, codes=codes, scales=scales, global_scale=global_scale, transposed=transposed
+    )
+    return tensor
 
 
 def _flatten(tensor: QTensor) -> tuple[list[Tensor], tuple[Any, ...]]:
