@@ -47,6 +47,7 @@ def _untimed(monkeypatch):
         ("--left-format fp8_group --format fp8_block --dtype fp32", "[160, 256] -> fp32"),
         ("--left-format mxfp6_e3m2 --format fp16 --alpha 0", "x fp16 [160, 256] -> bf16, alpha 0"),
         ("--left-format fp16 --beta 0.5", "fp16 [2, 256] x nvfp4 [160, 256] -> bf16"),
+        ("--dtype fp16 --alpha 1e9", "-> fp16, alpha 1e+09"),  # Inf is the right result
         ("--out-format fp8_block --dtype fp32", "-> fp8_block"),
     ],
 )
@@ -94,7 +95,7 @@ def test_one_wrong_element_fails_the_run(error, monkeypatch, capsys):
     [
         (["--shape", "1", "8", "24"], "multiple of 16"),
         (["--shape", "0", "8", "32"], "positive"),
-        (["--shape", "1", "8", "32", "--out-format", "nvfp4"], "multiple of 16"),
+        (["--shape", "1", "8", "32", "--out-format", "nvfp4"], "the result has shape [1, 8]"),
         (["--shape", "1", "8", "32", "--format", "fp16"], "share a dtype"),
         (["--batch", "0"], "positive"),
         (["--alpha", "nan"], "finite"),

@@ -122,7 +122,9 @@ def _worst_error(y: Tensor, problem: _Problem, fp8_sums: bool) -> float:
             exact, magnitude = exact + addend, magnitude + addend.abs()
         bound = relative * magnitude
         bound += (exact.abs() + bound).clamp(min=limits.smallest_normal) * limits.eps / 2
-        worst.append(((y[..., part] - exact).abs() / bound).max())
+        found = y[..., part]
+        overflows = found.isinf() & (found == exact.to(y.dtype))  # as it should
+        worst.append(((found - exact).abs() / bound).masked_fill(overflows, 0).max())
     return float(torch.stack(worst).max())
 
 
@@ -213,6 +215,7 @@ def main(argv: Sequence[str] | None = None) -> int:
         left_format = args.left_format or args.dtype
         w = _convert(dense, args.format)
         problem = _Problem(_convert(x, left_format), w, args.alpha, args.beta, c, dtype)
+        kernel = mxmm.explain(problem.x, w.mT, op="matmul", out_format=args.out_format)
         # A packed result is checked in two steps: the fp32 one, then its bytes.
         output: dict[str, Any] = {"out_dtype": torch.float32 if args.out_format else dtype}
         y = _multiply(problem, w, output)
@@ -227,7 +230,6 @@ def main(argv: Sequence[str] | None = None) -> int:
         f"{args.out_format or args.dtype}, alpha {args.alpha:g}, beta {args.beta:g}"
     )
     print(f"weight    {w.nbytes / 1e6:.3g} MB, from {dense.nbytes / 1e6:.3g} MB")
-    kernel = mxmm.explain(problem.x, w.mT, op="matmul", **problem.terms(), **output)
     print(f"kernel    {kernel}")
     worst = _worst_error(y, problem, "fp8 tensor cores" in kernel)
     # The comparison is false for NaN.
