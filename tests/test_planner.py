@@ -78,7 +78,7 @@ def test_16_bit_activations_always_get_tensor_cores(card, w):
     [
         ("fp32", "nvfp4", {}),
         ("fp32", "fp32", {}),
-        ("fp8_block", "fp8", {}),
+        ("fp8_block", "nvfp4", {}),
         ("mxfp4", "fp16", {}),  # fp16 can't hold MX values, and the weight must not be converted
         ("bf16", "nvfp4", {"w_aligned": False}),
         ("bf16", "nvfp4", {"k": 0}),
@@ -94,14 +94,16 @@ def test_without_fp8_tensor_cores_activations_are_expanded_only_for_many_rows():
 
 
 @pytest.mark.parametrize("card", ["RTX 4090", "RTX 5090"])
-@pytest.mark.parametrize("x", ["fp8", "fp8_e5m2", "fp8_group"])
+@pytest.mark.parametrize("x", ["fp8", "fp8_e5m2", "fp8_group", "fp8_block"])
 @pytest.mark.parametrize("w", ["fp8", "fp8_e5m2", "fp8_block", "fp8_group"])
 def test_two_fp8_operands_get_fp8_tensor_cores(card, x, w):
     for m in (256, 4096):
         text = chosen(x, w, m, card=CARDS[card], scales_aligned=False)
         assert "fp8 tensor cores" in text
-        assert "expanded" not in text
-    assert kernel(x, w, 1, card=CARDS[card]) == ("fp8_tile" if x == "fp8_group" else "decode")
+        assert "16" not in text.partition("expanded")[2]
+    assert kernel(x, w, 1, card=CARDS[card]) == (
+        "decode" if x in ("fp8", "fp8_e5m2") else "fp8_tile"
+    )
 
 
 @every_card
