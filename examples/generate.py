@@ -54,9 +54,10 @@ def attend_one(query: Tensor, cache: Cache, scale: float) -> Tensor:
 
 
 def attention(
-    module: Any, q: Tensor, k: Tensor, v: Tensor, mask: Any, cache: Any = None, **options: Any
+    module: Any, q: Tensor, k: Tensor, v: Tensor, mask: Any, **options: Any
 ) -> tuple[Tensor, None]:
     """What transformers calls in each attention layer. It returns `[1, tokens, heads, D]`."""
+    cache: Any = options.get("kv")  # transformers keeps the name `cache` for its own
     if cache is None:  # the model is being used in the ordinary way
         return sdpa_attention_forward(module, q, k, v, mask, **options)
     cache.keys[:, :, cache.positions] = k
@@ -78,7 +79,7 @@ def block(
     """One layer. Its last sum is left to the next, whose norm can do it in the same kernel."""
     hidden = hidden + update
     angles = tuple(table[:, cache.positions] for table in rotary)
-    hidden = hidden + layer.self_attn(layer.input_layernorm(hidden), angles, None, cache=cache)[0]
+    hidden = hidden + layer.self_attn(layer.input_layernorm(hidden), angles, None, kv=cache)[0]
     return hidden, layer.mlp(layer.post_attention_layernorm(hidden))
 
 
