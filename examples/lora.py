@@ -13,7 +13,7 @@ from typing import Any
 
 import peft
 import torch
-from quantize_lm import FORMATS, megabytes, read_text
+from quantize_lm import checked_name, megabytes, options, read_text
 from torch import Tensor
 from transformers import AutoModelForCausalLM, AutoTokenizer
 
@@ -75,7 +75,7 @@ def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])
     add = parser.add_argument
     add("--model", default="HuggingFaceTB/SmolLM2-135M-Instruct", help="a hub name or a folder")
-    add("--format", choices=FORMATS, default="nvfp4")
+    add("--format", type=checked_name, default="nvfp4", help="a format, or format:recipe")
     sample = str(Path(__file__).with_name("sample.txt"))
     add("--text", type=read_text, default=sample, metavar="FILE", help="to train on")
     add("--steps", type=int, default=30)
@@ -92,7 +92,7 @@ def main() -> None:
     batches = [windows[step % len(windows)][None] for step in range(args.steps)]
 
     packed: Any = AutoModelForCausalLM.from_pretrained(args.model, dtype=torch.bfloat16)
-    mxmm.quantize_model(packed.to(args.device), args.format, skip="lm_head")
+    mxmm.quantize_model(packed.to(args.device), **options(args.format), skip="lm_head")
     _, dense_losses, dense_peak = train(dequantized(packed), batches)
     model, losses, peak = train(packed, batches)
     if args.save:

@@ -1,4 +1,4 @@
-"""The language-model example, on a tiny model made here."""
+"""The language-model and LoRA examples, on a tiny model made here."""
 
 import argparse
 import runpy
@@ -38,9 +38,11 @@ def test_a_bad_format_or_recipe_is_named(example, capsys):
         assert message in capsys.readouterr().err
 
 
-def test_prints_size_and_perplexity_beside_bf16(example, tmp_path, monkeypatch, capsys):
+@pytest.fixture
+def tiny(tmp_path):
+    """A model and its tokenizer, which are also in `tmp_path` beside text.txt."""
+    transformers = pytest.importorskip("transformers")
     import tokenizers
-    import transformers
 
     words = {word: index for index, word in enumerate(["?", *TEXT.split()])}
     backend = tokenizers.Tokenizer(tokenizers.models.WordLevel(words, unk_token="?"))
@@ -51,7 +53,11 @@ def test_prints_size_and_perplexity_beside_bf16(example, tmp_path, monkeypatch, 
     tokenizer.save_pretrained(tmp_path)
     model.save_pretrained(tmp_path)
     (tmp_path / "text.txt").write_text(TEXT * 20, encoding="utf-8")
+    return model, tokenizer
 
+
+def test_prints_size_and_perplexity_beside_bf16(example, tiny, tmp_path, monkeypatch, capsys):
+    model, tokenizer = tiny
     flags = ["--model", tmp_path, "--text", tmp_path / "text.txt", "--format", "fp8", "nvfp4:mse"]
     monkeypatch.setattr(sys, "argv", [*map(str, [EXAMPLE, *flags]), "--device", "cpu"])
     example["main"]()
@@ -63,3 +69,18 @@ def test_prints_size_and_perplexity_beside_bf16(example, tmp_path, monkeypatch, 
         expected = model(tokens, labels=tokens).loss.exp().item()
     assert float(rows[0][2]) == pytest.approx(expected, abs=0.02)
     assert float(rows[1][2]) == pytest.approx(expected, rel=0.05)
+
+
+@pytest.mark.usefixtures("tiny")
+def test_lora_learns_alike_in_less_memory(tmp_path, monkeypatch, capsys):
+    pytest.importorskip("peft")
+    flags = ["--model", tmp_path, "--text", tmp_path / "text.txt", "--device", "cpu"]
+    flags += ["--tokens", 10, "--windows", 1, "--steps", 4]
+    monkeypatch.setattr(sys, "argv", ["lora.py", *map(str, flags)])
+    monkeypatch.syspath_prepend(EXAMPLE.parent)
+    runpy.run_path(str(EXAMPLE.with_name("lora.py")), run_name="__main__")
+    lines = capsys.readouterr().out.splitlines()[-5:]
+    first, *_, last, peak = ([*map(float, line.split()[-2:])] for line in lines)
+    assert last[0] < first[0]
+    assert last[0] == pytest.approx(last[1], abs=0.05)
+    assert peak[0] < peak[1]
