@@ -21,8 +21,8 @@ def _outlines(problem: _C.Problem, device: _C.Device) -> Iterator[_C.Plan]:
     """One plan for each kernel and height of tile."""
     seen = set()
     for plan in _C.every_plan(problem, device):
-        if plan.kernel != _C.Kernel.general and (plan.kernel, plan.tokens) not in seen:
-            seen.add((plan.kernel, plan.tokens))
+        if plan.kernel != _C.Kernel.general and (plan.kernel, plan.tokens, plan.tall) not in seen:
+            seen.add((plan.kernel, plan.tokens, plan.tall))
             yield plan
 
 

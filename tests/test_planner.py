@@ -49,6 +49,9 @@ def random_problems(count):
         flags = [rng.random() < chance for chance in (0.9, 0.5, 0.25, 0.3)]
         quantizes_x = x == "fp8" and rng.random() < 0.5
         yield _C.Problem(IDS[x], IDS[w], batches, m, n, fit_k(k, x, w), *flags, quantizes_x)
+        if x not in PACKED and rng.random() < 0.3:
+            groups = int(2 ** rng.uniform(0, 10))
+            yield _C.Problem(IDS[x], IDS[w], groups, m, n, fit_k(k, w), *flags[:3], grouped=True)
 
 
 @every_card
@@ -179,6 +182,16 @@ def test_decode_occupies_much_of_the_card_however_narrow_the_matrix(m, n, k):
     assert plan.stripes * plan.split >= 0.45 * H100.sms
 
 
+@every_card
+@pytest.mark.parametrize("w", PACKED)
+def test_groups_get_a_tile_that_suits_their_usual_size(card, w):
+    for rows, most in [(4, 16), (512, 16), (2048, 32)]:
+        plan = _C.choose(_C.Problem(IDS["bf16"], IDS[w], 128, rows, 1536, 2048, grouped=True), card)
+        assert (plan.kernel.name, plan.tokens <= most) in [("decode", True), ("hopper", True)]
+    plan = _C.choose(_C.Problem(IDS["bf16"], IDS[w], 128, 32768, 1536, 2048, grouped=True), card)
+    assert plan.kernel.name == ("hopper" if card.has_wgmma else "tile")
+
+
 def test_tests_reach_every_variant():
     plans = _C.every_plan(problem("bf16", "nvfp4", 33), H100)
     assert {(plan.kernel.name, plan.tokens) for plan in plans} == {
@@ -187,6 +200,7 @@ def test_tests_reach_every_variant():
         *(("tile", tokens) for tokens in (64, 128, 256)),
     }
     assert {plan.split for plan in plans} == {1, 2, 4, 8}
+    assert {plan.tokens for plan in plans if plan.tall} == {8, 16}
 
 
 @pytest.mark.parametrize(

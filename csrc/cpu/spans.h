@@ -22,7 +22,9 @@ void for_each_span(const Matrix& matrix, const Threads& threads, const Body& bod
   constexpr int64_t kElementsWorthAThread = 1 << 15;
   const auto down = ceil_div<int64_t>(matrix.rows, Rows);
   const auto across = ceil_div<int64_t>(matrix.columns, Columns);
-  threads.run(matrix.batches * down * across, kElementsWorthAThread / (Rows * Columns),
+  const int64_t span_elements =
+      std::clamp<int64_t>(matrix.rows, 1, Rows) * std::clamp<int64_t>(matrix.columns, 1, Columns);
+  threads.run(matrix.batches * down * across, kElementsWorthAThread / span_elements,
               [&](int64_t begin, int64_t end) {
                 for (int64_t index = begin; index < end; ++index) {
                   const int64_t row = index / across % down * Rows;

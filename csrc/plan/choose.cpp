@@ -40,7 +40,7 @@ int64_t blocks_of(const Problem& problem, const Plan& plan) {
 // Stages that a decode block works through in each pass.
 int64_t steps_of(const Problem& problem, const Plan& plan) {
   const int columns =
-      decode::k_warps(plan.tokens) * slab_k(info(problem.w_format).code_bits) * plan.split;
+      decode::k_warps(plan.pass_rows()) * slab_k(info(problem.w_format).code_bits) * plan.split;
   return ceil_div<int64_t>(problem.k, columns);
 }
 
@@ -51,7 +51,8 @@ double cycles(const Problem& problem, const Device& device, const Plan& plan) {
                         : bits == 6 ? kUnpack6BitSlab
                         : bits == 8 ? kUnpack8BitSlab
                                     : 0;
-  const double slab = unpack + kMmaPerTokenColumn * plan.tokens * slab_k(bits);
+  const int tokens = plan.tall && typical_tokens(problem) <= 8 ? 8 : plan.tokens;
+  const double slab = unpack + kMmaPerTokenColumn * tokens * slab_k(bits);
   const double per_sm = whole(blocks_of(problem, plan),
                               plan.split < 4 ? device.sms : device.sms_for_large_clusters());
   const bool has_lone_block = std::fmod(per_sm, 2) == 1 && plan.tokens != tile::kLargeTokens;
@@ -66,7 +67,7 @@ double cycles(const Problem& problem, const Device& device, const Plan& plan) {
     }
     return turns * (slabs * (slab + kTileSlab) + kTileEndPerToken * plan.tokens);
   }
-  const int unit_rows = decode::unit_rows(plan.tokens);
+  const int unit_rows = decode::unit_rows(plan.pass_rows());
   const auto units = ceil_div<int64_t>(problem.n, unit_rows);
   const int64_t rows = ceil_div<int64_t>(units, plan.stripes) * unit_rows;
   // With exactly two blocks on every SM, a long stripe is paired with a short one.
@@ -74,10 +75,12 @@ double cycles(const Problem& problem, const Device& device, const Plan& plan) {
   const double mean_rows =
       paired ? whole(2 * units, plan.stripes) * unit_rows / 2 : static_cast<double>(rows);
   const auto steps = static_cast<double>(steps_of(problem, plan));
-  const double slabs = mean_rows / decode::kWarpRows * decode::k_warps(plan.tokens) * steps;
+  const double row_slabs = plan.tall ? whole(problem.k, slab_k(bits) * plan.split)
+                                     : decode::k_warps(plan.pass_rows()) * steps;
+  const double slabs = mean_rows / decode::kWarpRows * row_slabs;
   const double pass = steps * kDecodeStep + kDecodePassPerToken * plan.tokens;
-  return turns * (slabs * slab + whole(rows, decode::pass_rows(plan.tokens)) * pass) +
-         per_sm * kDecodeBlock + kSplitDoubling * __builtin_ctz(plan.split);
+  return turns * (slabs * slab + whole(rows, plan.pass_rows()) * pass) + per_sm * kDecodeBlock +
+         kSplitDoubling * __builtin_ctz(plan.split);
 }
 
 // Takes the deepest ring that leaves half of the SM to another block, of this kernel or the next.
@@ -92,8 +95,7 @@ Plan with_stages(const Problem& problem, const Device& device, Plan plan) {
   if (!is_tile) {
     // Two blocks keep enough in flight with less, and short ones start sooner with still less.
     const int64_t steps =
-        steps_of(problem, plan) *
-        ceil_div(problem.n, int64_t{plan.stripes} * decode::pass_rows(plan.tokens));
+        steps_of(problem, plan) * ceil_div(problem.n, int64_t{plan.stripes} * plan.pass_rows());
     const bool is_short =
         info(problem.w_format).code_bits == 4 && steps <= (plan.tokens > 8 ? 5 : 3);
     if (!alone) plan.stages = is_short ? 2 : 3;
@@ -115,9 +117,11 @@ Plan plain_plan(Kernel kernel, int tokens) {
 }
 
 // The fewest stripes, up to `most`, that keep the longest one as short in passes as it can be.
-Plan decode_plan(const Problem& problem, int tokens, int split, int64_t most = INT32_MAX) {
-  const auto passes = ceil_div<int64_t>(problem.n, decode::pass_rows(tokens));
+Plan decode_plan(const Problem& problem, int tokens, int split, int64_t most = INT32_MAX,
+                 bool tall = false) {
   Plan plan = plain_plan(Kernel::kDecode, tokens);
+  plan.tall = tall;
+  const auto passes = ceil_div<int64_t>(problem.n, plan.pass_rows());
   plan.split = split;
   plan.stripes = static_cast<int>(ceil_div(passes, ceil_div(passes, std::max<int64_t>(most, 1))));
   plan.prefetch_kib = kPrefetchKib;
@@ -139,20 +143,21 @@ Plan choose(const Problem& problem, const Device& device) {
     best = plan;
     best_cycles = modelled;
   };
-  const auto consider_decode = [&](int tokens) {
+  const auto consider_decode = [&](int tokens, bool tall = false) {
     const int64_t token_blocks = token_tiles(problem, tokens);
     if (problem.grouped && problem.m > device.sms / 4) {
       // The number of tiles is a guess, so they are cut into several waves of blocks.
-      consider(decode_plan(problem, tokens, 1, kGroupedBlocksPerSm * device.sms / token_blocks));
+      consider(
+          decode_plan(problem, tokens, 1, kGroupedBlocksPerSm * device.sms / token_blocks, tall));
       return;
     }
     // A lone block needs full passes to keep enough bytes in flight; two can share the rows evenly.
-    consider(decode_plan(problem, tokens, 1, device.sms / token_blocks));
-    const Plan one_pass = decode_plan(problem, tokens, 1);
+    consider(decode_plan(problem, tokens, 1, device.sms / token_blocks, tall));
+    const Plan one_pass = decode_plan(problem, tokens, 1, INT32_MAX, tall);
     Plan even = one_pass;
-    even.stripes =
-        static_cast<int>(std::clamp(2 * int64_t{device.sms} / token_blocks, int64_t{1},
-                                    ceil_div<int64_t>(problem.n, decode::unit_rows(tokens))));
+    even.stripes = static_cast<int>(
+        std::clamp(2 * int64_t{device.sms} / token_blocks, int64_t{1},
+                   ceil_div<int64_t>(problem.n, decode::unit_rows(even.pass_rows()))));
     // Where only memory limits, many short blocks beat any fixed share: SMs differ in bandwidth.
     const bool waits_for_memory = info(problem.w_format).code_bits > 4 && m <= 16;
     if (!waits_for_memory || blocks_of(problem, one_pass) < 6 * int64_t{device.sms}) {
@@ -167,7 +172,11 @@ Plan choose(const Problem& problem, const Device& device) {
 
   if (!problem.transposed) {
     if (m <= 128) consider_decode(m <= 8 ? 8 : 16);
-    if (problem.grouped && m <= 8) consider_decode(16);
+    if (problem.grouped && m <= 128) consider_decode(16, true);
+    if (problem.grouped && m <= 8) {
+      consider_decode(8, true);
+      consider_decode(16);
+    }
     if (m > 16) consider_decode(32);
   }
   if (m > 16 || best.kernel == Kernel::kGeneral) {
@@ -215,6 +224,10 @@ std::vector<Plan> every_plan(const Problem& problem, const Device& device) {
     plan.stages = decode::kMinStages;
     plan.overlap = false;
     add(plan);
+  }
+  for (const int tokens : {8, 16}) {
+    add(with_stages(problem, device, decode_plan(problem, tokens, 1, 2, true)));
+    add(with_stages(problem, device, decode_plan(problem, tokens, tokens / 2, INT32_MAX, true)));
   }
   for (const Plan& plan : hopper::every_plan(problem, device)) add(plan);
   return plans;

@@ -73,20 +73,27 @@ constexpr int kMaxStages = 4;
 constexpr int kMaxSplit = 8;  // the largest cluster that every card with clusters takes
 
 // With more tokens a block takes more rows and less of K at a time, which keeps the activations of
-// a stage no larger than its weights.
-MXMM_INLINE constexpr int k_warps(int tokens) { return kWarps * 8 / tokens; }
-MXMM_INLINE constexpr int pass_rows(int tokens) { return tokens / 8 * kWarpRows; }
+// a stage no larger than its weights. A tall pass does so for fewer tokens too: where K is short,
+// that ends passes less often and wastes less of the last stage.
+MXMM_INLINE constexpr int pass_rows(int tokens, bool tall) {
+  return tokens / (tall ? 4 : 8) * kWarpRows;
+}
+MXMM_INLINE constexpr int k_warps(int pass_rows) { return kWarps * kWarpRows / pass_rows; }
 // Rows of a pass cost time in these units: warps without rows rest, and where all warps share the
 // rows, they skip an empty second mma tile.
-MXMM_INLINE constexpr int unit_rows(int tokens) { return tokens == 8 ? kWarpRows / 2 : kWarpRows; }
+MXMM_INLINE constexpr int unit_rows(int pass_rows) {
+  return pass_rows == kWarpRows ? kWarpRows / 2 : kWarpRows;
+}
+// The code that finds a group would slow the main loop of the kernel that serves a single token.
+MXMM_INLINE constexpr bool takes_groups(int pass_rows) { return pass_rows > kWarpRows; }
 
-// For a kernel of `tokens`, of which at most `live_tokens` exist.
-constexpr Stage stage(const FormatInfo& x, const FormatInfo& w, int tokens, int live_tokens,
+// For passes of `rows`, and at most `live_tokens`.
+constexpr Stage stage(const FormatInfo& x, const FormatInfo& w, int rows, int live_tokens,
                       bool scales_aligned) {
-  Stage stage = make_stage(x, w, live_tokens, pass_rows(tokens),
-                           k_warps(tokens) * slab_k(w.code_bits), scales_aligned);
+  Stage stage =
+      make_stage(x, w, live_tokens, rows, k_warps(rows) * slab_k(w.code_bits), scales_aligned);
   // At the end of a pass the stage just used up holds every warp's sums.
-  const int sums_bytes = k_warps(tokens) * live_tokens * sums_pitch_bytes(pass_rows(tokens));
+  const int sums_bytes = k_warps(rows) * live_tokens * sums_pitch_bytes(rows);
   stage.bytes = ceil_div(std::max(stage.bytes, sums_bytes), 128) * 128;
   return stage;
 }
@@ -94,8 +101,8 @@ constexpr Stage stage(const FormatInfo& x, const FormatInfo& w, int tokens, int 
 // Blocks that split K send each other their sums, into this space after the stages. It has room
 // for a whole block of any packed output, so that no plan depends on the output's format.
 constexpr int kInboxHeaderBytes = 16;
-constexpr int inbox_bytes(int tokens, int live_tokens, int split) {
-  return kInboxHeaderBytes + live_tokens * std::max(pass_rows(tokens), split * Mxfp4::kBlock) * 4;
+constexpr int inbox_bytes(int rows, int live_tokens, int split) {
+  return kInboxHeaderBytes + live_tokens * std::max(rows, split * Mxfp4::kBlock) * 4;
 }
 
 }  // namespace decode

@@ -22,16 +22,21 @@ int live_tokens(const Problem& problem, const Plan& plan) {
 }
 
 const char* decode_obstacle(const Problem& problem, const Device& device, const Plan& plan) {
+  if (plan.tall && !has_tall_passes(plan.tokens, x_format_of(problem, plan), problem.w_format)) {
+    return "no such kernel has tall passes";
+  }
+  if (problem.grouped && !decode::takes_groups(plan.pass_rows()))
+    return "that kernel takes no groups";
   if (!is_one_of(plan.split, {1, 2, 4, decode::kMaxSplit})) return "split must be 1, 2, 4 or 8";
   if (plan.split > 1 && !device.has_clusters()) return "a split needs clusters";
   if (plan.stages < decode::kMinStages || plan.stages > decode::kMaxStages) {
     return "the decode kernel doesn't take that many stages";
   }
   if (plan.stripes < 1 ||
-      plan.stripes > ceil_div<int64_t>(problem.n, decode::unit_rows(plan.tokens))) {
+      plan.stripes > ceil_div<int64_t>(problem.n, decode::unit_rows(plan.pass_rows()))) {
     return "there must be rows for each of the stripes";
   }
-  if (plan.split > 1 && int64_t{plan.stripes} * decode::pass_rows(plan.tokens) < problem.n) {
+  if (plan.split > 1 && int64_t{plan.stripes} * plan.pass_rows() < problem.n) {
     return "a split needs stripes of one pass";
   }
   if (plan.prefetch_kib < 0 || plan.prefetch_kib > 64) return "a block prefetches at most 64 KiB";
@@ -143,8 +148,8 @@ Stage stage_of(const Problem& problem, const Plan& plan) {
   if (plan.kernel == Kernel::kTile) {
     return tile::stage(w, plan.tokens, problem.scales_aligned);
   }
-  return decode::stage(info(x_format_of(problem, plan)), w, plan.tokens, live_tokens(problem, plan),
-                       problem.scales_aligned);
+  return decode::stage(info(x_format_of(problem, plan)), w, plan.pass_rows(),
+                       live_tokens(problem, plan), problem.scales_aligned);
 }
 
 int shared_bytes_of(const Problem& problem, const Plan& plan) {
@@ -156,7 +161,7 @@ int shared_bytes_of(const Problem& problem, const Plan& plan) {
   if (plan.kernel == Kernel::kDecode) {
     return plan.stages * stage.bytes +
            (plan.split > 1
-                ? decode::inbox_bytes(plan.tokens, live_tokens(problem, plan), plan.split)
+                ? decode::inbox_bytes(plan.pass_rows(), live_tokens(problem, plan), plan.split)
                 : 0);
   }
   return tile::shared_bytes(info(problem.w_format), plan.tokens, stage, plan.stages);
@@ -196,8 +201,8 @@ std::string describe(const Problem& problem, const Plan& plan) {
   }
   if (plan.kernel == Kernel::kDecode) {
     text << "decode: mma.sync, up to " << plan.tokens << " tokens a block, " << plan.stripes
-         << " stripes in passes of " << decode::pass_rows(plan.tokens) << " rows, K over "
-         << decode::k_warps(plan.tokens) << " warps";
+         << " stripes in passes of " << plan.pass_rows() << " rows, K over "
+         << decode::k_warps(plan.pass_rows()) << " warps";
     if (plan.split > 1) text << " of " << plan.split << " blocks";
   } else {
     const bool across = plan.kernel == Kernel::kTransposed;
@@ -225,7 +230,8 @@ std::vector<int64_t> to_integers(const Plan& plan) {
           plan.deal.sharers,
           plan.deal.band,
           plan.deal.prefetch,
-          plan.deal.cluster};
+          plan.deal.cluster,
+          plan.tall ? 1 : 0};
 }
 
 Plan plan_from_integers(const std::vector<int64_t>& integers) {
@@ -244,7 +250,8 @@ Plan plan_from_integers(const std::vector<int64_t>& integers) {
           at(6),
           at(7),
           at(8),
-          {at(9), at(10), at(11), at(12), at(13), at(14)}};
+          {at(9), at(10), at(11), at(12), at(13), at(14)},
+          at(15) != 0};
 }
 
 }  // namespace mxmm

@@ -46,6 +46,9 @@ struct Plan {
   // The Hopper kernel only, whose `stages` are those of the weights.
   int x_stages = 0;
   hopper::Deal deal;
+  bool tall = false;  // the decode kernel's passes
+
+  constexpr int pass_rows() const { return decode::pass_rows(tokens, tall); }
 };
 
 // kHolds for formats known at run time.
@@ -72,6 +75,11 @@ constexpr bool has_kernel(Kernel kernel, int tokens, Format x, Format w) {
   if (kernel == Kernel::kDecode) return few || tokens == 32;
   // Scales that multiply sums take registers that the larger tiles don't have.
   return tokens == 64 || ((tokens == 128 || tokens == tile::kLargeTokens) && holds(x, w));
+}
+
+// Decoding sets the pace only for 4-bit weights, so only they get tall passes.
+constexpr bool has_tall_passes(int tokens, Format x, Format w) {
+  return tokens <= 16 && x == Format::kBf16 && info(w).code_bits == 4;
 }
 
 // The tokens of a batch, and the token tiles of all batches. With groups these are what routing at

@@ -67,6 +67,7 @@ class Plan:
     stripes: int
     prefetch_kib: int
     lead: int
+    tall: bool
     x_stages: int
     deal: Deal
     def __init__(self, integers: Sequence[int]) -> None: ...

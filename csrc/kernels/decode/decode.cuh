@@ -6,6 +6,8 @@
 //   8 tokens: [0 1 2 3 4 5 6 7]     16 tokens: [0 1 2 3]     32 tokens: [0 1], four high
 //                                              [4 5 6 7]
 //
+// Tall passes give 8 and 16 tokens the arrangement of twice as many.
+//
 // The cp.async ring runs on across passes. At the end of a pass the warps' sums meet in shared
 // memory and are added in a fixed order. Where a matrix has too few rows to occupy every SM, a
 // cluster of blocks shares a stripe, each taking a part of K.
@@ -59,8 +61,9 @@ __device__ void prefetch_weights(const Matrix& w, const Work& pass, int first_k,
   }
 }
 
-// Multiplies a slab, of which the first `rows` exist, by the shortest route that is right for it.
-template <int SlabK, int UnitRows, typename Mma, int Tokens>
+// Multiplies a slab, of which the first `rows` and LiveTokens exist, by the shortest route that is
+// right for it.
+template <int SlabK, int UnitRows, int LiveTokens, typename Mma, int Tokens>
 __device__ void multiply_rows(const Mma& mma, const typename Mma::Slab& slab, int rows,
                               Sums<Tokens, decode::kWarpRows>& sums) {
   constexpr int kTiles = decode::kWarpRows / 16;
@@ -68,23 +71,23 @@ __device__ void multiply_rows(const Mma& mma, const typename Mma::Slab& slab, in
   if (UnitRows == decode::kWarpRows && rows <= 0) return;
   if constexpr (Mma::kHasShortcut) {
     if (!Mma::has_small_scales(slab, rows)) {
-      multiply_slab<SlabK, kTiles, false>(mma, slab, sums, nothing);
+      multiply_slab<SlabK, kTiles, false, LiveTokens>(mma, slab, sums, nothing);
       return;
     }
   }
   if (UnitRows < decode::kWarpRows && rows <= UnitRows) {
-    multiply_slab<SlabK, UnitRows / 16, Mma::kHasShortcut>(mma, slab, sums, nothing);
+    multiply_slab<SlabK, UnitRows / 16, Mma::kHasShortcut, LiveTokens>(mma, slab, sums, nothing);
   } else {
-    multiply_slab<SlabK, kTiles, Mma::kHasShortcut>(mma, slab, sums, nothing);
+    multiply_slab<SlabK, kTiles, Mma::kHasShortcut, LiveTokens>(mma, slab, sums, nothing);
   }
 }
 
-template <typename X, typename W, int Tokens>
+template <typename X, typename W, int Tokens, bool Tall>
 __global__ void __launch_bounds__(kDecodeThreads, 2)
     decode_kernel(const __grid_constant__ LinearParams params, const StripeScheduler scheduler,
                   const DecodeConfig config) {
-  constexpr int kKWarps = decode::k_warps(Tokens);
-  constexpr int kRows = decode::pass_rows(Tokens);
+  constexpr int kRows = decode::pass_rows(Tokens, Tall);
+  constexpr int kKWarps = decode::k_warps(kRows);
   constexpr int kSlabK = slab_k(W::Element::kBits);
   constexpr int kStageK = kKWarps * kSlabK;
   constexpr bool kPreparesOutput = Tokens <= 16;  // more sums leave no registers for it
@@ -94,12 +97,14 @@ __global__ void __launch_bounds__(kDecodeThreads, 2)
   const Stage& layout = config.stage;
   const Ring ring(ptx::shared_address(shared), layout.bytes, config.stages);
   Work work = scheduler.work(blockIdx.x >> config.split_log2);
-  if (params.grouped() && !place_in_group<Tokens>(params, work)) return;
+  if constexpr (decode::takes_groups(kRows)) {
+    if (params.grouped() && !place_in_group<Tokens>(params, work)) return;
+  }
   const auto pass_at = [&](int row) {
     return Work{work.batch, work.first_token, work.tokens, work.first_row + row,
                 min(kRows, work.rows - row)};
   };
-  Reducer<Tokens> reducer(ring.end, config.split_log2, config.shares_log2);
+  Reducer<Tokens, kRows> reducer(ring.end, config.split_log2, config.shares_log2);
   const int first_k = reducer.rank() * config.steps * kStageK;
   const int end_k = first_k + config.steps * kStageK;
   prefetch_weights<W, kRows>(params.w, pass_at(0), first_k,
@@ -111,6 +116,7 @@ __global__ void __launch_bounds__(kDecodeThreads, 2)
   const uint32_t warp = __shfl_sync(~0U, threadIdx.x / 32, 0) % decode::kWarps;
   const int k_warp = warp % kKWarps;
   const int warp_row = warp / kKWarps * decode::kWarpRows;
+  const int warp_end_k = static_cast<int>(params.k()) - k_warp * kSlabK;
   Mma mma(layout, 0, warp_row, k_warp * kSlabK);
   StageLoader<X, W, Mma, Tokens, kRows, kStageK, kDecodeThreads> loader(layout);
   int fetch_row = 0;
@@ -152,7 +158,18 @@ __global__ void __launch_bounds__(kDecodeThreads, 2)
       const typename Mma::Slab slab = mma.load(stage, stage_k);
       loader.fetch(free_stage);
       free_stage = stage;
-      multiply_rows<kSlabK, decode::unit_rows(Tokens)>(mma, slab, pass.rows - warp_row, sums);
+      constexpr int kUnitRows = decode::unit_rows(kRows);
+      if constexpr (Tall) {
+        // Groups are short and differ in size, so what lies past K or the tokens is worth skipping.
+        const int rows = stage_k < warp_end_k ? pass.rows - warp_row : 0;
+        if (Tokens == 8 || work.tokens <= 8) {
+          multiply_rows<kSlabK, kUnitRows, 8>(mma, slab, rows, sums);
+        } else {
+          multiply_rows<kSlabK, kUnitRows, Tokens>(mma, slab, rows, sums);
+        }
+      } else {
+        multiply_rows<kSlabK, kUnitRows, Tokens>(mma, slab, pass.rows - warp_row, sums);
+      }
       if (--steps_to_release == 0) ptx::release_successor();
       turn_loader();
     }
@@ -161,7 +178,7 @@ __global__ void __launch_bounds__(kDecodeThreads, 2)
       reducer.aim(params, pass);
       reducer.load_scales_and_bias(params, pass);
     }
-    constexpr int kPitch = Reducer<Tokens>::kPitch;
+    constexpr int kPitch = Reducer<Tokens, kRows>::kPitch;
     __syncthreads();
     sums.store(free_stage + k_warp * pass.tokens * kPitch + warp_row * 4, kPitch, pass.tokens);
     __syncthreads();
@@ -180,18 +197,21 @@ void launch_decode(const Queue& queue, const LinearParams& params, const Problem
   config.stages = plan.stages;
   config.split_log2 = __builtin_ctz(plan.split);
   const int out_block = info(params.out.format).block;
-  config.shares_log2 = __builtin_ctz(std::min(plan.split, decode::pass_rows(Tokens) / out_block));
+  config.shares_log2 = __builtin_ctz(std::min(plan.split, plan.pass_rows() / out_block));
   config.steps =
       static_cast<int>(ceil_div<int64_t>(problem.k, int64_t{config.stage.k} * plan.split));
-  config.prefetch_k =
-      std::min(config.steps * config.stage.k,
-               plan.prefetch_kib * 1024 / decode::pass_rows(plan.tokens) * 8 / W::Element::kBits);
+  config.prefetch_k = std::min(config.steps * config.stage.k,
+                               plan.prefetch_kib * 1024 / plan.pass_rows() * 8 / W::Element::kBits);
   config.lead = plan.lead;
-  const StripeScheduler scheduler(params, plan.tokens,
-                                  std::max(decode::unit_rows(Tokens), out_block), plan.stripes);
+  const StripeScheduler scheduler(
+      params, plan.tokens, std::max(decode::unit_rows(plan.pass_rows()), out_block), plan.stripes);
   const Grid grid{scheduler.blocks() * plan.split, kDecodeThreads, shared_bytes_of(problem, plan),
                   plan.overlap, plan.split};
-  launch<decode_kernel<X, W, Tokens>>(queue, grid, params, scheduler, config);
+  if constexpr (has_tall_passes(Tokens, X::kId, W::kId)) {
+    if (plan.tall)
+      return launch<decode_kernel<X, W, Tokens, true>>(queue, grid, params, scheduler, config);
+  }
+  launch<decode_kernel<X, W, Tokens, false>>(queue, grid, params, scheduler, config);
 }
 
 }  // namespace mxmm::cuda

@@ -16,13 +16,12 @@
 
 namespace mxmm::cuda {
 
-template <int Tokens>
+template <int Tokens, int Rows>
 class Reducer {
-  static constexpr int kWarps = decode::k_warps(Tokens);
-  static constexpr int kRows = decode::pass_rows(Tokens);
+  static constexpr int kWarps = decode::k_warps(Rows);
 
  public:
-  static constexpr int kPitch = sums_pitch_bytes(kRows);
+  static constexpr int kPitch = sums_pitch_bytes(Rows);
 
   __device__ Reducer(uint32_t inbox, int split_log2, int shares_log2)
       : barrier_(inbox),
@@ -71,6 +70,7 @@ class Reducer {
     }
     if (!params.is_plain()) {
       write_with_options(params, pass, sums, factor);
+      __syncwarp();  // lets ptxas keep the ring in uniform registers
       return;
     }
     uint8_t* to = out_;
@@ -90,9 +90,9 @@ class Reducer {
 
  private:
   // A thread keeps one row, and the tokens are dealt to the threads that share it.
-  __device__ int share() const { return kRows >> shares_log2_; }
+  __device__ int share() const { return Rows >> shares_log2_; }
   __device__ int row() const { return rank() * share() + (threadIdx.x & (share() - 1)); }
-  __device__ int token() const { return (threadIdx.x << shares_log2_) / kRows; }
+  __device__ int token() const { return (threadIdx.x << shares_log2_) / Rows; }
   __device__ int token_step() const { return kWarps << shares_log2_; }
   __device__ uint32_t inbox() const { return barrier_ + decode::kInboxHeaderBytes; }
 
@@ -116,13 +116,13 @@ class Reducer {
   // each thread then packs a run of them.
   __device__ void write_with_options(const LinearParams& params, const Work& pass, uint32_t sums,
                                      float factor) const {
-    constexpr int kRun = Tokens == kWarps ? 1 : Tokens / 2;
+    constexpr int kRun = Tokens == kWarps ? 1 : std::max(Tokens / kWarps, 8);
     const bool splits = split_log2_ > 0;
     const auto slot = [&](int m, int row) {
       return (splits ? inbox() + m * share() * 4 : sums + m * kPitch) + (row & (share() - 1)) * 4;
     };
     const uint32_t thread = ptx::keep(threadIdx.x);
-    const int run_token = (thread * kRun << shares_log2_) / kRows;
+    const int run_token = (thread * kRun << shares_log2_) / Rows;
     const int run_row = rank() * share() + (thread * kRun & (share() - 1));
     const bool has_run = run_token < pass.tokens && run_row < pass.rows;
     const float global = has_run ? params.out.global(pass.batch, pass.first_token + run_token) : 1;
@@ -156,7 +156,7 @@ class Reducer {
     float sum = 0;
 #pragma unroll
     for (int i = 0; i < kWarps; ++i) {
-      sum += ptx::load_shared<float>(sums + (i * tokens + m) * kPitch + threadIdx.x % kRows * 4);
+      sum += ptx::load_shared<float>(sums + (i * tokens + m) * kPitch + threadIdx.x % Rows * 4);
     }
     return sum;
   }
@@ -171,7 +171,7 @@ class Reducer {
   }
 
   __device__ void exchange(uint32_t sums, int tokens) const {
-    constexpr int kThreadsPerToken = kRows / 4;
+    constexpr int kThreadsPerToken = Rows / 4;
     const int row = threadIdx.x % kThreadsPerToken * 4;
 #pragma unroll
     for (int first = 0; first < Tokens; first += decode::kWarps * 32 / kThreadsPerToken) {
@@ -183,7 +183,7 @@ class Reducer {
         const auto part = ptx::load_shared<float4>(sums + (i * tokens + m) * kPitch + row * 4);
         sum = {sum.x + part.x, sum.y + part.y, sum.z + part.z, sum.w + part.w};
       }
-      ptx::send((row << shares_log2_) / kRows,
+      ptx::send((row << shares_log2_) / Rows,
                 inbox() + ((rank() * tokens + m) * share() + (row & (share() - 1))) * 4, barrier_,
                 sum);
     }

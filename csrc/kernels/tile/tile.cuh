@@ -37,8 +37,8 @@ __device__ void compute_tile(const LinearParams& params, const TileScheduler& sc
     ptx::wait_for_copies<tile::kMaxStages - 2>(stages - 2);
     __syncthreads();  // this stage has arrived, and every warp has left the free one
     const typename Mma::Slab slab = mma.load(stage, k);
-    multiply_slab<StageK, Warps::kWarpRows / 16, false>(mma, slab, sums,
-                                                        [&] { loader.fetch(free_stage); });
+    multiply_slab<StageK, Warps::kWarpRows / 16, false, Warps::kWarpTokens>(
+        mma, slab, sums, [&] { loader.fetch(free_stage); });
     free_stage = stage;
   }
   store_tile<Warps>(params, work, sums, Mma::kFactor, ring.first);

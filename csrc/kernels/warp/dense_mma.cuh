@@ -66,12 +66,12 @@ class DenseMma {
     return group;
   }
 
-  template <int RowTiles = Rows / 16>
+  template <int RowTiles = Rows / 16, int LiveTokens = Tokens>
   __device__ static void multiply(const Group& group, Sums<Tokens, Rows>& sums) {
 #pragma unroll
     for (int r = 0; r < RowTiles; ++r) {
 #pragma unroll
-      for (int j = 0; j < Tokens / 8; ++j) {
+      for (int j = 0; j < LiveTokens / 8; ++j) {
         const uint4& b = group.b[j / 2];
         ptx::mma<Element>(sums.tiles[j][r], group.a[r], j % 2 ? b.z : b.x, j % 2 ? b.w : b.y);
       }

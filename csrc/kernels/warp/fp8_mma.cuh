@@ -63,10 +63,10 @@ class Fp8Mma {
     return group;
   }
 
-  template <int RowTiles>
+  template <int RowTiles, int LiveTokens>
   __device__ static void multiply(const Group& group, Sums<Tokens, Rows>& sums) {
 #pragma unroll
-    for (int j = 0; j < Tokens / 8; ++j) {
+    for (int j = 0; j < LiveTokens / 8; ++j) {
       uint4 b[kSteps / 2];
 #pragma unroll
       for (int i = 0; i < kSteps / 2; ++i) b[i] = ptx::ldmatrix(group.x_at[i] + j * 8 * kRowBytes);

@@ -18,9 +18,10 @@ template <typename X, typename W, int Tokens, int Rows, int StageK>
 using WarpMma = std::conditional_t<W::kDense, DenseMma<typename W::Element, Tokens, Rows, StageK>,
                                    PackedMma<X, W, Tokens, Rows, StageK>>;
 
-// The first Columns and RowTiles x 16 rows of a slab. Each group is unpacked before the one ahead
-// of it is multiplied. `meanwhile` runs while the first is on its way from shared memory.
-template <int Columns, int RowTiles, bool Shortcut, typename Mma, typename Sums, typename Meanwhile>
+// The first Columns, RowTiles x 16 rows and LiveTokens of a slab. Each group is unpacked before the
+// one ahead of it is multiplied. `meanwhile` runs while the first is on its way from shared memory.
+template <int Columns, int RowTiles, bool Shortcut, int LiveTokens, typename Mma, typename Sums,
+          typename Meanwhile>
 __device__ void multiply_slab(const Mma& mma, const typename Mma::Slab& slab, Sums& sums,
                               const Meanwhile& meanwhile) {
   typename Mma::Group group = mma.template unpack<Shortcut>(slab, 0);
@@ -28,10 +29,10 @@ __device__ void multiply_slab(const Mma& mma, const typename Mma::Slab& slab, Su
 #pragma unroll
   for (int index = 1; index < Columns / Mma::kGroupK; ++index) {
     const typename Mma::Group next = mma.template unpack<Shortcut>(slab, index);
-    Mma::template multiply<RowTiles>(group, sums);
+    Mma::template multiply<RowTiles, LiveTokens>(group, sums);
     group = next;
   }
-  Mma::template multiply<RowTiles>(group, sums);
+  Mma::template multiply<RowTiles, LiveTokens>(group, sums);
 }
 
 }  // namespace mxmm::cuda

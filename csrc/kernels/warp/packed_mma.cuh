@@ -27,7 +27,6 @@ class PackedMma {
   using Code = typename W::Element;
   // FP8 activations widen to fp16, which every card from sm_80 on sums in full fp32.
   using Element = std::conditional_t<X::kDense, typename X::Element, F16>;
-  static constexpr int kTokenTiles = Tokens / 8;
   static constexpr int kRowTiles = Rows / 16;
   static constexpr int kOctets = Rows / 8;  // a lane holds one row in every 8
   static constexpr int kXBits = X::Element::kBits;
@@ -141,10 +140,10 @@ class PackedMma {
     return group;
   }
 
-  template <int RowTiles>
+  template <int RowTiles, int LiveTokens>
   __device__ static void multiply(const Group& group, Sums<Tokens, Rows>& sums) {
 #pragma unroll
-    for (int j = 0; j < kTokenTiles; ++j) {
+    for (int j = 0; j < LiveTokens / 8; ++j) {
       uint32_t b[4];
       load_tokens(group.x_at, j, b);
 #pragma unroll
