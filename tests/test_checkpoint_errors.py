@@ -130,15 +130,6 @@ def test_a_layer_that_two_formats_fit_and_no_rule_names(tmp_path):
     refused(checkpoint.write(tmp_path), DOWN, "could be mxfp6_e2m3 or mxfp6_e3m2")
 
 
-def test_experts_are_refused_from_the_index_alone(tmp_path):
-    checkpoint, key = Checkpoint(), "model.layers.0.mlp.experts.0.up_proj.weight_scale"
-    checkpoint.tensors[key] = torch.ones(1)
-    refused(checkpoint.write(tmp_path / "whole"), f"model.safetensors: {key}", "experts")
-    for shard in checkpoint.write(tmp_path, shards=2).glob("*.safetensors"):
-        shard.unlink()
-    refused(tmp_path, f"index.json: {key}", "experts")
-
-
 def test_damaged_files(tmp_path):
     checkpoint = Checkpoint()
     shard = checkpoint.write(tmp_path, shards=2) / "model-00002-of-00002.safetensors"
@@ -228,7 +219,7 @@ PUBLISHED = {
     "nvidia--Llama-3.1-70B-Instruct-FP8": {"fp8"},
     "nvidia--Qwen3-235B-A22B-NVFP4": {"nvfp4"},
     "nvidia--Qwen3.6-35B-A3B-NVFP4": {"nvfp4", "fp8"},
-    "openai--gpt-oss-20b": "quant_method is 'mxfp4'.*experts",
+    "openai--gpt-oss-20b": {"mxfp4"},
 }
 
 

@@ -209,7 +209,7 @@ def test_dense_experts_beside_packed_attention(tmp_path):
         **SIZES, moe_intermediate_size=32, num_experts=2, num_experts_per_tok=1
     )
     model = transformers.Qwen3MoeForCausalLM(config).bfloat16().eval()
-    quantized(model, "nvfp4").save_pretrained(tmp_path)
+    quantized(model, "nvfp4", skip=["lm_head", "experts"]).save_pretrained(tmp_path)
     keys = safetensors.load_file(tmp_path / "model.safetensors")
     assert "model.layers.0.mlp.experts.1.up_proj.weight" in keys
     loaded = mxmm.from_pretrained(tmp_path, dtype=torch.float32)

@@ -54,13 +54,19 @@ def obstacle(linear: Module, format: Format) -> str | None:
         return "it has hooks, which would be lost"
     if linear._buffers or linear._modules or set(linear._parameters) != {"weight", "bias"}:
         return "it holds more than a weight and a bias"
-    if type(linear.weight) is not torch.nn.Parameter:
-        return f"its weight is a {type(linear.weight).__name__}, not a plain parameter"
-    for tensor in linear.parameters():
+    k = dense_weight(linear).shape[-1] if isinstance(linear.weight, Tensor) else 0
+    return parameter_obstacle(linear, "weight", k, format)
+
+
+def parameter_obstacle(module: Module, name: str, k: int, format: Format | None) -> str | None:
+    """Why the parameter `name`, which has `k` input features, could not be packed."""
+    kind = type(getattr(module, name))
+    if kind is not torch.nn.Parameter:
+        return f"its {name} is a {kind.__name__}, not a plain parameter"
+    for tensor in module.parameters():
         if tensor.dtype not in DENSE_IDS:
             return f"it is {tensor.dtype}, not bf16, fp16 or fp32"
-    k = dense_weight(linear).shape[-1]
-    if k % format.k_multiple:
+    if format and k % format.k_multiple:
         return (
             f"it has {k} input features, and {format.name} needs a multiple of {format.k_multiple}"
         )

@@ -1,9 +1,10 @@
-"""`quantize_model`: swaps a model's dense linear layers for packed ones."""
+"""`quantize_model`: swaps a model's dense linear layers and experts for packed ones."""
 
 import warnings
 from collections import defaultdict
 from collections.abc import Iterable
 from fnmatch import fnmatchcase
+from functools import partial
 from typing import Literal, TypeVar
 
 import torch
@@ -11,6 +12,7 @@ from torch.nn import Module, TransformerEncoder, TransformerEncoderLayer
 from tqdm.auto import tqdm
 
 from mxmm._checkpoints.method import redirect_saving
+from mxmm._dense_experts import dense_projection, experts_obstacle, is_dense_experts, pack_experts
 from mxmm._formats import Format, packed_format
 from mxmm._layers import children_read_directly, dense_weight, linear_base, obstacle
 from mxmm._quantize import quantize
@@ -31,6 +33,7 @@ def quantize_model(
 ) -> Model:
     """Swaps each `torch.nn.Linear` and transformers `Conv1D` for an `mxmm.nn.Linear`, in place.
 
+    The stacked experts of transformers' mixture-of-experts models become `mxmm.nn.Experts`.
     One warning names the layers that have to stay dense, and why. Bad arguments raise before
     anything has changed. Each dense weight is released as soon as its layer is swapped.
 
@@ -41,7 +44,7 @@ def quantize_model(
             name, and may hold shell wildcards: "lm_head", "layers.0", "mlp.*_proj".
         recipe: As in `mxmm.quantize`.
         global_scale: "tensor" or "row", as in `mxmm.quantize`.
-        activations: As in `mxmm.linear`.
+        activations: As in `mxmm.linear`. Experts keep the model's dtype.
         progress: Whether to show a progress bar.
     """
     traits = packed_format(format)
@@ -58,20 +61,27 @@ def quantize_model(
         raise TypeError(
             f"global_scale is a {type(global_scale).__name__}; it must be 'tensor' or 'row'"
         )
-    groups, refused = _survey(model, strictest, _skipped(model, skip))
+    skipped = _skipped(model, skip)
+    groups, refused = _survey(model, strictest, skipped)
+    experts = _survey_experts(model, traits, skipped, refused)
+    pack = partial(quantize, format=format, recipe=recipe, global_scale=global_scale)
     # A trial run finds a bad option, or a device that this build cannot serve.
     devices = {dense_weight(model.get_submodule(names[0])).device for names in groups}
+    devices |= {dense_projection(model.get_submodule(names[0]), "down").device for names in experts}
     for device in devices | {torch.device("cpu")}:
-        trial = torch.ones(1, traits.k_multiple, dtype=torch.float32, device=device)
-        quantize(trial, format, recipe=recipe, global_scale=global_scale)
+        pack(torch.ones(1, traits.k_multiple, dtype=torch.float32, device=device))
     if refused:
         warnings.warn(_warning(refused), stacklevel=2)
 
     _leave_fused_paths(model, {name for group in groups for name in group})
-    for names in tqdm(groups, f"Quantising to {format}", unit="layer", disable=not progress):
+    for names in tqdm(
+        groups + experts, f"Quantising to {format}", unit="layer", disable=not progress
+    ):
+        if names in experts:
+            pack_experts(model, names, pack)
+            continue
         layers = {name: model.get_submodule(name) for name in names}
-        dense = dense_weight(layers[names[0]])
-        weight = quantize(dense, format, recipe=recipe, global_scale=global_scale)
+        weight = pack(dense_weight(layers[names[0]]))
         packed = {
             layer: Linear(weight, layer._parameters["bias"], activations=activations).train(
                 layer.training
@@ -80,7 +90,7 @@ def quantize_model(
         }
         for name, layer in layers.items():
             model.set_submodule(name, packed[layer])
-    if groups:
+    if groups or experts:
         redirect_saving(model)
     return model
 
@@ -136,6 +146,31 @@ def _survey(
         else:
             groups[weight, linear_base(modules[name])].append(name)
     return list(groups.values()), refused
+
+
+def _survey_experts(
+    model: Module, format: Format, skipped: set[Module], refused: dict[str, str]
+) -> list[list[str]]:
+    """The names of each experts module to swap. Adds those that must stay to `refused`."""
+    found = defaultdict(list)
+    holders = defaultdict(set)
+    for name, module in model.named_modules(remove_duplicate=False):
+        if is_dense_experts(module) and module not in skipped:
+            found[module].append(name)
+        for parameter in module.parameters(recurse=False):
+            holders[id(parameter)].add(module)
+    groups = []
+    for module, names in found.items():
+        reason = experts_obstacle(module, format)
+        if any(len(holders[id(each)]) > 1 for each in module.parameters(recurse=False)):
+            reason = "its weights are tied to another module's"
+        if module is model:
+            reason = "only the experts inside a model can be swapped"
+        if reason:
+            refused.update({name or "the model": reason for name in names})
+        else:
+            groups.append(names)
+    return groups
 
 
 def _warning(refused: dict[str, str]) -> str:

@@ -47,8 +47,7 @@ def moe(
         `[T, H]` in `x`'s dtype. Under `torch.autocast`, `x` and dense experts are first cast to the
         autocast dtype.
     """
-    if not isinstance(activation, str) or activation not in _ACTIVATIONS:
-        raise ValueError(f"activation is {activation!r}; it must be one of {list(_ACTIVATIONS)}")
+    check_activation(activation)
     _check_routes(x, expert_ids, expert_weights)
     x, first, first_transposed = _experts(x, gate_up, "gate_up")
     x, second, second_transposed = _experts(x, down, "down")
@@ -70,6 +69,12 @@ def moe(
     y = gate(y, activation == "gpt_oss")
     y = grouped_product(y, second, offsets, down_bias, format, second_transposed)
     return sum_routes(y, rows, expert_weights)
+
+
+def check_activation(activation: str) -> None:
+    """Raises unless `moe` has this activation."""
+    if not isinstance(activation, str) or activation not in _ACTIVATIONS:
+        raise ValueError(f"activation is {activation!r}; it must be one of {list(_ACTIVATIONS)}")
 
 
 def _check_is_tensor(value: object, name: str) -> None:

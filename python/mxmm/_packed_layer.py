@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterable, Sequence
 from typing import Any, TypeVar
 
 import torch
@@ -56,9 +56,7 @@ class PackedLayer(torch.nn.Module):
         self.activations = activations
         if bias is not None:
             check_bias(bias, self.out_features)
-            if not isinstance(bias, torch.nn.Parameter):
-                bias = torch.nn.Parameter(bias, bias.requires_grad)
-        self.register_parameter("bias", bias)
+        self.register_parameter("bias", as_parameter(bias))
 
     @property
     def weight(self) -> QTensor:
@@ -110,15 +108,8 @@ class PackedLayer(torch.nn.Module):
             self._joined[0].join()
 
     def _apply(self: Layer, fn: Callable[[Tensor], Tensor], recurse: bool = True) -> Layer:
-        packed = {id(self._buffers[name]) for name in BUFFERS}
-
-        def keeping_packed_dtypes(tensor: Tensor) -> Tensor:
-            result = fn(tensor)
-            if id(tensor) in packed and result.dtype != tensor.dtype:
-                return tensor.to(result.device)
-            return result
-
-        super()._apply(keeping_packed_dtypes, recurse)  # type: ignore[no-untyped-call]
+        fn = keeping_dtypes(fn, (self._buffers[name] for name in BUFFERS))
+        super()._apply(fn, recurse)  # type: ignore[no-untyped-call]
         self._rejoin()
         return self
 
@@ -192,16 +183,40 @@ class PackedLayer(torch.nn.Module):
     ) -> QTensor:
         """The weight that a state dict holds, if its format and shape are `like` or the layer's."""
         format, shape = like or (self.format, (self.out_features, self.in_features))
-        for name in BUFFERS:
-            if self._buffers[name] is not None and saved.get(name) is None:
-                raise ValueError(f"{prefix}{name} is missing")
-        weight = QTensor(format, saved["weight_codes"], *map(saved.get, BUFFERS[1:]))
-        found = saved["weight_codes"].dtype
-        if found != SAVED_CODE_DTYPES.get(format, found):
-            raise TypeError(f"codes is {found}; {format} saves {SAVED_CODE_DTYPES[format]}")
-        if weight.shape != shape:
-            raise ValueError(f"it has shape {list(weight.shape)}, but the layer's is {list(shape)}")
-        return weight
+        parts = {prefix + name: saved.get(name) for name in BUFFERS}
+        needed = [self._buffers[name] is not None for name in BUFFERS]
+        return saved_weight(parts, needed, format, shape)
+
+
+def saved_weight(
+    parts: dict[str, Any], needed: Sequence[bool], format: str, shape: tuple[int, ...]
+) -> QTensor:
+    """A weight of this format and shape, from its `PARTS` by key. Absent ones are None."""
+    for (key, part), is_needed in zip(parts.items(), needed, strict=True):
+        if is_needed and part is None:
+            raise ValueError(f"{key} is missing")
+    codes, *scales = parts.values()
+    weight = QTensor(format, codes, *scales)
+    if codes.dtype != SAVED_CODE_DTYPES.get(format, codes.dtype):
+        raise TypeError(f"codes is {codes.dtype}; {format} saves {SAVED_CODE_DTYPES[format]}")
+    if weight.shape != shape:
+        raise ValueError(f"it has shape {list(weight.shape)}, but the layer's is {list(shape)}")
+    return weight
+
+
+def keeping_dtypes(
+    fn: Callable[[Tensor], Tensor], tensors: Iterable[Tensor | None]
+) -> Callable[[Tensor], Tensor]:
+    """`fn`, as `Module._apply` gets it, changed so that it moves these tensors but casts none."""
+    packed = set(map(id, tensors))
+
+    def apply(tensor: Tensor) -> Tensor:
+        result = fn(tensor)
+        if id(tensor) in packed and result.dtype != tensor.dtype:
+            return tensor.to(result.device)
+        return result
+
+    return apply
 
 
 def _as_global_scale(saved: Tensor) -> Tensor:
@@ -220,10 +235,17 @@ def _reciprocal(divisor: Tensor, held: Tensor | None) -> Tensor:
     return torch.where(held.reciprocal() == divisor, held, divisor.reciprocal())
 
 
-def check_bias(bias: Tensor, out_features: int) -> None:
-    """Raises unless `bias` suits a layer with this many outputs."""
+def as_parameter(bias: Tensor | None) -> torch.nn.Parameter | None:
+    """A plain tensor becomes a parameter that needs a gradient only if it did."""
+    if bias is None or isinstance(bias, torch.nn.Parameter):
+        return bias
+    return torch.nn.Parameter(bias, bias.requires_grad)
+
+
+def check_bias(bias: Tensor, *shape: int, name: str = "bias") -> None:
+    """Raises unless `bias` is a floating-point tensor of this shape."""
     if not isinstance(bias, Tensor) or not bias.is_floating_point():
         found = bias.dtype if isinstance(bias, Tensor) else f"a {type(bias).__name__}"
-        raise TypeError(f"bias is {found}; it must be a floating-point tensor or None")
-    if bias.shape != (out_features,):
-        raise ValueError(f"bias has shape {list(bias.shape)}; it must be [{out_features}]")
+        raise TypeError(f"{name} is {found}; it must be a floating-point tensor or None")
+    if bias.shape != shape:
+        raise ValueError(f"{name} has shape {list(bias.shape)}; it must be {list(shape)}")

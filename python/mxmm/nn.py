@@ -8,11 +8,12 @@ from typing import Literal
 import torch
 from torch import Tensor
 
+from mxmm._experts import Experts
 from mxmm._layers import dense_weight
 from mxmm._packed_layer import PackedLayer
 from mxmm._quantize import quantize
 
-__all__ = ["Linear"]
+__all__ = ["Experts", "Linear"]
 
 
 class Linear(PackedLayer):

@@ -1,8 +1,8 @@
 """Loading and saving transformers models. transformers is imported by the first call, not before.
 
-`files` finds and maps a checkpoint, `dialects` turns its config into `scheme`s, `matching` pairs
-its tensors with a model's layers, and `quantizer` has transformers place them. `load` runs those
-steps; `save` and `commit` go the other way.
+`files` finds and maps a checkpoint, `dialects` turns its config into `scheme`s, `experts` and
+`matching` pair its tensors with a model's layers, and `quantizer` has transformers place them.
+`load` runs those steps; `save` and `commit` go the other way.
 """
 
 import os
@@ -22,18 +22,19 @@ def from_pretrained(
 ) -> Any:
     """Loads a quantised transformers checkpoint, with its weights still packed.
 
-    It reads what ModelOpt, compressed-tensors, Quark and `save_pretrained` write, and block FP8.
+    It reads what ModelOpt, compressed-tensors, Quark and `save_pretrained` write, block FP8, and
+    gpt-oss's MXFP4.
 
     Args:
         name_or_path: A folder, or the name of a model on the Hugging Face hub.
-        activations: As in `mxmm.linear`, for every packed layer. Without it activations keep the
-            model's dtype, whatever the checkpoint was calibrated for.
+        activations: As in `mxmm.linear`, for every packed linear layer. Without it, and in
+            experts, activations keep the model's dtype, whatever they were calibrated for.
         fuse: Whether to call `fuse_projections` on the model.
         **kwargs: As in transformers' `from_pretrained`: `dtype`, `device_map`, `revision`, ...
 
     Returns:
         The model that the config's `architectures` names, with an `mxmm.nn.Linear` for each
-        quantised layer.
+        quantised linear layer and an `mxmm.nn.Experts` for each layer's quantised experts.
     """
     if activations is not None:
         packed_format(activations, "activations")

@@ -1,6 +1,9 @@
 """Finds a checkpoint's files, in a folder or on the hub, and maps its tensors into memory."""
 
 import json
+import re
+from collections.abc import Iterator
+from contextlib import ExitStack
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any, NoReturn
@@ -14,6 +17,8 @@ from mxmm._checkpoints.entry import Entry
 CONFIG = "config.json"
 WEIGHTS = "model.safetensors"
 INDEX = "model.safetensors.index.json"
+
+PER_EXPERT = re.compile(r"(?P<module>.*experts)\.\d+\.(?P<projection>\w+)\.(?P<suffix>\w+)")
 
 HUB_OPTIONS = (
     "cache_dir",
@@ -98,18 +103,41 @@ class Tensors:
     listing: Path
     values: dict[str, Tensor] = field(default_factory=dict)
     files: dict[str, Path] = field(default_factory=dict)
+    borrowed: list[str] = field(default_factory=list)  # keys that are mapped for now, unasked
 
     def add(self, file: Path, mapped: bool) -> None:
         """Adds the tensors of a safetensors file."""
         try:
             with safe_open(file, "pt", backend="mmap" if mapped else "pread") as reader:
-                values = {key: reader.get_tensor(key) for key in reader.offset_keys()}
+                keys = reader.offset_keys()
+                # These are likely to be stacked, and are not to be in memory before that.
+                borrowed = set() if mapped else set(filter(PER_EXPERT.fullmatch, keys))
+                values = {key: reader.get_tensor(key) for key in keys if key not in borrowed}
+            if borrowed:
+                with safe_open(file, "pt", backend="mmap") as reader:
+                    values |= {key: reader.get_tensor(key) for key in keys if key in borrowed}
+                self.borrowed += borrowed
         except SafetensorError as error:
             raise ValueError(f"{file} {_damage(file)} ({error})") from None
         for key in values.keys() & self.values.keys():
             self.refuse(key, f"is also in {file.name}, so the two are not parts of one checkpoint")
         self.values.update(values)
         self.files.update(dict.fromkeys(values, file))
+
+    def read(self, keys: list[str]) -> Iterator[Tensor]:
+        """These tensors, read one at a time into memory of their own."""
+        with ExitStack() as stack:
+            readers = {
+                file: stack.enter_context(safe_open(file, "pt", backend="pread"))
+                for file in set(map(self.files.__getitem__, keys))
+            }
+            for key in keys:
+                yield readers[self.files[key]].get_tensor(key)
+
+    def read_borrowed(self) -> None:
+        """Ends the mapping of the `borrowed` tensors that are still here."""
+        keys = [key for key in self.borrowed if key in self.values]
+        self.values.update(zip(keys, self.read(keys), strict=True))
 
     def refuse(self, key: str, problem: str, beside: str | None = None) -> NoReturn:
         """Raises an error that names `key` and its file, or that of the key `beside` it."""

@@ -13,7 +13,7 @@ from transformers.dynamic_module_utils import get_class_from_dynamic_module
 
 from mxmm._checkpoints import reciprocals
 from mxmm._checkpoints.dialects import CONFIG_KEYS, read_rules
-from mxmm._checkpoints.experts import refuse_expert_keys
+from mxmm._checkpoints.experts.reading import Reader, refuse_before_download
 from mxmm._checkpoints.files import HUB_OPTIONS, Source, Tensors
 from mxmm._checkpoints.matching import match
 from mxmm._checkpoints.method import redirect_saving
@@ -21,7 +21,7 @@ from mxmm._checkpoints.quantizer import Job, PackedConfig
 from mxmm._formats import DENSE_IDS
 from mxmm._fuse import fuse_projections
 from mxmm._layers import children_read_directly
-from mxmm.nn import Linear
+from mxmm.nn import Experts, Linear
 
 _SHARDED = "load the model whole, then shard its layers"
 _REFUSED_OPTIONS = {
@@ -65,9 +65,8 @@ def _load(
     config, options = _config(source, model_class, options)
 
     listing, shards = source.listing()
-    refuse_expert_keys(shards, listing)
+    refuse_before_download(model_class, config, shards, listing)
     tensors = source.tensors(listing, shards, mapped=not options.pop("disable_mmap", False))
-    refuse_expert_keys(tensors.values, listing)
     if dtype == "auto":
         dtype = config.dtype or config.get_text_config().dtype or _commonest_dtype(tensors)
     if model_class.can_generate() and options.get("generation_config") is None:
@@ -75,6 +74,7 @@ def _load(
 
     exact_scales = source.config[reciprocals.CONFIG_KEY]
     job = Job(
+        lambda model, names: Reader(model, tensors, rules, names, exact_scales).take_all(),
         lambda model, names: match(model, tensors, rules, names, exact_scales),
         activations,
         options.pop("key_mapping", None),
@@ -174,7 +174,7 @@ def _caveats(model: PreTrainedModel, source: Source, foreign: list[str]) -> list
     """What is not wrong, but may not be what the caller expects."""
     messages = []
     packed = [name for name, module in model.named_modules() if isinstance(module, Linear)]
-    if not packed:
+    if not packed and not any(isinstance(module, Experts) for module in model.modules()):
         messages.append(f"{source.name} has no packed weights; mxmm.quantize_model packs a model")
     if foreign:
         messages.append(

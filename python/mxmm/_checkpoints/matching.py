@@ -69,7 +69,7 @@ def match(
             suffix
             for suffix, tensor in rest.items()
             if (suffix in suffixes and locate(f"{layer}.{suffix}").final not in state)
-            or (suffix == "weight" and not _is_dense(tensor))
+            or (suffix == "weight" and not is_dense(tensor))
         ]
         if telling and weight_name.final in state:
             key = f"{layer}.{telling[0]}"
@@ -83,9 +83,9 @@ def match(
                 rules.candidates({layer, name}, classes),
                 key=lambda scheme: -min(usage[suffix] for suffix in scheme.suffixes),
             )
-            scheme, weight = _packed_weight(tensors, key, module, schemes)
+            scheme, weight = packed_weight(tensors, key, module, schemes)
             result.packed[name] = reciprocals.restore(weight, exact_scales[name])
-            for suffix in [*scheme.suffixes, *_redundant(rest, weight)]:
+            for suffix in [*scheme.suffixes, *redundant(rest, weight)]:
                 del rest[suffix]
             if "weight" in rest:
                 tensors.refuse(f"{layer}.weight", f"is a second weight beside {scheme.codes}")
@@ -93,7 +93,7 @@ def match(
             key = f"{layer}.{suffix}" if layer else suffix
             renamed, final, converted = locate(key)
             if final in state:
-                _check_dense(tensors, key, state[final], converted)
+                check_dense(tensors, key, state[final], converted)
                 slot = renamed if converted else final
                 if slot in result.dense:
                     tensors.refuse(key, f"is a second tensor for {final}")
@@ -116,7 +116,8 @@ def match(
     return result
 
 
-def _is_dense(tensor: Tensor) -> bool:
+def is_dense(tensor: Tensor) -> bool:
+    """Whether `tensor` holds values, and not codes."""
     return tensor.is_floating_point() and tensor.element_size() > 1
 
 
@@ -129,10 +130,10 @@ def _cast_in_place(tensor: Tensor, dtype: torch.dtype) -> Tensor:
     return tensor.view(dtype)
 
 
-def _check_dense(tensors: Tensors, key: str, expected: Tensor, converted: bool) -> None:
+def check_dense(tensors: Tensors, key: str, expected: Tensor, converted: bool) -> None:
     """transformers checks no shape in a quantised checkpoint, and would cast bare codes."""
     tensor = tensors.values[key]
-    if expected.is_floating_point() and not _is_dense(tensor):
+    if expected.is_floating_point() and not is_dense(tensor):
         tensors.refuse(key, f"is {tensor.dtype}; only a linear layer's weight can be quantised")
     if not converted and tensor.shape != expected.shape:
         tensors.refuse(
@@ -140,7 +141,7 @@ def _check_dense(tensors: Tensors, key: str, expected: Tensor, converted: bool) 
         )
 
 
-def _packed_weight(
+def packed_weight(
     tensors: Tensors, key: str, module: Module, schemes: list[Scheme]
 ) -> tuple[Scheme, QTensor]:
     """The weight of `module`, of which `key` is a part, in the one scheme that fits."""
@@ -182,7 +183,7 @@ def _packed_weight(
     return next(iter(fits.values()))
 
 
-def _redundant(parts: dict[str, Tensor], weight: QTensor) -> list[str]:
+def redundant(parts: dict[str, Tensor], weight: QTensor) -> list[str]:
     """The suffixes among a packed layer's tensors that only repeat what `weight` says."""
     suffixes = []
     if "weight_zero_point" in parts and not parts["weight_zero_point"].float().any():

@@ -15,17 +15,20 @@ from transformers.quantizers.base import HfQuantizer
 from transformers.utils.quantization_config import QuantizationConfigMixin
 
 from mxmm._checkpoints.dialects import native
+from mxmm._checkpoints.experts.reading import Found
 from mxmm._checkpoints.matching import Match
 from mxmm._checkpoints.names import Names
+from mxmm._dense_experts import standing_in
 from mxmm._formats import dense_id
 from mxmm._qtensor import QTensor
-from mxmm.nn import Linear
+from mxmm.nn import Experts, Linear
 
 
 @dataclasses.dataclass
 class Job:
     """One load. transformers is given `state` empty, as only the model shows how to fill it."""
 
+    take_experts: Callable[[PreTrainedModel, Names], dict[str, Found]]
     match: Callable[[PreTrainedModel, Names], Match]
     activations: str | None
     key_mapping: dict[str, str] | None
@@ -50,6 +53,12 @@ class _Loading(Linear):
         return torch.empty(self.out_features, self.in_features, device="meta")
 
 
+class _LoadingExperts(Experts):
+    """Likewise."""
+
+    gate_up_proj = down_proj = torch.empty(0, device="meta")
+
+
 @register_quantizer(native.METHOD)
 class PackedQuantizer(HfQuantizer):
     """Swaps the layers on the meta device, so that `device_map` sees their packed sizes."""
@@ -68,11 +77,18 @@ class PackedQuantizer(HfQuantizer):
     def _process_model_before_weight_loading(self, model: PreTrainedModel, **kwargs: Any) -> None:
         job = self.job
         self.names = Names.for_loading(model, job.key_mapping)
+        schemes: dict[Any, list[str]] = {}
         with torch.device("cpu"):
+            for name, experts in job.take_experts(model, self.names).items():
+                dense, (gate_up, down) = model.get_submodule(name), experts.weights.values()
+                model.set_submodule(name, standing_in(dense, gate_up, down, _LoadingExperts))
+                job.state.update({f"{name}.{key}": part for key, part in experts.state.items()})
+                for projection, weight in experts.weights.items():
+                    schemes.setdefault(native.scheme_of(weight), []).append(f"{name}.{projection}")
+                _untie(model, {f"{name}.{key}" for key in dense.state_dict()})
             found = job.match(model, self.names)
         job.state.update(found.dense)
         job.foreign = found.foreign
-        schemes: dict[Any, list[str]] = {}
         for name, weight in found.packed.items():
             bias = model.get_submodule(name)._parameters["bias"]
             try:
@@ -93,6 +109,8 @@ class PackedQuantizer(HfQuantizer):
         for module in model.modules():
             if type(module) is _Loading:
                 module.__class__ = Linear
+            elif type(module) is _LoadingExperts:
+                module.__class__ = Experts
         # Saving undoes these, so that the files keep the names that they came with.
         vars(model)["_weight_conversions"] = [t for t in self.names.transforms if t.was_used()]
         del self.job, self.names  # the model keeps its quantiser, which must not keep the files

@@ -16,13 +16,14 @@ from mxmm._checkpoints import reciprocals
 from mxmm._checkpoints.commit import replacing
 from mxmm._checkpoints.dialects import compressed_tensors, native, quark
 from mxmm._checkpoints.entry import Entry
+from mxmm._checkpoints.experts.writing import Writer
 from mxmm._checkpoints.files import CONFIG
 from mxmm._checkpoints.names import Names
 from mxmm._checkpoints.scheme import Scheme
 from mxmm._layers import dense_weight, linear_base
 from mxmm._packed_layer import PackedLayer
 from mxmm._qtensor import PARTS, QTensor
-from mxmm.nn import Linear
+from mxmm.nn import Experts, Linear
 
 _OTHER_LAYOUTS = ("variant", "distributed_checkpoint")
 
@@ -40,8 +41,8 @@ def save(model: Module, folder: str, options: dict[str, Any], strict: bool) -> N
         inherited(twin, folder, **options)
         return
     for name, layer in model.named_modules():
-        if isinstance(layer, PackedLayer) and (
-            layer.weight_codes.is_meta or not isinstance(layer, Linear)
+        if isinstance(layer, PackedLayer | Experts) and (
+            any(part.is_meta for part in layer.buffers()) or not isinstance(layer, Linear | Experts)
         ):
             raise ValueError(f"{name} is sharded, offloaded or on the meta device; load it whole")
     if options.get("push_to_hub"):  # the default would be the staging folder's name
@@ -73,8 +74,9 @@ def _in_a_dialect(twin: PreTrainedModel, options: dict[str, Any]) -> dict[str, A
         if isinstance(tensor, Tensor) and tensor.is_meta:
             raise ValueError(f"{key} is offloaded or on the meta device")
     rename = options.get("save_original_format", True)
-    if weights := _take_weights(twin, state):
-        rename = _pack(twin, weights, state, rename)
+    weights, experts = _take_weights(twin, state), Writer(twin, state)
+    if weights or experts.weights:
+        rename = _pack(twin, weights, experts, state, rename)
     return {**options, "state_dict": state, "save_original_format": rename}
 
 
@@ -98,7 +100,11 @@ def _take_weights(model: Module, state: dict[str, Tensor]) -> dict[str, QTensor]
 
 
 def _pack(
-    twin: PreTrainedModel, weights: dict[str, QTensor], state: dict[str, Tensor], rename: bool
+    twin: PreTrainedModel,
+    weights: dict[str, QTensor],
+    experts: Writer,
+    state: dict[str, Tensor],
+    rename: bool,
 ) -> bool:
     """Puts `weights` in `state` and describes them in the config, in the first dialect that can.
 
@@ -117,10 +123,13 @@ def _pack(
                 f"{type(twin).__name__} has no linear layer {name} of shape {list(weight.shape)}, "
                 "so from_pretrained could not load it"
             )
-    dialect = _dialect(weights, linears)
-    schemes: dict[str, Scheme] = {name: dialect.scheme_of(weights[name]) for name in weights}
-
+    experts.check(dense_model)
+    # Other tools take stacked experts for linear layers, which a rule for all would then cover.
+    has_dense_experts = any(".experts." in key for key in state)
     names = Names.for_saving(twin)
+    dialect, matrices = experts.lay_out(_dialect(weights, linears), bool(weights), rename, names)
+    weights = weights | matrices
+    schemes: dict[str, Scheme] = {name: dialect.scheme_of(weights[name]) for name in weights}
     rename = rename and all(_moves_whole(names, *item) for item in schemes.items())
 
     def aliases(layer: str) -> list[str]:
@@ -131,14 +140,17 @@ def _pack(
     packed: dict[Scheme, list[str]] = defaultdict(list)
     seen = set()
     for name, scheme in schemes.items():
-        packed[scheme] += aliases(name)
+        packed[scheme] += map(experts.target, aliases(name)) if name in matrices else aliases(name)
         for suffix, tensor in dialect.write(scheme, weights[name]).items():
             # Layers may share a weight, and safetensors stores no aliases.
             state[f"{name}.{suffix}"] = tensor.clone() if tensor.data_ptr() in seen else tensor
             seen.add(tensor.data_ptr())
-    dense = [alias for name in linears if name not in weights for alias in aliases(name)]
-    # Other tools take stacked experts for linear layers, which a rule for all would then cover.
-    uniform = len(packed) == 1 and not any(".experts." in key for key in state)
+    if not matrices:
+        experts.write_stacked(dialect, state, packed)
+    others = [*(name for name in linears if name not in weights), *experts.others(dialect)]
+    dense = [alias for name in others for alias in aliases(name)]
+    uniform = len(packed) == 1 and not has_dense_experts
+    packed = {scheme: list(dict.fromkeys(layers)) for scheme, layers in packed.items()}
     twin.config.quantization_config = dialect.describe(packed, dense, uniform)
     divided = {name: weights[name] for name, scheme in schemes.items() if scheme.divides}
     if scales := reciprocals.inexact(divided):

@@ -1,7 +1,7 @@
 """How a dialect stores a packed weight: the names, dtypes and shapes of its tensors."""
 
 from collections.abc import Callable, Collection, Iterable, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import Literal
 
 import torch
@@ -27,6 +27,15 @@ class Scheme:
     global_scale: str | None = None
     per: Literal["tensor", "row", "either"] = "tensor"  # what one global scale covers
     divides: bool = False  # whether the stored global scale is the reciprocal of ours
+    stacks: bool = False  # whether it also holds all of a layer's experts as one weight
+
+    def of_experts(self, projection: str) -> "Scheme":
+        """For the experts' "gate_up" or "down", which stands where a layer's says "weight"."""
+        codes, scales, global_scale = (
+            suffix and suffix.replace("weight", projection, 1)
+            for suffix in (self.codes, self.scales, self.global_scale)
+        )
+        return replace(self, codes=str(codes), scales=scales, global_scale=global_scale)
 
     @property
     def suffixes(self) -> list[str]:
@@ -37,7 +46,7 @@ class Scheme:
     def code_dtypes(self) -> tuple[torch.dtype, ...]:
         """The dtypes that the codes may have; the first is the one to write."""
         format = PACKED[self.format]
-        if self.codes == STATE_DICT_CODES:
+        if self.codes.endswith("_codes"):
             return (SAVED_CODE_DTYPES.get(self.format, torch.uint8),)
         if format.code_bits == 8:  # plain bytes would be integer weights
             return (format.code_dtype,)
@@ -63,23 +72,29 @@ class Scheme:
                 tensors.refuse(key, f"has shape {list(tensor.shape)}; {need} {list(shapes[0])}")
             return tensor.reshape(shapes[0])
 
-        codes = part(self.codes, self.code_dtypes, format.codes_shape(shape))
+        if self.codes.endswith("_blocks"):  # gpt-oss gives each block's bytes a dimension
+            codes = part(self.codes, self.code_dtypes, [*format.scales_shape(shape), 16]).flatten(
+                -2
+            )
+        else:
+            codes = part(self.codes, self.code_dtypes, format.codes_shape(shape))
         scales = global_scale = None
         if self.scales and format.scale_dtype:
-            rows, columns = format.scales_shape(shape)
+            *_, rows, columns = plain = format.scales_shape(shape)
             if format.scale_dtype == torch.float32:
-                spellings = [[rows, columns], [rows, 1, columns, 1]]  # the others are ModelOpt's
-                spellings += [[]] if rows * columns == 1 else []
+                spellings: list[Sequence[int]] = [plain]
+                if len(shape) == 2:  # ModelOpt's
+                    spellings += [[rows, 1, columns, 1], *([[]] if rows * columns == 1 else [])]
                 scales = part(self.scales, _FLOATS, *spellings).float()
             else:
-                scales = part(self.scales, [format.scale_dtype, torch.uint8], [rows, columns])
+                scales = part(self.scales, [format.scale_dtype, torch.uint8], plain)
         if self.global_scale:
             key = f"{layer}.{self.global_scale}"
             found = tensors.values[key].shape
             shapes: dict[str, list[Sequence[int]]] = {
                 "tensor": [[], [1], [1, 1]],
                 "row": [[shape[0], 1], [shape[0]]],
-                "either": [found if broadcasts_to(found, (shape[0], 1)) else [shape[0], 1]],
+                "either": [found if broadcasts_to(found, (*shape[:-1], 1)) else [*shape[:-1], 1]],
             }
             global_scale = part(self.global_scale, _FLOATS, *shapes[self.per]).float()
             if self.divides:

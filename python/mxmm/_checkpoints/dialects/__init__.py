@@ -2,9 +2,8 @@
 
 from collections.abc import Callable
 
-from mxmm._checkpoints.dialects import compressed_tensors, fp8, modelopt, native, quark
+from mxmm._checkpoints.dialects import compressed_tensors, fp8, gpt_oss, modelopt, native, quark
 from mxmm._checkpoints.entry import Entry
-from mxmm._checkpoints.experts import refuse_expert_config
 from mxmm._checkpoints.files import Source
 from mxmm._checkpoints.scheme import Rules
 
@@ -16,6 +15,7 @@ _READERS: dict[str, Callable[[Entry], Rules]] = {
     "fp8": fp8.rules,
     "mxfp8": fp8.rules,
     "quark": quark.rules,
+    gpt_oss.METHOD: gpt_oss.rules,
     native.METHOD: native.rules,
 }
 
@@ -25,7 +25,8 @@ def read_rules(source: Source) -> Rules:
     places = [source.config, source.config["text_config"]]
     config = next(filter(None, (place[key] for place in places for key in CONFIG_KEYS)), None)
     if config:
-        refuse_expert_config(source.config, config)
+        for entry in filter(None, (config["moe_quant_algo"], source.config["expert_dtype"])):
+            entry.refuse("such experts are DeepSeek-V4's, whose clamped SwiGLU mxmm.moe lacks")
     method = config["quant_method"].value if config else None
     if method in (None, "modelopt"):
         # ModelOpt's own file is complete; older releases put less, or nothing, in config.json.

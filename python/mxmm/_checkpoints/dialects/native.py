@@ -1,4 +1,4 @@
-"""The keys of `mxmm.nn.Linear`'s own state dict, for weights that no other dialect can hold."""
+"""The keys of our modules' own state dicts, for weights that no other dialect can hold."""
 
 from collections.abc import Collection
 from typing import Any
@@ -30,7 +30,7 @@ def rules(config: Entry) -> Rules:
 def _scheme(format: str, scaled: bool) -> Scheme:
     scales = "weight_scales" if PACKED[format].scale_dtype else None
     global_scale = "weight_global_scale" if scaled else None
-    return Scheme(format, STATE_DICT_CODES, scales, global_scale, per="either")
+    return Scheme(format, STATE_DICT_CODES, scales, global_scale, per="either", stacks=True)
 
 
 def _among(names: Collection[str]) -> Matcher:

@@ -1,0 +1,189 @@
+"""Finds a checkpoint's packed experts, in any layout, and the modules that they belong to."""
+
+import copy
+import re
+from collections import Counter, defaultdict
+from collections.abc import Iterable
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.nn import Module
+from transformers import PreTrainedConfig, PreTrainedModel
+
+from mxmm._checkpoints import reciprocals
+from mxmm._checkpoints.entry import Entry
+from mxmm._checkpoints.experts.stacking import Piece, stack
+from mxmm._checkpoints.files import PER_EXPERT, Tensors
+from mxmm._checkpoints.matching import check_dense, is_dense, packed_weight, redundant
+from mxmm._checkpoints.names import Names
+from mxmm._checkpoints.scheme import Rules, Scheme
+from mxmm._dense_experts import activation_of, dense_projection, experts_obstacle, is_dense_experts
+from mxmm._experts import PROJECTIONS
+from mxmm._qtensor import QTensor
+
+# What files call an expert's gate, up and down projections.
+SPELLINGS = (("gate_proj", "up_proj", "down_proj"), ("w1", "w3", "w2"))
+
+_STACKED = re.compile(r"(.+)\.(?:gate_up|down)(?:_proj)?_(?:blocks|codes|scales)")
+_QUANTISED = re.compile(r"experts\..*(weight_scale|_scale_inv|_packed|_blocks|_scales|\.scale$)")
+
+
+@dataclass
+class Found:
+    """One module's weights, on the meta device, and what will fill its state dict."""
+
+    weights: dict[str, QTensor]
+    state: dict[str, Any]
+
+
+def refuse_before_download(
+    model_class: type[PreTrainedModel], config: PreTrainedConfig, keys: Iterable[str], index: Path
+) -> None:
+    """Raises if an index lists quantised experts, and none of the model's could hold them."""
+    if key := next(filter(_QUANTISED.search, keys), None):
+        with torch.device("meta"):
+            model = model_class(copy.deepcopy(config))
+        reasons = [experts_obstacle(each) for each in model.modules() if is_dense_experts(each)]
+        if reasons and all(reasons):
+            raise ValueError(f"{index}: {key} {_unfit(reasons[0])}")
+
+
+class Reader:
+    """Takes the packed experts out of `tensors`. `model` is still dense and on the meta device."""
+
+    def __init__(
+        self, model: PreTrainedModel, tensors: Tensors, rules: Rules, names: Names, exact: Entry
+    ) -> None:
+        self.model, self.tensors, self.rules, self.names = model, tensors, rules, names
+        self.exact_scales, self.state = exact, model.state_dict()
+        self.layers: dict[str, dict[str, Tensor]] = defaultdict(dict)
+        for key, tensor in tensors.values.items():
+            layer, _, suffix = key.rpartition(".")
+            self.layers[layer][suffix] = tensor
+        self.usage = Counter(suffix for held in self.layers.values() for suffix in held)
+        self.suffixes = {suffix for scheme in rules.schemes for suffix in scheme.suffixes}
+
+    def take_all(self) -> dict[str, Found]:
+        """By the model's name for the module. The tensors that are left belong elsewhere."""
+        telling: dict[str, str] = {}  # for each module in the files, a key that shows it is packed
+        for key, tensor in self.tensors.values.items():
+            if parts := _STACKED.fullmatch(key):
+                telling.setdefault(parts[1], key)
+            elif parts := PER_EXPERT.fullmatch(key):
+                suffix = parts["suffix"]
+                if not is_dense(tensor) if suffix == "weight" else suffix in self.suffixes:
+                    telling.setdefault(parts["module"], key)
+            elif _QUANTISED.search(key) and self._locate(key.rpartition(".")[0]):
+                self.tensors.refuse(
+                    key, "is in a layout of experts that mxmm reads only for gpt-oss's own MXFP4"
+                )
+        found = {}
+        for prefix, key in telling.items():
+            if name := self._locate(prefix):
+                if name in found:
+                    self.tensors.refuse(key, f"is a second tensor for {name}")
+                found[name] = self._take(prefix, name, key)
+        self.tensors.read_borrowed()
+        return found
+
+    def _locate(self, prefix: str) -> str | None:
+        """The model's name for the dense experts that the files call `prefix`, if it has them."""
+        key = self.names.in_model(f"{prefix}.down_proj", self.model.base_model_prefix, self.state)
+        name = key.final.rpartition(".")[0]
+        fits = key.final in self.state and is_dense_experts(self.model.get_submodule(name))
+        return name if fits else None
+
+    def _take(self, prefix: str, name: str, key: str) -> Found:
+        dense = self.model.get_submodule(name)
+        if reason := experts_obstacle(dense):
+            self.tensors.refuse(key, _unfit(reason))
+        parts = PER_EXPERT.fullmatch(key)
+        spelling = next((each for each in SPELLINGS if parts and parts["projection"] in each), None)
+        if parts and (spelling is None or dense.has_bias or activation_of(dense) != "swiglu"):
+            self.tensors.refuse(
+                key,
+                "belongs to one expert; mxmm reads those only as gate_proj, up_proj and down_proj, "
+                "or w1, w3 and w2, of SwiGLU without biases",
+            )
+        found = Found({}, {})
+        for projection in PROJECTIONS:
+            shape = dense_projection(dense, projection).shape
+            if spelling:
+                roles = spelling[:2] if projection == "gate_up" else spelling[2:]
+                weight, filling = self._per_expert(prefix, name, roles, shape)
+            else:
+                weight = self._stacked(prefix, name, projection, shape, key)
+                weight, filling = weight.to("meta"), weight._parts()
+            found.weights[projection] = weight
+            found.state |= {f"{projection}_{part}": value for part, value in filling.items()}
+            if dense.has_bias:
+                found.state[f"{projection}_bias"] = self._bias(prefix, dense, projection, key)
+        return found
+
+    def _per_expert(
+        self, prefix: str, name: str, roles: tuple[str, ...], shape: torch.Size
+    ) -> tuple[QTensor, dict[str, Any]]:
+        like = _linear((shape[1] // len(roles), shape[2]))
+        for role in roles:  # saving undoes the conversions that have seen a key
+            self.names.in_model(f"{prefix}.0.{role}.weight", "", {})
+        pieces = [
+            self._piece(f"{prefix}.{expert}.{role}", f"{name}.{expert}.{role}", like)
+            for expert in range(shape[0])
+            for role in roles
+        ]
+        return stack(self.tensors, pieces, shape[0])
+
+    def _piece(self, layer: str, name: str, like: Module) -> Piece:
+        held = self.layers[layer]
+        schemes = self.rules.candidates({layer, name}, ["Linear"])
+        # If a part is missing, the error is to spell it as the other layers do.
+        schemes = sorted(schemes, key=lambda scheme: -min(self.usage[s] for s in scheme.suffixes))
+        suffix = next((each for each in held if each == "weight" or each in self.suffixes), None)
+        if suffix is None:
+            codes = schemes[0].codes if schemes else "weight"
+            self.tensors.refuse(f"{layer}.{codes}", "is missing; the layer has this expert")
+        if set(held) == {"weight"} and is_dense(held["weight"]):
+            self.tensors.refuse(f"{layer}.weight", "is dense; a layer's experts are all or none")
+        scheme, weight = packed_weight(self.tensors, f"{layer}.{suffix}", like, schemes)
+        for suffix in [*scheme.suffixes, *redundant(held, weight)]:
+            del self.tensors.values[f"{layer}.{suffix}"]
+        return Piece(layer, scheme, reciprocals.restore(weight, self.exact_scales[name]))
+
+    def _stacked(
+        self, prefix: str, name: str, projection: str, shape: torch.Size, key: str
+    ) -> QTensor:
+        schemes = [
+            scheme.of_experts(projection)
+            for scheme in self.rules.candidates([f"{name}.{projection}"], [])
+            if scheme.stacks
+        ]
+        if len(schemes) == 1:
+            scheme: Scheme = schemes[0]
+            weight = scheme.read(self.tensors, prefix, shape)
+        else:
+            scheme, weight = packed_weight(self.tensors, key, _linear(shape), schemes)
+        for suffix in scheme.suffixes:
+            del self.tensors.values[f"{prefix}.{suffix}"]
+        return weight
+
+    def _bias(self, prefix: str, dense: Module, projection: str, beside: str) -> Tensor:
+        own, key = f"{prefix}.{projection}_bias", f"{prefix}.{projection}_proj_bias"
+        key = own if own in self.tensors.values else key
+        if key not in self.tensors.values:
+            self.tensors.refuse(key, f"is missing; {type(dense).__name__} needs it", beside)
+        check_dense(self.tensors, key, dense.get_parameter(f"{projection}_proj_bias"), False)
+        return self.tensors.values.pop(key)
+
+
+def _linear(shape: Iterable[int]) -> Module:
+    """A layer whose weight has this shape, since a projection is stored as one would be."""
+    layer = torch.nn.Linear(1, 1, bias=False, device="meta")
+    layer.weight = torch.nn.Parameter(torch.empty(*shape, device="meta"))
+    return layer
+
+
+def _unfit(reason: str | None) -> str:
+    return f"quantises experts that mxmm cannot replace: {reason}"
