@@ -1,6 +1,7 @@
 """Tokens per second, time to first token, memory and a profile of examples/generate.py.
 
 python benchmarks/generation.py --format bf16 nvfp4 --attention matmul flex flash
+python benchmarks/generation.py --shape gpt-oss-20b --format mxfp4
 """
 
 import argparse
@@ -8,7 +9,8 @@ import statistics
 import sys
 import time
 from collections import defaultdict
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
 from functools import partial
 from pathlib import Path
 from typing import Any
@@ -19,7 +21,7 @@ from timing import kernels
 from torch import Tensor
 
 sys.path.insert(0, str(Path(__file__).resolve().parents[1] / "examples"))
-from generate import LLAMA_8B, Generator, random_model
+from generate import SHAPES, Generator, random_model
 
 # Of the logits' norm. Over 32 random layers, rounding to bf16 in other places gives about 0.1 even
 # with no packed weight, and unrelated logits would give 1.4.
@@ -36,10 +38,24 @@ def seconds(call: Callable[[], object], device: str) -> float:
     return time.perf_counter() - start
 
 
+@contextmanager
+def fixed_routes(model: Any) -> Iterator[None]:
+    """Leaves each router no choice. Rounding decides a close one, which would swamp the check."""
+    routers = [layer.mlp.router for layer in model.model.layers if hasattr(layer.mlp, "router")]
+    biases = [router.bias.clone() for router in routers]
+    for router in routers:
+        router.bias[torch.randperm(router.num_experts)[router.top_k :]] = -1e4
+    yield
+    for router, bias in zip(routers, biases, strict=True):
+        router.bias.copy_(bias)
+
+
 def logit_error(generator: Generator, prompt: Tensor) -> float:
     """How far the third token's logits are from those of transformers' own forward."""
-    tokens = torch.cat([prompt, generator.generate(prompt, 3)[:2]])
-    expected = generator.model(tokens[None], use_cache=False, logits_to_keep=1).logits[0].float()
+    with fixed_routes(generator.model):
+        tokens = torch.cat([prompt, generator.generate(prompt, 3)[:2]])
+        output = generator.model(tokens[None], use_cache=False, logits_to_keep=1)
+    expected = output.logits[0].float()
     return ((generator.logits - expected).norm() / expected.norm()).item()
 
 
@@ -98,16 +114,14 @@ def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])
     add = parser.add_argument
     add("--format", nargs="+", default=["bf16", "nvfp4"], help="ratios are to the first")
-    add("--shape", help="a hub name or a folder whose config replaces Llama-3.1-8B's")
+    add("--shape", default="llama-8b", help=f"{', '.join(SHAPES)}, a hub name or a folder")
     add("--prompt-tokens", type=int, default=2048)
     add("--new-tokens", type=int, default=128)
     add("--device", choices=["cuda", "cpu"], default="cuda", help="cpu has no profile or memory")
     args = parser.parse_args()
     if args.new_tokens < 3 or args.prompt_tokens < 1:
         parser.error("--new-tokens must be at least 3, and --prompt-tokens at least 1")
-    config: Any = transformers.LlamaConfig(**LLAMA_8B)
-    if args.shape:
-        config = transformers.AutoConfig.from_pretrained(args.shape)
+    config: Any = SHAPES.get(args.shape) or transformers.AutoConfig.from_pretrained(args.shape)
     torch._dynamo.config.recompile_limit += 2 * len(args.format)
     on_gpu = args.device == "cuda"
     print(f"{torch.cuda.get_device_name() if on_gpu else 'CPU'}, torch {torch.__version__}")

@@ -1,6 +1,7 @@
 """Generates with a static cache, one compiled block for all layers, and one CUDA graph a token.
 
 python examples/generate.py                  # Llama-3.1-8B's shape, with random weights
+python examples/generate.py --shape gpt-oss-20b --format mxfp4
 python examples/generate.py --model HuggingFaceTB/SmolLM2-135M-Instruct --format fp8
 """
 
@@ -15,11 +16,12 @@ import transformers
 from torch import Tensor
 from transformers import AutoModelForCausalLM
 from transformers.integrations.sdpa_attention import sdpa_attention_forward
-from transformers.masking_utils import sdpa_mask
+from transformers.masking_utils import eager_mask, sdpa_mask
+from transformers.models.gpt_oss.modeling_gpt_oss import eager_attention_forward
 
 import mxmm
 
-MODEL_TYPES = ("llama", "mistral", "qwen2", "qwen3")  # those whose blocks `block` describes
+MODEL_TYPES = ("llama", "mistral", "qwen2", "qwen3", "gpt_oss")  # those that `block` describes
 CHUNK = 128  # the cache holds a multiple of this many tokens
 
 LLAMA_8B: dict[str, Any] = {
@@ -32,6 +34,11 @@ LLAMA_8B: dict[str, Any] = {
     "max_position_embeddings": 131072,
     "rms_norm_eps": 1e-5,
 }
+GPT_OSS_20B: dict[str, Any] = {"num_hidden_layers": 24, "num_local_experts": 32}
+SHAPES = {
+    "llama-8b": transformers.LlamaConfig(**LLAMA_8B),
+    "gpt-oss-20b": transformers.GptOssConfig(**GPT_OSS_20B),
+}
 
 
 class Cache(NamedTuple):
@@ -40,14 +47,40 @@ class Cache(NamedTuple):
     keys: Tensor
     values: Tensor
     positions: Tensor  # of the new tokens
+    sinks: Tensor | None  # in gpt-oss, each head's score for attending to nothing
+    window: Tensor  # how many tokens it sees; a tensor, so that all layers share their code
+
+
+def visible(cache: Cache, count: int) -> Tensor:
+    """For each new token, which of the first `count` positions it attends to."""
+    ages = cache.positions[:, None] - torch.arange(count, device=cache.positions.device)
+    return ages >= 0 if cache.sinks is None else (ages >= 0) & (ages < cache.window)
+
+
+def attend_prompt_with_sinks(q: Tensor, k: Tensor, v: Tensor, cache: Cache, scale: float) -> Tensor:
+    """SDPA has no sinks, so they become one more key, which meets them in features of its own."""
+    assert cache.sinks is not None
+    _, heads, tokens, size = q.shape
+    extra = 16 - tokens % 16  # SDPA's fast kernels want aligned rows; the last of these is the sink
+    sinks = (cache.sinks / scale).to(q.dtype).view(1, heads, 1, 1)
+    q = torch.cat([q, sinks.expand(1, heads, tokens, 8)], -1)
+    k, v = (F.pad(t, (0, 8, extra, 0)).repeat_interleave(heads // k.shape[1], 1) for t in (k, v))
+    k[:, :, extra - 1, size] = 1
+    mask = F.pad(visible(cache, tokens), (extra, 0))
+    mask[:, extra - 1] = True
+    return F.scaled_dot_product_attention(q, k, v, mask, scale=scale)[..., :size]
 
 
 def attend_one(query: Tensor, cache: Cache, scale: float) -> Tensor:
     """For one new token. Query heads that share a key head are the rows of one product."""
     _, heads, capacity, size = cache.keys.shape
     scores = (query.reshape(heads, -1, size) @ cache.keys[0].mT).float() * scale
-    future = torch.arange(capacity, device=query.device) > cache.positions
-    weights = scores.masked_fill(future, -torch.inf).softmax(-1).to(query.dtype)
+    scores = scores.masked_fill(~visible(cache, capacity), -torch.inf)
+    if cache.sinks is None:
+        weights = scores.softmax(-1).to(query.dtype)
+    else:
+        total = scores.logsumexp(-1, keepdim=True).logaddexp(cache.sinks.view(heads, -1, 1).float())
+        weights = (scores - total).exp().to(query.dtype)
     # Summing each chunk on its own gives every SM some of the work.
     weights = weights.view(heads, -1, capacity // CHUNK, CHUNK).transpose(1, 2)
     return (weights @ cache.values.view(heads, -1, CHUNK, size)).sum(1)
@@ -58,18 +91,23 @@ def attention(
 ) -> tuple[Tensor, None]:
     """What transformers calls in each attention layer. It returns `[1, tokens, heads, D]`."""
     if cache is None:  # the model is being used in the ordinary way
-        return sdpa_attention_forward(module, q, k, v, mask, **options)
+        plain: Any = eager_attention_forward if "s_aux" in options else sdpa_attention_forward
+        return plain(module, q, k, v, mask, **options)[0], None
     cache.keys[:, :, cache.positions] = k
     cache.values[:, :, cache.positions] = v
     scale = options["scaling"]
     if q.shape[2] == 1:
         return attend_one(q, cache, scale).reshape(1, 1, q.shape[1], -1), None
+    if cache.sinks is not None:
+        return attend_prompt_with_sinks(q, k, v, cache, scale).transpose(1, 2), None
     out = F.scaled_dot_product_attention(q, k, v, is_causal=True, scale=scale, enable_gqa=True)
     return out.transpose(1, 2), None
 
 
 transformers.AttentionInterface.register("static_cache", attention)
 transformers.AttentionMaskInterface.register("static_cache", sdpa_mask)
+transformers.AttentionInterface.register("static_cache_sinks", attention)
+transformers.AttentionMaskInterface.register("static_cache_sinks", eager_mask)
 
 
 def block(
@@ -79,7 +117,8 @@ def block(
     hidden = hidden + update
     angles = tuple(table[:, cache.positions] for table in rotary)
     hidden = hidden + layer.self_attn(layer.input_layernorm(hidden), angles, None, cache=cache)[0]
-    return hidden, layer.mlp(layer.post_attention_layernorm(hidden))
+    out = layer.mlp(layer.post_attention_layernorm(hidden))
+    return hidden, out[0] if isinstance(out, tuple) else out  # gpt-oss adds its routing weights
 
 
 def head(model: Any, hidden: Tensor, update: Tensor) -> tuple[Tensor, Tensor]:
@@ -94,9 +133,10 @@ class Generator:
     def __init__(self, model: Any, capacity: int, backend: str = "inductor") -> None:
         config, device = model.config, model.device
         window = getattr(config, "sliding_window", None) or capacity
-        if config.model_type not in MODEL_TYPES or window < capacity:
-            raise ValueError(f"the model must be one of {MODEL_TYPES}, with no sliding window")
-        config._attn_implementation = "static_cache"
+        has_sinks = config.model_type == "gpt_oss"
+        if config.model_type not in MODEL_TYPES or (window < capacity and not has_sinks):
+            raise ValueError(f"the model must be one of {MODEL_TYPES}; only the last has a window")
+        config._attn_implementation = "static_cache_sinks" if has_sinks else "static_cache"
         self.model, self.capacity = model, capacity
         self.block, self.head = (
             torch.compile(function, fullgraph=True, dynamic=False, backend=backend)
@@ -105,7 +145,14 @@ class Generator:
         slots = torch.arange(-(-capacity // CHUNK) * CHUNK, device=device)
         like = model.model.norm.weight
         self.rotary = model.model.rotary_emb(like, slots[None])
-        shape = (1, config.num_key_value_heads, len(slots), self.rotary[0].shape[-1])
+        attentions = [layer.self_attn for layer in model.model.layers]
+        shape = (1, config.num_key_value_heads, len(slots), attentions[0].head_dim)
+        self.reaches = [
+            (each.sinks, slots.new_tensor(each.sliding_window or len(slots)))
+            if has_sinks
+            else (None, slots.new_tensor(len(slots)))
+            for each in attentions
+        ]
         self.caches = [(like.new_zeros(shape), like.new_zeros(shape)) for _ in model.model.layers]
         self.tokens = torch.zeros_like(slots)
         self.position = slots.new_zeros(1)  # of the last token, which is not yet in the cache
@@ -144,8 +191,10 @@ class Generator:
     def _append(self, positions: Tensor) -> None:
         hidden = self.model.model.embed_tokens(self.tokens[positions][None])
         update = torch.zeros_like(hidden)
-        for layer, (keys, values) in zip(self.model.model.layers, self.caches, strict=True):
-            cache = Cache(keys, values, positions)
+        for layer, held, reach in zip(
+            self.model.model.layers, self.caches, self.reaches, strict=True
+        ):
+            cache = Cache(*held, positions, *reach)
             hidden, update = self.block(layer, hidden, update, self.rotary, cache)
         last = (tensor[0, -1].view(1, 1, -1) for tensor in (hidden, update))
         logits, token = self.head(self.model, *last)
@@ -181,12 +230,15 @@ def fuse_dense(parent: Any, names: list[str]) -> None:
 
 @torch.no_grad()
 def prepare(layer: Any, format: str) -> None:
-    """Quantises and fuses one layer of the model."""
-    if format == "bf16":
+    """Quantises and fuses one layer. Beside experts attention stays dense, as gpt-oss's does."""
+    has_experts = hasattr(layer.mlp, "experts")
+    if format != "bf16":
+        mxmm.quantize_model(layer.mlp if has_experts else layer, format, progress=False)
+    mxmm.fuse_projections(layer)
+    if type(layer.self_attn.q_proj) is torch.nn.Linear:
         fuse_dense(layer.self_attn, ["q_proj", "k_proj", "v_proj"])
+    if not has_experts and type(layer.mlp.gate_proj) is torch.nn.Linear:
         fuse_dense(layer.mlp, ["gate_proj", "up_proj"])
-    else:
-        mxmm.fuse_projections(mxmm.quantize_model(layer, format, progress=False))
 
 
 @torch.no_grad()
@@ -197,8 +249,8 @@ def random_model(config: Any, format: str, device: str) -> Any:
         model = AutoModelForCausalLM.from_config(config, dtype=torch.bfloat16)  # type: ignore[no-untyped-call]
     body = model.model
     for module in (body.embed_tokens, *body.layers, body.norm, model.lm_head):
-        for weight in module.to_empty(device=device).parameters():
-            weight.normal_(1.0 if weight.ndim == 1 else 0.0, 0.02)
+        for name, weight in module.to_empty(device=device).named_parameters():
+            weight.normal_(1.0 if weight.ndim == 1 and not name.endswith("bias") else 0.0, 0.02)
         if module in body.layers:
             prepare(module, format)
     body.rotary_emb = type(body.rotary_emb)(config).to(device)
@@ -208,7 +260,8 @@ def random_model(config: Any, format: str, device: str) -> Any:
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])
     add = parser.add_argument
-    add("--model", help="a hub name or a folder with a dense model")
+    add("--model", help="a hub name or a folder; what it holds packed stays as it is")
+    add("--shape", choices=SHAPES, default="llama-8b", help="of the random model, without --model")
     add("--format", default="nvfp4", help="bf16, or a format of mxmm.quantize")
     add("--prompt", default="Rivers bend because", help="needs --model")
     add("--new-tokens", type=int, default=128)
@@ -217,12 +270,14 @@ def main() -> None:
 
     show: Callable[[list[int]], object]
     if args.model is None:
-        model = random_model(transformers.LlamaConfig(**LLAMA_8B), args.format, args.device)
-        prompt, show = torch.randint(LLAMA_8B["vocab_size"], (2048,)), str
+        model = random_model(SHAPES[args.shape], args.format, args.device)
+        prompt, show = torch.randint(model.config.vocab_size, (2048,)), str
     else:
         tokenizer = transformers.AutoTokenizer.from_pretrained(args.model)
         prompt, show = tokenizer(args.prompt, return_tensors="pt").input_ids[0], tokenizer.decode
-        model = AutoModelForCausalLM.from_pretrained(args.model, dtype=torch.bfloat16)
+        packed = hasattr(transformers.AutoConfig.from_pretrained(args.model), "quantization_config")
+        load: Any = mxmm.from_pretrained if packed else AutoModelForCausalLM.from_pretrained
+        model = load(args.model, dtype=torch.bfloat16)
         if model.config.model_type not in MODEL_TYPES:
             parser.error(f"--model is a {model.config.model_type}; it must be in {MODEL_TYPES}")
         for layer in model.model.layers:

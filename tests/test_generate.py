@@ -48,3 +48,29 @@ def test_logits_are_those_of_transformers(format, example, device):
     assert counter.frame_count == 3  # a block for the prompt, one for a token, and the head
     with pytest.raises(ValueError, match="at most 140"):
         generator.generate(prompt, 16)
+
+
+@torch.no_grad()
+def test_gpt_oss_with_its_sinks_and_windows(example, device):
+    torch.compiler.reset()
+    experts = {"num_local_experts": 4, "num_experts_per_tok": 2}
+    config = transformers.GptOssConfig(**SIZES, **HEADS, **experts, head_dim=16, sliding_window=5)
+    plain = transformers.GptOssForCausalLM(config).to(device).eval()
+    for layer in plain.model.layers:
+        layer.self_attn.sinks.normal_(3, 2)
+    model = copy.deepcopy(plain)
+    for layer, dense in zip(model.model.layers, plain.model.layers, strict=True):
+        example["prepare"](layer, "mxfp4")
+        dense.mlp.experts.gate_up_proj.copy_(layer.mlp.experts.gate_up.dequantize().mT)
+        dense.mlp.experts.down_proj.copy_(layer.mlp.experts.down.dequantize().mT)
+    counter = CompileCounterWithBackend("eager")
+    generator = example["Generator"](model, 30, backend=counter)
+    for count in (8, 1):
+        prompt = torch.randint(50, (13,), device=device)
+        tokens = torch.cat([prompt, generator.generate(prompt, count)])
+        expected = plain(tokens[None, :-1]).logits[0, -count:]
+        assert torch.equal(tokens[-count:], expected.argmax(-1))
+        torch.testing.assert_close(generator.logits[0], expected[-1], atol=1e-3, rtol=0)
+    assert counter.frame_count == 3  # layers with and without a window share theirs
+    actual = model(tokens[None, :-1]).logits[0, -1]  # the model still works in the ordinary way
+    torch.testing.assert_close(actual, expected[-1], atol=1e-3, rtol=0)
