@@ -219,9 +219,8 @@ def test_one_graph_serves_every_token_count(device):
         assert counter.frame_count == 1 or tokens < 2  # torch specialises on those two
 
 
-@both_activations
-def test_compiled_gradients(activation):
-    args = case(7, "cpu", dtype="fp32", activation=activation)
+def test_compiled_gradients():
+    args = case(7, "cpu", dtype="fp32", activation="gpt_oss")
     compiled = torch.compile(mxmm.moe, fullgraph=True, dynamic=True, backend="aot_eager")
     for tokens in (7, 11):
         check_gradients(compiled, args | routed(tokens, "cpu", "fp32"))

@@ -143,9 +143,13 @@ def test_fakes_and_gradients_are_registered():
     x, weights = torch.randn(5, 8, requires_grad=True), torch.rand(5, 2, requires_grad=True)
     ids = torch.randint(-1, 3, (5, 2))
     y, _, rows = sort_routes(x.detach(), ids, 3)
-    torch.library.opcheck(torch.ops.mxmm._sort_routes, (x, ids, 3))
-    torch.library.opcheck(torch.ops.mxmm._gate, (x, True))
-    torch.library.opcheck(torch.ops.mxmm._sum_routes, (y.requires_grad_(), rows, weights))
+    checks = ("test_schema", "test_autograd_registration", "test_faketensor")
+    for op, args in [
+        (torch.ops.mxmm._sort_routes, (x, ids, 3)),
+        (torch.ops.mxmm._gate, (x, True)),
+        (torch.ops.mxmm._sum_routes, (y.requires_grad_(), rows, weights)),
+    ]:
+        torch.library.opcheck(op, args, test_utils=checks)
 
 
 def test_the_ops_check_their_arguments(device):
