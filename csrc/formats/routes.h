@@ -73,13 +73,13 @@ MXMM_INLINE float gated(float gate, float up) {
 template <typename Type>
 MXMM_INLINE float gated_at(const Matrix& in, Gating kind, int64_t row, int64_t column) {
   const uint8_t* values = in.codes.row(0, row);
-  const int64_t stride = in.codes.column_stride;
+  const int64_t column_stride = in.codes.column_stride;
   if (kind == Gating::kGptOss) {
-    return gated<Gating::kGptOss>(load<Type>(values, stride, 2 * column),
-                                  load<Type>(values, stride, 2 * column + 1));
+    return gated<Gating::kGptOss>(load<Type>(values, column_stride, 2 * column),
+                                  load<Type>(values, column_stride, 2 * column + 1));
   }
-  return gated<Gating::kSwiglu>(load<Type>(values, stride, column),
-                                load<Type>(values, stride, in.columns / 2 + column));
+  return gated<Gating::kSwiglu>(load<Type>(values, column_stride, column),
+                                load<Type>(values, column_stride, in.columns / 2 + column));
 }
 
 // Each token's sum over its routes of weight x row of y.

@@ -241,7 +241,8 @@ __global__ void __launch_bounds__(kThreads)
   const uint32_t end = min(begin + segments.length / kWarps, sort.routes.count());
   uint32_t* own = counters.buckets[warp];
   ptx::release_successor();
-  for (uint32_t i = lane; i < kWindow / 4; i += kWarpLanes) reinterpret_cast<uint4*>(own)[i] = {};
+#pragma unroll
+  for (int i = 0; i < kWindow / 4; i += kWarpLanes) reinterpret_cast<uint4*>(own)[i + lane] = {};
   __syncwarp();
   ptx::wait_for_predecessor();
 
@@ -267,11 +268,12 @@ __global__ void __launch_bounds__(kThreads)
     const uint32_t bucket =
         route < end ? sort.routes.bucket(sort.id(route)) - first_bucket : kWindow;
     const uint32_t peers = peers_of(bucket);
-    const uint32_t place = bucket < kWindow ? own[bucket] + __popc(peers & ((1U << lane) - 1)) : 0;
+    const uint32_t from_here = peers >> lane;
+    const uint32_t place = bucket < kWindow ? own[bucket] + __popc(peers) - __popc(from_here) : 0;
     __syncwarp();
     if (bucket < kWindow) {
       sort.out.rows[route] = place;
-      if (peers >> lane == 1) own[bucket] = place + 1;
+      if (from_here == 1) own[bucket] = place + 1;
     }
     __syncwarp();
   }
