@@ -87,9 +87,10 @@ def attend_one(query: Tensor, cache: Cache, scale: float) -> Tensor:
 
 
 def attention(
-    module: Any, q: Tensor, k: Tensor, v: Tensor, mask: Any, cache: Any = None, **options: Any
+    module: Any, q: Tensor, k: Tensor, v: Tensor, mask: Any, **options: Any
 ) -> tuple[Tensor, None]:
     """What transformers calls in each attention layer. It returns `[1, tokens, heads, D]`."""
+    cache: Any = options.get("kv")  # transformers keeps the name `cache` for its own
     if cache is None:  # the model is being used in the ordinary way
         plain: Any = eager_attention_forward if "s_aux" in options else sdpa_attention_forward
         return plain(module, q, k, v, mask, **options)[0], None
@@ -116,7 +117,7 @@ def block(
     """One layer. Its last sum is left to the next, whose norm can do it in the same kernel."""
     hidden = hidden + update
     angles = tuple(table[:, cache.positions] for table in rotary)
-    hidden = hidden + layer.self_attn(layer.input_layernorm(hidden), angles, None, cache=cache)[0]
+    hidden = hidden + layer.self_attn(layer.input_layernorm(hidden), angles, None, kv=cache)[0]
     out = layer.mlp(layer.post_attention_layernorm(hidden))
     return hidden, out[0] if isinstance(out, tuple) else out  # gpt-oss adds its routing weights
 
