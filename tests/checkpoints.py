@@ -2,6 +2,7 @@
 
 import copy
 import json
+import re
 
 import pytest
 import torch
@@ -159,6 +160,23 @@ class Checkpoint:
         if shards > 1:
             (folder / "model.safetensors.index.json").write_text(json.dumps({"weight_map": files}))
         return folder
+
+
+def refused(folder, *parts, error=ValueError, **options):
+    with pytest.raises(error, match=".*".join(map(re.escape, parts))):
+        mxmm.from_pretrained(folder, **options)
+
+
+def check_damage_is_refused(checkpoint, keys, folder):
+    """Each of these tensors in turn is missing, misshapen and mistyped."""
+    good = checkpoint.tensors
+    for key in keys:
+        checkpoint.tensors = {other: good[other] for other in good if other != key}
+        refused(checkpoint.write(folder), f"model.safetensors: {key} is missing")
+        checkpoint.tensors = {**good, key: torch.cat([torch.atleast_1d(good[key])] * 2)}
+        refused(checkpoint.write(folder), f"model.safetensors: {key} has shape")
+        checkpoint.tensors = {**good, key: torch.ones(good[key].shape, dtype=torch.int32)}
+        refused(checkpoint.write(folder), f"model.safetensors: {key} is torch.int32")
 
 
 def check_weights(model, weights):

@@ -55,7 +55,7 @@ def compressed_tensors(model, folder, groups, ignore=("lm_head",)):
     return {name: layer.weight.data for name, layer in layers.items()}
 
 
-def llm_compressor(model, folder, scheme):
+def llm_compressor(model, folder, scheme, ignore=("lm_head",)):
     pytest.importorskip("llmcompressor")
     from compressed_tensors.compressors import ModelCompressor
     from llmcompressor import oneshot
@@ -63,7 +63,7 @@ def llm_compressor(model, folder, scheme):
 
     model.save_pretrained(folder / "dense")
     model = type(model).from_pretrained(folder / "dense")
-    recipe = QuantizationModifier(targets="Linear", scheme=scheme, ignore=["lm_head"])
+    recipe = QuantizationModifier(targets="Linear", scheme=scheme, ignore=list(ignore))
     oneshot(model=model, recipe=recipe)
     model.save_pretrained(folder, save_compressed=True)
     ModelCompressor.from_pretrained_model(model).decompress_model(model)

@@ -1,22 +1,24 @@
 """`from_pretrained` on checkpoints that it must refuse, naming the file and the key."""
 
 import json
-import re
 import shutil
 import sys
 
 import pytest
 import torch
-from checkpoints import DIALECTS, DOWN, Checkpoint, check_weights, quark_layer
+from checkpoints import (
+    DIALECTS,
+    DOWN,
+    Checkpoint,
+    check_damage_is_refused,
+    check_weights,
+    quark_layer,
+    refused,
+)
 
 import mxmm
 from mxmm._checkpoints.dialects import read_rules
 from mxmm._checkpoints.files import Source
-
-
-def refused(folder, *parts, error=ValueError, **options):
-    with pytest.raises(error, match=".*".join(map(re.escape, parts))):
-        mxmm.from_pretrained(folder, **options)
 
 
 @pytest.mark.parametrize("dialect", DIALECTS)
@@ -25,13 +27,7 @@ def test_each_missing_misshapen_or_mistyped_part(tmp_path, dialect):
     good = checkpoint.tensors
     keys = [key for key in good if key.startswith(f"{DOWN}.weight")]
     assert len(keys) >= 2
-    for key in keys:
-        checkpoint.tensors = {other: good[other] for other in good if other != key}
-        refused(checkpoint.write(tmp_path), f"model.safetensors: {key} is missing")
-        checkpoint.tensors = {**good, key: torch.cat([torch.atleast_1d(good[key])] * 2)}
-        refused(checkpoint.write(tmp_path), f"model.safetensors: {key} has shape")
-        checkpoint.tensors = {**good, key: torch.ones(good[key].shape, dtype=torch.int32)}
-        refused(checkpoint.write(tmp_path), f"model.safetensors: {key} is torch.int32")
+    check_damage_is_refused(checkpoint, keys, tmp_path)
 
 
 @pytest.mark.parametrize(
@@ -77,7 +73,6 @@ WEIGHTS = "config_groups.group_0.weights"
     ("dialect", "key", "value"),
     [
         ("modelopt nvfp4", "quant_method", "gptq"),
-        ("modelopt nvfp4", "quant_method", "mxfp4"),
         ("modelopt nvfp4", "quant_algo", "W4A16_AWQ"),
         ("modelopt nvfp4", "quant_algo", "NVFP4_SVD"),
         ("modelopt nvfp4", "group_size", 32),

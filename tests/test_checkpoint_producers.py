@@ -3,7 +3,16 @@
 import producers
 import pytest
 import torch
-from checkpoints import TOKENS, check_weights, llama, packed_layers, quantized, transformers
+from checkpoints import (
+    TOKENS,
+    check_weights,
+    llama,
+    packed_layers,
+    quantized,
+    safetensors,
+    transformers,
+)
+from moe_checkpoints import EXPERTS, ROLES, qwen
 from reference import decode
 
 import mxmm
@@ -155,3 +164,38 @@ def test_quark_reads_what_we_save(tmp_path, formats, global_scale):
         return model.get_submodule(name)(torch.eye(weights[name].shape[1]).bfloat16()).T
 
     check_read_by(read_weight, weights)
+
+
+def check_experts(folder, matrix):
+    """`matrix` gives the producer's values for a layer's name."""
+    experts = mxmm.from_pretrained(folder).get_submodule(EXPERTS)
+    for expert in range(experts.num_experts):
+        ours = [*decode(experts.gate_up[expert]).chunk(2), decode(experts.down[expert])]
+        for role, actual in zip(ROLES, ours, strict=True):
+            expected = matrix(f"{EXPERTS}.{expert}.{role}")
+            rtol = max(torch.finfo(expected.dtype).eps, 2**-22)
+            torch.testing.assert_close(actual, expected.double(), rtol=rtol, atol=0)
+
+
+@pytest.mark.parametrize("scheme", ["NVFP4A16", "MXFP4A16", "FP8_BLOCK"])
+def test_llm_compressor_experts(tmp_path, scheme):
+    weights = producers.llm_compressor(qwen(), tmp_path, scheme, ["lm_head", "re:.*mlp.gate$"])
+    check_experts(tmp_path, weights.__getitem__)
+
+
+def test_modelopt_experts(tmp_path):
+    mtq = pytest.importorskip("modelopt.torch.quantization")
+    from modelopt.torch.export import export_hf_checkpoint
+    from modelopt.torch.quantization.qtensor import NVFP4QTensor
+
+    model = qwen(architectures=["Qwen3MoeForCausalLM"])
+    mtq.quantize(model, mtq.NVFP4_DEFAULT_CFG, lambda model: model(TOKENS))
+    export_hf_checkpoint(model, export_dir=tmp_path)
+    saved = safetensors.load_file(tmp_path / "model.safetensors")
+
+    def matrix(name):
+        codes, scale, second = (saved[f"{name}.weight{end}"] for end in ("", "_scale", "_scale_2"))
+        packed = NVFP4QTensor(torch.Size([128, 128]), torch.float32, codes)
+        return packed.dequantize(scale=scale, double_scale=second, block_sizes={-1: 16})
+
+    check_experts(tmp_path, matrix)

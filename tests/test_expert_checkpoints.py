@@ -1,12 +1,20 @@
 """Loading and saving packed experts, against transformers' own dense models."""
 
 import json
-import re
 from pathlib import Path
 
 import pytest
 import torch
-from checkpoints import TOKENS, Checkpoint, check_same_bits, quantized, safetensors, transformers
+from checkpoints import (
+    TOKENS,
+    Checkpoint,
+    check_damage_is_refused,
+    check_same_bits,
+    quantized,
+    refused,
+    safetensors,
+    transformers,
+)
 from moe_checkpoints import (
     EXPERTS,
     blocks,
@@ -28,11 +36,6 @@ ATTENTION = ["lm_head", "self_attn"]
 
 def load(folder, **options):
     return mxmm.from_pretrained(folder, dtype=torch.float32, **options)
-
-
-def refused(folder, *parts):
-    with pytest.raises(ValueError, match=".*".join(map(re.escape, parts))):
-        mxmm.from_pretrained(folder)
 
 
 def saved_method(folder):
@@ -177,13 +180,7 @@ def test_each_missing_misshapen_or_mistyped_part(tmp_path, layout):
     stem = f"{EXPERTS}.down_proj_" if layout == "blocks" else f"{EXPERTS}.1.up_proj.weight"
     keys = [key for key in good if key.startswith(stem)]
     assert len(keys) == 3
-    for key in keys:
-        checkpoint.tensors = {other: good[other] for other in good if other != key}
-        refused(checkpoint.write(tmp_path), f"model.safetensors: {key} is missing")
-        checkpoint.tensors = {**good, key: torch.cat([torch.atleast_1d(good[key])] * 2)}
-        refused(checkpoint.write(tmp_path), f"model.safetensors: {key} has shape")
-        checkpoint.tensors = {**good, key: torch.ones(good[key].shape, dtype=torch.int32)}
-        refused(checkpoint.write(tmp_path), f"model.safetensors: {key} is torch.int32")
+    check_damage_is_refused(checkpoint, keys, tmp_path)
 
 
 def test_too_few_too_many_and_unknown_tensors(tmp_path):
@@ -227,3 +224,25 @@ def test_another_activation_is_refused_from_the_index_alone(tmp_path):
     for shard in checkpoint.write(tmp_path, shards=2).glob("*.safetensors"):
         shard.unlink()
     refused(tmp_path, f"index.json: {EXPERTS}", "activation")
+
+
+@pytest.mark.parametrize(
+    "name",
+    [
+        "MiniMaxAI--MiniMax-M2.7",
+        "Qwen--Qwen3-30B-A3B-FP8",
+        "deepseek-ai--DeepSeek-V3",
+        "deepseek-ai--DeepSeek-V3.2",
+        "nvidia--Qwen3.6-35B-A3B-NVFP4",
+        "openai--gpt-oss-20b",
+    ],
+)
+def test_published_models_have_experts_that_can_be_packed(reference_dir, name):
+    config = transformers.AutoConfig.from_pretrained(
+        reference_dir / "configs" / f"{name}_config.json", trust_remote_code=False
+    )
+    config.get_text_config().num_hidden_layers = 4
+    with torch.device("meta"):
+        model = getattr(transformers, config.architectures[0])(config)
+        last = quantized(model.get_decoder().layers[-1].mlp, "mxfp4", skip=())
+    assert list(packed_experts(last)) == ["experts"]

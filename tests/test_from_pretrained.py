@@ -212,8 +212,9 @@ def test_dense_experts_beside_packed_attention(tmp_path):
     quantized(model, "nvfp4", skip=["lm_head", "experts"]).save_pretrained(tmp_path)
     keys = safetensors.load_file(tmp_path / "model.safetensors")
     assert "model.layers.0.mlp.experts.1.up_proj.weight" in keys
-    loaded = mxmm.from_pretrained(tmp_path, dtype=torch.float32)
-    check_same_bits(loaded.state_dict(), model.float().state_dict())
+    for unmapped in (False, True):
+        loaded = mxmm.from_pretrained(tmp_path, dtype=torch.float32, disable_mmap=unmapped)
+        check_same_bits(loaded.state_dict(), model.float().state_dict())
 
 
 @pytest.mark.parametrize("place", ["disk", "cpu"])

@@ -100,7 +100,7 @@ def pack_experts(model: Module, names: list[str], quantize: Callable[[Tensor], Q
         model.set_submodule(name, packed)
     hooks = model._load_state_dict_pre_hooks.values()
     if all(getattr(hook, "hook", None) is not restore_dense_experts for hook in hooks):
-        model.register_load_state_dict_pre_hook(restore_dense_experts)  # type: ignore[no-untyped-call]
+        model.register_load_state_dict_pre_hook(restore_dense_experts)
 
 
 def restore_dense_experts(model: Module, state: dict[str, Any], prefix: str, *_: Any) -> None:

@@ -103,7 +103,7 @@ class Experts(torch.nn.Module):
     def _apply(self, fn: Callable[[Tensor], Tensor], recurse: bool = True) -> Experts:
         super()._apply(keeping_dtypes(fn, self._buffers.values()), recurse)  # type: ignore[no-untyped-call]
         if self._shell is not None:
-            self._shell._apply(fn)  # type: ignore[no-untyped-call]
+            self._shell._apply(fn)
         return self
 
     def _save_to_state_dict(

@@ -76,9 +76,9 @@ class Source:
 
     def tensors(self, listing: Path, shards: dict[str, str], mapped: bool) -> "Tensors":
         """The tensors of what `listing` returned. If `mapped`, they are views of the files."""
-        tensors = Tensors(listing)
+        tensors = Tensors(listing, mapped)
         if not shards:
-            tensors.add(listing, mapped)
+            tensors.add(listing)
             return tensors
         first_keys = {name: key for key, name in reversed(shards.items())}
         cached_files(  # downloads them side by side
@@ -89,7 +89,7 @@ class Source:
             if (file := self.find(name)) is None:
                 raise FileNotFoundError(f"{listing} puts {key} in {name}, which is missing")
             files[name] = file
-            tensors.add(file, mapped)
+            tensors.add(file)
         for key, name in shards.items():
             if key not in tensors.values:
                 raise ValueError(f"{files[name]}: {key} is missing, though {listing.name} lists it")
@@ -101,22 +101,20 @@ class Tensors:
     """A checkpoint's tensors by key, and the file of each. `listing` is the file that names all."""
 
     listing: Path
+    mapped: bool
     values: dict[str, Tensor] = field(default_factory=dict)
     files: dict[str, Path] = field(default_factory=dict)
-    borrowed: list[str] = field(default_factory=list)  # keys that are mapped for now, unasked
 
-    def add(self, file: Path, mapped: bool) -> None:
+    def add(self, file: Path) -> None:
         """Adds the tensors of a safetensors file."""
         try:
-            with safe_open(file, "pt", backend="mmap" if mapped else "pread") as reader:
+            with safe_open(file, "pt", backend="mmap" if self.mapped else "pread") as reader:
                 keys = reader.offset_keys()
-                # These are likely to be stacked, and are not to be in memory before that.
-                borrowed = set() if mapped else set(filter(PER_EXPERT.fullmatch, keys))
+                borrowed = set(filter(PER_EXPERT.fullmatch, keys))
                 values = {key: reader.get_tensor(key) for key in keys if key not in borrowed}
-            if borrowed:
+            if borrowed:  # likely to be stacked, so they get a map of their own, which can then go
                 with safe_open(file, "pt", backend="mmap") as reader:
                     values |= {key: reader.get_tensor(key) for key in keys if key in borrowed}
-                self.borrowed += borrowed
         except SafetensorError as error:
             raise ValueError(f"{file} {_damage(file)} ({error})") from None
         for key in values.keys() & self.values.keys():
@@ -134,9 +132,9 @@ class Tensors:
             for key in keys:
                 yield readers[self.files[key]].get_tensor(key)
 
-    def read_borrowed(self) -> None:
-        """Ends the mapping of the `borrowed` tensors that are still here."""
-        keys = [key for key in self.borrowed if key in self.values]
+    def unmap_experts(self) -> None:
+        """Reads the tensors of single experts that are still here, and so lets go of their map."""
+        keys = list(filter(PER_EXPERT.fullmatch, self.values))
         self.values.update(zip(keys, self.read(keys), strict=True))
 
     def refuse(self, key: str, problem: str, beside: str | None = None) -> NoReturn:

@@ -107,10 +107,8 @@ class PackedQuantizer(HfQuantizer):
 
     def _process_model_after_weight_loading(self, model: PreTrainedModel, **kwargs: Any) -> None:
         for module in model.modules():
-            if type(module) is _Loading:
-                module.__class__ = Linear
-            elif type(module) is _LoadingExperts:
-                module.__class__ = Experts
+            if type(module) in (_Loading, _LoadingExperts):
+                module.__class__ = type(module).__bases__[0]
         # Saving undoes these, so that the files keep the names that they came with.
         vars(model)["_weight_conversions"] = [t for t in self.names.transforms if t.was_used()]
         del self.job, self.names  # the model keeps its quantiser, which must not keep the files

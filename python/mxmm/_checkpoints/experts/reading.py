@@ -86,7 +86,8 @@ class Reader:
                 if name in found:
                     self.tensors.refuse(key, f"is a second tensor for {name}")
                 found[name] = self._take(prefix, name, key)
-        self.tensors.read_borrowed()
+        if found or not self.tensors.mapped:
+            self.tensors.unmap_experts()
         return found
 
     def _locate(self, prefix: str) -> str | None:

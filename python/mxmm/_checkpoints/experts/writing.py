@@ -58,7 +58,7 @@ class Writer:
         if original and activations == {"gpt_oss"} and not has_linears:
             return gpt_oss if all(map(gpt_oss.scheme_of, stacked)) else native, {}
         if original and dialect is compressed_tensors and all(map(_splits, self.layers.values())):
-            matrices = {}
+            matrices: dict[str, QTensor] = {}
             for name, weights in self.weights.items():
                 matrices |= _matrices(name, names, **weights)
             if all(map(dialect.scheme_of, matrices.values())):
