@@ -5,6 +5,7 @@ python benchmarks/generation.py --shape gpt-oss-20b --format mxfp4
 """
 
 import argparse
+import re
 import statistics
 import sys
 import time
@@ -74,7 +75,7 @@ def dense_kernels(model: Any, rows: int) -> set[str]:
 
 def print_profile(title: str, times: dict[str, list[float]], dense: set[str], repeats: int) -> None:
     totals = {name: sum(each) / repeats for name, each in times.items()}
-    matmuls = {name for name in times if name in dense or "mxmm::" in name}
+    matmuls = {name for name in times if name in dense or re.search(r"mxmm::.*_kernel<", name)}
     whole, products = sum(totals.values()), sum(totals[name] for name in matmuls)
     print(f"\n{title}: {whole:.0f} us, of which {whole - products:.0f} us is not weights' matmuls")
     print(f"{'us':>9} {'launches':>8} {'us each':>8}  kernel")

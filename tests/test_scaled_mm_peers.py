@@ -21,8 +21,10 @@ REFUSAL = re.compile(
 
 
 def assert_same_as_torch(kinds, args):
+    # cuBLAS refuses a tensor's one scale unless it is aligned to 16 bytes.
+    ones = [key for key in ("scale_a", "scale_b") if getattr(args[key], "ndim", 1) == 0]
     try:
-        theirs = F.scaled_mm(**args)
+        theirs = F.scaled_mm(**args | {key: args[key].clone() for key in ones})
     except RuntimeError as error:
         must_run = kinds in HOPPER_RECIPES and torch.cuda.get_device_capability() == (9, 0)
         refusal = REFUSAL.search(str(error))

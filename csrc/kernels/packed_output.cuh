@@ -11,6 +11,11 @@
 
 namespace mxmm::cuda {
 
+// A row of NVFP4 may end after a lane's first run.
+__device__ __forceinline__ bool has_run(const Matrix& out, uint32_t column, int run) {
+  return run == 0 || column + run * Nvfp4::kBlock < out.columns;
+}
+
 // Works out and stores the scales of the blocks that hold Runs runs of 16 from `column` on, given
 // those blocks' greatest magnitudes. Each run gets what its values are divided by.
 template <int Runs>
@@ -28,7 +33,8 @@ __device__ __forceinline__ void scale_blocks(const Matrix& out, int batch, int t
         continue;
       }
       const uint32_t scale = scale_code<F, Scale>(scale_demand<F>(amax[r], global), Recipe::kEven);
-      if (Runs > 1 || column % F::kBlock == 0) row[column / F::kBlock + r] = scale;
+      if (Runs > 1 ? has_run(out, column, r) : column % F::kBlock == 0)
+        row[column / F::kBlock + r] = scale;
       divisors[r] = divisor_for<F, Scale>(scale, global);
     }
   };
@@ -109,19 +115,18 @@ __device__ __forceinline__ void pack_outputs(const Matrix& out, int batch, int t
   }
   const auto store_as = [&](auto element) {
     using Element = decltype(element);
-    Chunk<Element, Count> all;
+    using Codes = Chunk<Element, kRun>;
+    Codes* to = reinterpret_cast<Codes*>(out.codes.row(batch, token)) +
+                static_cast<uint32_t>(column) / kRun;
 #pragma unroll
     for (int r = 0; r < kRuns; ++r) {
-      const auto codes = vector_encode<Element>(runs[r], divisors[r], reciprocals[r], false);
-      constexpr int kWords = sizeof(codes) / 4;
+      Codes codes = vector_encode<Element>(runs[r], divisors[r], reciprocals[r], false);
 #pragma unroll
-      for (int i = 0; i < kWords; ++i) {
-        all.words[r * kWords + i] =
-            is_nan[r] ? element_code<Element>(quiet_nan(), 1) * 0x01010101U : codes.words[i];
+      for (uint32_t& word : codes.words) {
+        if (is_nan[r]) word = element_code<Element>(quiet_nan(), 1) * 0x01010101U;
       }
+      if (has_run(out, column, r)) to[r] = codes;
     }
-    reinterpret_cast<decltype(all)*>(
-        out.codes.row(batch, token))[static_cast<uint32_t>(column) / Count] = all;
   };
   if (out.format == Format::kMxfp8) {
     store_as(E4M3{});

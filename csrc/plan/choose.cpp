@@ -28,7 +28,7 @@ constexpr double kLoneWideBlockPenalty = 0.45;  // with 8 or 16 bits it waits fo
 // Also from the H100. Prefetching more delays the kernel that is still running.
 constexpr int kPrefetchKib = 32;
 constexpr int kLeadSteps = 4;
-constexpr int64_t kGroupedBlocksPerSm = 8;
+constexpr int64_t kGroupedSteps = 12;  // for each block
 
 int64_t blocks_of(const Problem& problem, const Plan& plan) {
   const int64_t row_blocks = plan.kernel == Kernel::kDecode
@@ -129,6 +129,40 @@ Plan decode_plan(const Problem& problem, int tokens, int split, int64_t most = I
   return plan;
 }
 
+// Calls `consider` with the ways to cut the rows that may suit a decode kernel.
+template <typename Consider>
+void for_each_striping(const Problem& problem, const Device& device, int tokens, bool tall,
+                       const Consider& consider) {
+  const int64_t token_blocks = token_tiles(problem, tokens);
+  if (problem.grouped && problem.m > device.sms / 4) {
+    // The number of tiles is a guess, so blocks are as short as their start allows.
+    const Plan one_pass = decode_plan(problem, tokens, 1, INT32_MAX, tall);
+    const auto passes = ceil_div(kGroupedSteps, std::max<int64_t>(steps_of(problem, one_pass), 1));
+    const int64_t stripes = std::max(ceil_div<int64_t>(one_pass.stripes, passes),
+                                     2 * int64_t{device.sms} / token_blocks);
+    consider(decode_plan(problem, tokens, 1, stripes, tall));
+    return;
+  }
+  // A lone block needs full passes to keep enough bytes in flight; two can share the rows evenly.
+  consider(decode_plan(problem, tokens, 1, device.sms / token_blocks, tall));
+  const Plan one_pass = decode_plan(problem, tokens, 1, INT32_MAX, tall);
+  Plan even = one_pass;
+  even.stripes = static_cast<int>(
+      std::clamp(2 * int64_t{device.sms} / token_blocks, int64_t{1},
+                 ceil_div<int64_t>(problem.n, decode::unit_rows(even.pass_rows()))));
+  // Where only memory limits, many short blocks beat any fixed share: SMs differ in bandwidth.
+  const bool waits_for_memory =
+      info(problem.w_format).code_bits > 4 && typical_tokens(problem) <= 16;
+  if (!waits_for_memory || blocks_of(problem, one_pass) < 6 * int64_t{device.sms}) {
+    consider(even);
+  }
+  // A split pays only while all its blocks run at once.
+  for (Plan plan = one_pass; plan.split <= decode::kMaxSplit; plan.split *= 2) {
+    if (plan.split > 1 && blocks_of(problem, plan) > 2 * int64_t{device.sms}) break;
+    consider(plan);
+  }
+}
+
 }  // namespace
 
 Plan choose(const Problem& problem, const Device& device) {
@@ -144,43 +178,18 @@ Plan choose(const Problem& problem, const Device& device) {
     best_cycles = modelled;
   };
   const auto consider_decode = [&](int tokens, bool tall = false) {
-    const int64_t token_blocks = token_tiles(problem, tokens);
-    if (problem.grouped && problem.m > device.sms / 4) {
-      // The number of tiles is a guess, so they are cut into several waves of blocks.
-      consider(
-          decode_plan(problem, tokens, 1, kGroupedBlocksPerSm * device.sms / token_blocks, tall));
-      return;
-    }
-    // A lone block needs full passes to keep enough bytes in flight; two can share the rows evenly.
-    consider(decode_plan(problem, tokens, 1, device.sms / token_blocks, tall));
-    const Plan one_pass = decode_plan(problem, tokens, 1, INT32_MAX, tall);
-    Plan even = one_pass;
-    even.stripes = static_cast<int>(
-        std::clamp(2 * int64_t{device.sms} / token_blocks, int64_t{1},
-                   ceil_div<int64_t>(problem.n, decode::unit_rows(even.pass_rows()))));
-    // Where only memory limits, many short blocks beat any fixed share: SMs differ in bandwidth.
-    const bool waits_for_memory = info(problem.w_format).code_bits > 4 && m <= 16;
-    if (!waits_for_memory || blocks_of(problem, one_pass) < 6 * int64_t{device.sms}) {
-      consider(even);
-    }
-    // A split pays only while all its blocks run at once.
-    for (Plan plan = one_pass; plan.split <= decode::kMaxSplit; plan.split *= 2) {
-      if (plan.split > 1 && blocks_of(problem, plan) > 2 * int64_t{device.sms}) break;
-      consider(plan);
-    }
+    for_each_striping(problem, device, tokens, tall, consider);
   };
 
   if (!problem.transposed) {
-    if (m <= 128) consider_decode(m <= 8 ? 8 : 16);
-    if (problem.grouped && m <= 128) consider_decode(16, true);
-    if (problem.grouped && m <= 8) {
-      consider_decode(8, true);
-      consider_decode(16);
-    }
+    if (problem.grouped && m <= 4 && problem.k >= 2048) consider_decode(8, true);
+    if (problem.grouped && m <= 128 && best.kernel == Kernel::kGeneral) consider_decode(16, true);
+    if (m <= 128 && best.kernel == Kernel::kGeneral)
+      consider_decode(m <= 8 && !problem.grouped ? 8 : 16);
     if (m > 16) consider_decode(32);
   }
-  if (m > 16 || best.kernel == Kernel::kGeneral) {
-    // The Hopper kernel wins from 17 tokens on, or from 33 where it must go through K twice.
+  if (m > (problem.grouped ? 12 : 16) || best.kernel == Kernel::kGeneral) {
+    // The Hopper kernel wins once many batches have 17 tokens, or 33 where it goes through K twice.
     const std::optional<Plan> plan = hopper::choose(problem, device);
     if (plan && (m > 32 || best.kernel == Kernel::kGeneral || x_planes(problem, *plan) == 1)) {
       return *plan;
