@@ -58,6 +58,16 @@ def test_quantize_model(make, format, device):
     check_same_logits(model, dequantised(model, dense))
 
 
+@pytest.mark.parametrize("format", ["nvfp4", "fp8", "mxfp4", "fp8_block"])
+def test_refreshing_from_dense_weights_equals_quantize_model(format):
+    target, trained = quantized(qwen(), format).get_submodule(EXPERTS), qwen()
+    dense = trained.get_submodule(EXPERTS)
+    target.gate_up.copy_(mxmm.quantize(dense.gate_up_proj, format))
+    target.down.copy_(mxmm.quantize(dense.down_proj, format))
+    expected = quantized(trained, format).get_submodule(EXPERTS)
+    check_same_bits(target.state_dict(), expected.state_dict())
+
+
 def _hooked():
     model = qwen()
     model.get_submodule(EXPERTS).register_forward_hook(lambda *_: None)
@@ -105,6 +115,18 @@ def test_a_state_dict_with_dense_experts_still_loads(make):
         model.load_state_dict(earlier.state_dict())
     check_same_bits(model.state_dict(), earlier.state_dict())
     assert torch.equal(model(TOKENS).logits, earlier(TOKENS).logits)
+
+
+@pytest.mark.parametrize(
+    ("part", "keys"), [("model", ""), ("model.layers.0.mlp", ""), ("", EXPERTS)]
+)
+def test_a_part_of_such_a_state_dict_loads(part, keys):
+    earlier = quantized(qwen(), "nvfp4", skip=["lm_head", "experts"])
+    model = quantized(qwen(), "nvfp4")
+    state = {k: v for k, v in earlier.get_submodule(part).state_dict().items() if keys in k}
+    with pytest.warns(UserWarning, match="dense again"):
+        model.get_submodule(part).load_state_dict(state, strict=not keys)
+    check_same_bits(*(each.get_submodule(EXPERTS).state_dict() for each in (model, earlier)))
 
 
 def test_state_dicts_load_only_into_their_own_format():

@@ -13,6 +13,7 @@ from torch.nn import Module, Parameter
 from mxmm._experts import PROJECTIONS, Experts, with_row_scales
 from mxmm._formats import Format
 from mxmm._layers import has_hooks, parameter_obstacle
+from mxmm._packed_layer import PackedLayer
 from mxmm._qtensor import QTensor
 
 _INTERFACE = "transformers.integrations.moe"
@@ -98,9 +99,12 @@ def pack_experts(model: Module, names: list[str], quantize: Callable[[Tensor], Q
     vars(packed)["_shell"] = shell  # no child, as it is no part of the model
     for name in names:
         model.set_submodule(name, packed)
-    hooks = model._load_state_dict_pre_hooks.values()
-    if all(getattr(hook, "hook", None) is not restore_dense_experts for hook in hooks):
-        model.register_load_state_dict_pre_hook(restore_dense_experts)
+        parts = name.split(".")
+        for depth in range(len(parts)):  # a state dict may be loaded into any part of the model
+            ancestor = model.get_submodule(".".join(parts[:depth]))
+            hooks = ancestor._load_state_dict_pre_hooks.values()
+            if all(getattr(hook, "hook", None) is not restore_dense_experts for hook in hooks):
+                ancestor.register_load_state_dict_pre_hook(restore_dense_experts)
 
 
 def restore_dense_experts(model: Module, state: dict[str, Any], prefix: str, *_: Any) -> None:
@@ -108,7 +112,7 @@ def restore_dense_experts(model: Module, state: dict[str, Any], prefix: str, *_:
 
     Pickled models refer to this hook by name.
     """
-    if not any(key.startswith(prefix) and key.endswith("weight_codes") for key in state):
+    if _may_be_unquantised(model, state, prefix):
         return
     restored: dict[Module, Module] = {}
     for name, packed in list(model.named_modules(remove_duplicate=False)):
@@ -119,11 +123,22 @@ def restore_dense_experts(model: Module, state: dict[str, Any], prefix: str, *_:
                 model.set_submodule(name, dense)
     if restored:
         warnings.warn(
-            "the state dict has packed linear layers but dense experts, so the model's experts are "
-            "dense again, in new memory; quantize_model(..., skip='experts') leaves them so from "
-            "the start, and calling it now packs them",
+            "the state dict has dense experts, so the model's experts are dense again, in new "
+            "memory; quantize_model(..., skip='experts') leaves them so from the start, and "
+            "calling it now packs them",
             stacklevel=2,
         )
+
+
+def _may_be_unquantised(model: Module, state: dict[str, Any], prefix: str) -> bool:
+    """Whether `state` may be a dense model's, whose load is to fail with the experts kept."""
+    if prefix:  # the hook sees only this module's share of the keys
+        return not any(key.endswith("weight_codes") for key in state)
+    return any(
+        f"{name}.weight" in state and f"{name}.weight_scale" not in state
+        for name, layer in model.named_modules()
+        if isinstance(layer, PackedLayer)
+    )
 
 
 def _refilled(shell: Module, packed: Experts, state: dict[str, Any], name: str) -> Module | None:
