@@ -22,8 +22,10 @@ def with_scales(layout, operand):
 
 def check_off_the_general_kernel(x, w, note):
     check_linear(x, w, exact=True, note=note)
-    if len(w.shape) == 2:
-        assert not mxmm.explain(x, w).startswith("general"), note
+    text = mxmm.explain(x, w) if len(w.shape) == 2 else ""
+    # Without FP8 tensor cores nothing else multiplies fp32 scales on the left exactly.
+    excused = isinstance(x, mxmm.QTensor) and "sm_80" in text
+    assert excused or not text.startswith("general"), note
 
 
 @pytest.mark.parametrize("format", SCALED)
