@@ -72,8 +72,10 @@ constexpr bool has_kernel(Kernel kernel, int tokens, Format x, Format w) {
   if (kernel == Kernel::kTransposed) {
     return tokens == transposed::kTokens && (x == Format::kBf16 || holds(x, w));
   }
-  if (kernel == Kernel::kDecode) return few || tokens == 32;
   // Scales that multiply sums take registers that the larger tiles don't have.
+  if (kernel == Kernel::kDecode) {
+    return few || (tokens == 32 && (info(w).code_bits != 6 || holds(x, w)));
+  }
   return tokens == 64 || ((tokens == 128 || tokens == tile::kLargeTokens) && holds(x, w));
 }
 
