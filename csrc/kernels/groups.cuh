@@ -53,7 +53,9 @@ __device__ bool place_in_group(const LinearParams& params, Work& work) {
   const int tile = work.batch;
   int end = 0;
   int tiles = 0;
-  int group = 0, first_token = 0, tokens = 0;
+  int group = 0;
+  int first_token = 0;
+  int tokens = 0;
   ptx::wait_for_predecessor();
 #pragma unroll 1
   for (int first = 0; first <= params.w.batches && tiles <= tile; first += 32 * kEach) {

@@ -95,7 +95,8 @@ Plan with_stages(const Problem& problem, const Device& device, Plan plan) {
   if (!is_tile) {
     // Two blocks keep enough in flight with less, and short ones start sooner with still less.
     const int64_t steps =
-        steps_of(problem, plan) * ceil_div(problem.n, int64_t{plan.stripes} * plan.pass_rows());
+        steps_of(problem, plan) * ceil_div<int64_t>(ceil_div<int64_t>(problem.n, plan.pass_rows()),
+                                                    std::max(plan.stripes, 1));
     const bool is_short =
         info(problem.w_format).code_bits == 4 && steps <= (plan.tokens > 8 ? 5 : 3);
     if (!alone) plan.stages = is_short ? 2 : 3;

@@ -70,8 +70,7 @@ struct Shape {
   }
   constexpr int out_box_bytes() const { return out_box_tokens() * kGroupRows * 2; }
   constexpr int out_boxes() const { return std::min(tokens / out_box_tokens(), 2); }
-  // A patch takes the boxes' place; see Patch.
-  // Folding leaves no registers for a large one.
+  // A Patch takes the boxes' place. Folding leaves no registers for a large one.
   constexpr int patch_tokens() const {
     return out_boxes() * out_box_tokens() == 128 && !folds() ? 64 : 32;
   }

@@ -92,7 +92,8 @@ int64_t token_tiles(const Problem& problem, int tile_tokens) {
   double tiles = mean / tile_tokens + 0.5;
   if (spread < tile_tokens) {
     tiles = 1;
-    for (double full = tile_tokens; full < mean + 4 * spread; full += tile_tokens) {
+    const auto most = static_cast<int>(std::ceil(mean + 4 * spread));
+    for (int full = tile_tokens; full < most; full += tile_tokens) {
       tiles += std::erfc((full + 0.5 - mean) / spread / std::sqrt(2)) / 2;
     }
   }

@@ -72,7 +72,10 @@ class Schedule {
 
     __device__ void advance() {
       const Schedule& all = schedule_;
-      if (params_.grouped()) return advance_in_groups();
+      if (params_.grouped()) {
+        advance_in_groups();
+        return;
+      }
       uint32_t tile = tile_;
       if (tile < all.whole_tiles_) {
         segment_ = {{}, 0, static_cast<int>(all.steps_.value()), kNoSlot};
