@@ -191,9 +191,9 @@ Plan choose(const Problem& problem, const Device& device) {
   }
   if (m > (problem.grouped ? 12 : 16) || best.kernel == Kernel::kGeneral) {
     // The Hopper kernel wins once many batches have 17 tokens, or 33 where it goes through K twice.
-    const std::optional<Plan> plan = hopper::choose(problem, device);
-    if (plan && (m > 32 || best.kernel == Kernel::kGeneral || x_planes(problem, *plan) == 1)) {
-      return *plan;
+    if (const std::optional<Plan> plan = hopper::choose(problem, device)) {
+      const bool wins = m > 32 || best.kernel == Kernel::kGeneral || x_planes(problem, *plan) == 1;
+      return wins ? *plan : best;
     }
   }
   if (problem.transposed) {
