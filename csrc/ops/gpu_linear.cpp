@@ -11,8 +11,8 @@
 #include "kernels/quantize/quantize.h"
 #include "ops/context.h"
 #include "ops/native.h"
-#include "plan/choose.h"
 #include "plan/hopper.h"
+#include "plan/remembered.h"
 
 namespace mxmm::ops {
 namespace {
@@ -178,7 +178,7 @@ void run_on_gpu(LinearParams& params, const Tensor& x_codes, bool fp8_activation
   problem.invariant = invariance != Invariance::kNone;
   problem.invariant_in_n = invariance == Invariance::kRowsAndColumns;
   const Device device = device_for(scope.queue(), problem);
-  const Plan plan = forced ? plan_from_integers(*forced) : choose(problem, device);
+  const Plan plan = forced ? plan_from_integers(*forced) : choose_or_recall(problem, device);
   if (const char* reason = forced ? obstacle(problem, device, plan) : nullptr) {
     STD_TORCH_CHECK(false, "plan cannot run this problem: ", reason);
   }
