@@ -15,7 +15,8 @@ namespace {
 // plan pays alike, such as the launch, is left out.
 constexpr double kTileEndPerToken = 8;
 constexpr double kGather = 2100;
-constexpr double kGatherPerSentToken = 10;
+constexpr double kGatheredBytesPerCycle = 25.6;
+constexpr double kHalving = 750;  // of the sums; see gather.cuh
 constexpr double kSumming = 5200;
 constexpr double kCrowdedSumming = 1500;       // its blocks pile up on SMs that were left idle
 constexpr double kPartialBytesPerCycle = 950;  // of all SMs, written and read back
@@ -33,7 +34,8 @@ constexpr double kNarrowTilePower = 0.16;
 // The kernel that reorders x.
 constexpr double kReordering = 1200;
 constexpr double kReorderedBytesPerCycle = 700;
-constexpr double kSummingAfter = 2500;  // reordering leaves the summing kernel no room to wait in
+constexpr double kSummingAfter = 2500;    // reordering leaves the summing kernel no room to wait in
+constexpr int kLargestInbox = 128 << 10;  // what the rings of a wide tile are sure to hold
 constexpr int kShortShareK = 3072;   // columns of a block up to which its fixed costs matter most
 constexpr double kWaveStart = 3000;  // an estimate: nothing overlaps a later block's first fetch
 
@@ -68,9 +70,8 @@ Plan with_stages(const Problem& problem, const Device& device, Plan plan) {
   const Shape shape = shape_of(problem, plan);
   const bool beside = plan.deal.needs_summing() && shape.leaves_registers();
   // A cluster's inbox of its own saves a fixed time, and a deeper ring of x a share of each step.
-  const int inbox_bytes = (plan.deal.cluster - 1) * shape.sent_bytes();
   const bool is_long = problem.k > int64_t{kShortShareK} * plan.deal.cluster;
-  const bool wants_inbox = inbox_bytes <= kMaxInboxBytes && !is_long;
+  const bool wants_inbox = shape.inbox_bytes(plan.deal.cluster) <= kMaxInboxBytes && !is_long;
   const auto fits = [&] {
     const Layout layout =
         make_layout(shape, plan.x_stages, plan.stages, plan.deal.cluster, problem.scales_aligned);
@@ -162,8 +163,8 @@ class Dealer {
         memory_cycles(problem_), earlier > 0 ? earlier * memory_cycles(problem_) + last_round : 0);
     double total = std::max(compute, memory) + kUnhiddenShare * std::min(compute, memory);
     if (deal.cluster > 1) {
-      const double gather =
-          kGather + tile_end + kGatherPerSentToken * shape_.tokens * (deal.cluster - 1);
+      const double gather = kGather + tile_end + kHalving * (shape_.sum_parts(deal.cluster) - 1) +
+                            shape_.inbox_bytes(deal.cluster) / kGatheredBytesPerCycle;
       const int64_t later_waves = (tiles_ - 1) / clusters_at_once(device_, deal.cluster);
       total += gather + static_cast<double>(later_waves) * (kWaveStart + compute + gather);
     } else if (deal.needs_summing()) {
@@ -180,7 +181,9 @@ class Dealer {
 
  private:
   int largest_cluster() const {
-    return static_cast<int>(std::min<int64_t>(steps_, 1 + 512 / shape_.tokens));
+    int size = static_cast<int>(std::min<int64_t>(steps_, kMaxCluster));
+    while (shape_.inbox_bytes(size) > kLargestInbox) --size;
+    return size;
   }
 
   Plan dealt(int64_t workers, int64_t sharers, int cluster) const {
@@ -267,7 +270,9 @@ std::vector<Plan> every_plan(const Problem& problem, const Device& device) {
     const bool alternate = tokens % 96 == 0 || tokens == 64;
     add(paired.shared(paired.most_workers(), !alternate));
     add(single.shared(single.most_workers(), alternate));
-    if (single.clustered(3).deal.cluster > 1) add(single.clustered(tokens == 64 ? 3 : kMaxCluster));
+    if (single.clustered(3).deal.cluster > 1) add(single.clustered(3));
+    // Larger clusters gather their sums in another way.
+    if (const Plan wide = single.clustered(kMaxCluster); wide.deal.cluster > 3) add(wide);
     // Few workers take many tiles each: through the shortest rings, and in several bands.
     add(tokens % 64 == 0 ? paired.whole(3)
         : tokens == 96   ? single.whole(3)

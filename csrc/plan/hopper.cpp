@@ -29,7 +29,7 @@ const char* split_obstacle(const Problem& problem, const Plan& plan, const Shape
       (deal.pair > 1 || deal.sharers != tiles * deal.cluster || deal.workers != deal.sharers)) {
     return "clusters that split K need one tile each";
   }
-  if ((deal.cluster - 1) * shape.sent_bytes() > layout_of(problem, plan).out_offset) {
+  if (shape.inbox_bytes(deal.cluster) > layout_of(problem, plan).out_offset) {
     return "the rings are too small for a cluster's sums";
   }
   if (deal.sharers == 0) return nullptr;
@@ -40,7 +40,7 @@ const char* split_obstacle(const Problem& problem, const Plan& plan, const Shape
     return "each sharer needs at least one stage and at most one tile";
   }
   const int64_t shares = deal.cluster > 1 ? deal.cluster : deal.sharers;
-  return steps * shares >= UINT32_MAX ? "K is too long to split" : nullptr;
+  return (steps + 1) * shares >= UINT32_MAX ? "K is too long to split" : nullptr;
 }
 
 }  // namespace

@@ -11,7 +11,6 @@
 namespace mxmm::hopper {
 
 constexpr std::array<int, 11> kTileTokens{32, 48, 64, 96, 128, 144, 160, 192, 208, 224, 256};
-constexpr int kMaxCluster = 8;
 
 // Whether the kernel reads x in this format. Only x that the op quantised may meet folded MXFP4.
 constexpr bool takes(Format x, Format w, bool transposed, bool quantizes_x) {

@@ -17,6 +17,7 @@ constexpr int kWarpgroups = 2;  // of consumers; four on 256 rows were no faster
 constexpr int kRows = kWarpgroups * kGroupRows;
 constexpr int kMinStages = 2;
 constexpr int kMaxStages = 8;
+constexpr int kMaxCluster = 8;
 constexpr int kMaxSharedBytes = 227 << 10;
 constexpr int kMaxInboxBytes = 32 << 10;
 constexpr int kTickets = 2;
@@ -85,8 +86,15 @@ struct Shape {
     return std::max(out_boxes() * out_box_bytes(), patch_tokens() * kGroupRows * 4);
   }
 
-  // What a block of a cluster that splits K sends to another.
-  constexpr int sent_bytes() const { return tokens * kGroupRows * 4; }
+  // A cluster that splits K cuts each warpgroup's sums into this many parts; see gather.cuh. Two
+  // pay once they save an owner about 20 KiB. Wider tiles have no room for such large clusters.
+  constexpr int sum_parts(int cluster) const {
+    return cluster >= 2 * kWarpgroups && tokens <= 160 && (cluster - 1) * tokens >= 160 ? 2 : 1;
+  }
+  // What the owner of a part receives.
+  constexpr int inbox_bytes(int cluster) const {
+    return (cluster - 1) * tokens / sum_parts(cluster) * kGroupRows * 4;
+  }
   // Whether a block of the summing kernel finds registers beside this kernel's.
   constexpr bool leaves_registers() const {
     return !reordered && tokens <= (x.scale_bits > 0 ? 32 : 64);
@@ -124,7 +132,7 @@ constexpr Layout make_layout(const Shape& shape, int x_stages, int w_stages, int
   const int tickets_bytes = kTickets * shape.ticket_bytes();
   const int barriers_bytes = (x_stages + w_stages + 2 * kTickets + 1) * 16;
   layout.bytes = out_end + tickets_bytes + kFoldEntries * 8 + barriers_bytes;
-  const int inbox_bytes = (cluster - 1) * shape.sent_bytes();
+  const int inbox_bytes = shape.inbox_bytes(cluster);
   if (inbox_bytes <= std::clamp(kMaxSharedBytes - layout.bytes, 0, kMaxInboxBytes)) {
     layout.inbox_offset = out_end;
     layout.bytes += inbox_bytes;

@@ -46,7 +46,8 @@ def test_exponents_are_folded_only_when_the_caller_asks_for_fp8_activations():
 def test_most_sms_work_at_any_number_of_rows(n, k):
     for m in [*range(65, 1100, 13), 4097]:
         deal = _C.choose(problem("bf16", "nvfp4", m, n, k), HOPPER).deal
-        assert deal.workers * deal.pair >= 0.5 * HOPPER.sms, m
+        # The largest cluster on the fewest tiles can be faster than more blocks on narrower ones.
+        assert deal.workers * deal.pair >= (64 if deal.cluster == 8 else HOPPER.sms / 2), m
 
 
 def test_tests_reach_every_way_to_deal_tiles():
@@ -60,6 +61,15 @@ def test_tests_reach_every_way_to_deal_tiles():
 
     ways = {(1, "cluster"), *itertools.product([1, 2], ["whole", "aligned", "straddling"])}
     assert {(plan.deal.pair, way(plan)) for plan in plans} == ways
+    assert {plan.tokens for plan in plans if plan.deal.cluster > 3} == {
+        32,
+        48,
+        64,
+        96,
+        128,
+        144,
+        160,
+    }
     assert {plan.tokens for plan in plans if plan.reorders_x} == {32, 48, 64, 96, 128, 144, 160}
     plain = {32, 64, 96, 128, 144, 160, 192, 208, 224, 256}
     assert {plan.tokens for plan in plans if not plan.reorders_x} == plain
@@ -129,3 +139,25 @@ def test_no_stage_is_overwritten_too_early(x_format, w_format, how, shape, cuda)
         options = {"out_dtype": torch.bfloat16, "activations": activations, "plan": plan.integers()}
         name = f"{plan.integers()}: {_C.describe(case, plan)}"
         check_results({name: linear_with_plan(x, w, **options)}, product)
+
+
+@pytest.mark.parametrize("out_dtype", [torch.bfloat16, torch.float32])
+@pytest.mark.parametrize("m", [1, 16, 17, 25, 33, 49, 64, 73, 81, 161, 230])
+def test_large_clusters_share_out_any_number_of_tokens(m, out_dtype, cuda):
+    """Each M ends some tile at or just past the middle, where its tokens change owner."""
+    x = exact_operand("bf16", (m, 2304), cuda)
+    w = exact_operand("nvfp4", (200, 2304), cuda, "row")
+    bias = exact_operand("bf16", (200,), cuda)
+    case, card = planner_input(x, w)
+    if not card.has_wgmma:
+        pytest.skip("needs Hopper's own kernels")
+    results = {}
+    for plan in [plan for plan in plans_of(case, card) if plan.deal.cluster > 3]:
+        tiles = plan.deal.workers // plan.deal.cluster
+        for size in range(4, plan.deal.cluster + 1):
+            plan.deal.cluster = size
+            plan.deal.workers = plan.deal.sharers = tiles * size
+            y = linear_with_plan(x, w, bias, out_dtype=out_dtype, plan=plan.integers())
+            results[f"{plan.integers()}: {_C.describe(case, plan)}"] = y
+    assert len(results) > 30
+    check_results(results, Product(x, w, bias, exact=True))

@@ -74,7 +74,7 @@ __device__ void consume(const Arguments& args, uint32_t shared, Rings<C> rings) 
     const cuda::Work& work = rings.ticket().work;
     bool stores = work.rows > static_cast<int>(threadIdx.x) / ptx::kWarpgroupThreads * kGroupRows;
     if (args.schedule.deal().cluster > 1) {
-      stores = gather<C>(args, rings.inbox, stores ? work.tokens : 0, sums);
+      stores = gather<C>(args, rings.inbox, work, stores, sums);
     }
     if (stores) Store<C, Operand>::run(args, shared, rings.ticket(), sums);
     // Only after this form's election does ptxas keep the next loop's counters in uniform

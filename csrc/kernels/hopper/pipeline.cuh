@@ -25,6 +25,7 @@ struct Arguments {
   // its own, with boxes of this many. What its stages hold beyond those is never stored.
   int last_box_tokens;
   bool has_out_map;  // the copy engine takes plain 16-bit outputs whose rows are whole 16 bytes
+  bool halves_sums;  // see gather.cuh
   float4* partial_sums;
   Schedule schedule;
   LinearParams params;
@@ -58,6 +59,7 @@ struct Config {
   static constexpr int kTicketBytes = kShape.ticket_bytes();
   static constexpr bool kPromotes = kShape.promotes();
   static constexpr int kLeastChunks = kShape.least_chunks();
+  static constexpr bool kMayHalveSums = kShape.sum_parts(kMaxCluster) == 2;
 
   // A weight stage as boxes. Transposed, its stored rows run along K and it spans kRows columns.
   static constexpr int kAcrossBytes = kRows * W::Element::kBits / 8;

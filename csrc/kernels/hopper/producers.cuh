@@ -4,6 +4,7 @@
 
 #include <cstdint>
 
+#include "kernels/hopper/gather.cuh"
 #include "kernels/hopper/pipeline.cuh"
 #include "ptx/copy.cuh"
 #include "ptx/grid.cuh"
@@ -202,7 +203,7 @@ __device__ void produce_tickets(const Arguments& args, Schedule::Cursor cursor, 
   for (bool more = true; more; cursor.advance(), rings.tickets.advance()) {
     const Segment& segment = cursor.segment();
     more = !cursor.done();
-    const cuda::Work& work = segment.work;
+    const cuda::Work work = own_part<C>(args, segment.work);
     Ticket<C>& ticket = rings.ticket();
     rings.tickets.wait_until_empty();
     if (lane == 0) {

@@ -35,7 +35,8 @@ class Schedule {
         // Clusters cancel the tiles from this ratio, since they may have any number of them.
         shared_steps_((deal.cluster > 1 ? 1 : shared_tiles_) * steps_.value()),
         sharers_(deal.cluster > 1 ? deal.cluster : deal.sharers),
-        tile_tokens_(shape.tokens) {}
+        tile_tokens_(shape.tokens),
+        round_up_(deal.cluster - 1) {}
 
   __host__ __device__ const Deal& deal() const { return deal_; }
   __host__ __device__ int shared_tiles() const { return shared_tiles_; }
@@ -148,7 +149,7 @@ class Schedule {
 
   // Steps are counted through all the shared tiles. The planner keeps these products in range.
   __device__ uint32_t share_start(int worker) const {
-    return sharers_.quotient(min(worker, deal_.sharers) * shared_steps_.value());
+    return sharers_.quotient(min(worker, deal_.sharers) * shared_steps_.value() + round_up_);
   }
   __device__ int sharer_of(uint32_t step) const {
     return shared_steps_.quotient((step + 1) * deal_.sharers - 1);
@@ -163,6 +164,7 @@ class Schedule {
   cuda::Divisor steps_;
   uint32_t shared_tiles_, whole_tiles_;
   cuda::Divisor shared_steps_, sharers_, tile_tokens_;
+  uint32_t round_up_;  // gives a cluster's longer shares to its first blocks, which send the least
 };
 
 }  // namespace mxmm::hopper

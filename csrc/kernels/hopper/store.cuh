@@ -3,6 +3,7 @@
 
 #include <cstdint>
 
+#include "kernels/hopper/gather.cuh"
 #include "kernels/hopper/operands/operand.cuh"
 #include "kernels/hopper/patch.cuh"
 #include "ptx/tensor_copy.cuh"
@@ -31,7 +32,7 @@ class Store {
     } else {
       in_boxes<Format::kFp16>(args, boxes, ticket, sums);
     }
-    if (args.has_out_map && args.params.grouped()) copy_last_box(args.params, boxes, ticket);
+    if (args.has_out_map && cuts_boxes(args)) copy_last_box(args.params, boxes, ticket);
   }
 
   // Shared memory must outlast the copy engine's reads.
@@ -44,6 +45,11 @@ class Store {
   __device__ static bool leads() { return threadIdx.x % ptx::kWarpgroupThreads == 0; }
   __device__ static int row(int which) { return output_row(Operand::kOrder, threadIdx.x, which); }
   __device__ static int token() { return threadIdx.x % 4 * 2; }
+
+  // Whether the tokens after the ticket's may be another block's to store.
+  __device__ static bool cuts_boxes(const Arguments& args) {
+    return args.params.grouped() || halves_sums<C>(args);
+  }
 
   // A zero that the compiler can't see through. Added to the thread and to the address of the
   // params, it keeps what follows from them from being worked out early, and held through every
@@ -159,8 +165,8 @@ class Store {
   __device__ static void in_boxes(const Arguments& args, uint32_t boxes, const Ticket<C>& ticket,
                                   const Sums& sums) {
     const Finisher finish(ticket);
-    const bool grouped = args.params.grouped();
-    const int batch = grouped ? 0 : ticket.work.batch;
+    const bool cuts = cuts_boxes(args);
+    const int batch = args.params.grouped() ? 0 : ticket.work.batch;
     const int tokens = ticket.work.tokens;
     const int first_row = ticket.work.first_row + warpgroup() * kGroupRows;
     const int first_token = ticket.work.first_token;
@@ -182,7 +188,7 @@ class Store {
       ptx::fence_copy_engine();
       ptx::meet_threads(warpgroup());
       const int token = first_token + i * C::kOutBoxTokens;
-      if (leads() && (!grouped || (i + 1) * C::kOutBoxTokens <= tokens)) {
+      if (leads() && (!cuts || (i + 1) * C::kOutBoxTokens <= tokens)) {
         ptx::store_box(args.out_map,
                        C::kSwapped ? ptx::Corner{2 * token, first_row, batch}
                                    : ptx::Corner{2 * first_row, token, batch},
@@ -191,7 +197,7 @@ class Store {
     }
   }
 
-  // The copy engine would write a whole box, and so over the next group's outputs.
+  // The copy engine would write a whole box, and so over another block's outputs.
   __device__ static void copy_last_box(const LinearParams& params, uint32_t boxes,
                                        const Ticket<C>& ticket) {
     const int zero = hidden_zero(ticket);
@@ -202,10 +208,11 @@ class Store {
     const uint32_t box = boxes + index % C::kOutBoxes * C::kOutBoxBytes;
     const int row = warpgroup() * kGroupRows + thread % 8 * 8;
     const int first = index * C::kOutBoxTokens;
+    const int batch = C::kMayHalveSums && !(&params)[zero].grouped() ? work.batch : 0;
 #pragma unroll 1
     for (int token = thread / 8; first + token < work.tokens && row < work.rows; token += 16) {
       uint8_t* to =
-          cuda::output_address(out, 0, work.first_token + first + token, work.first_row + row);
+          cuda::output_address(out, batch, work.first_token + first + token, work.first_row + row);
       *reinterpret_cast<uint4*>(to) =
           ptx::load_shared<uint4>(box + swizzled(token, thread % 8 * 16));
     }
