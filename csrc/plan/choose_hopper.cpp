@@ -81,6 +81,11 @@ Plan with_stages(const Problem& problem, const Device& device, Plan plan) {
   const bool is_fast = shape.w.code_bits > 4 || (shape.reordered && is_long);
   plan.stages = is_fast && shape.tokens <= 128 ? 4 : 3;
   plan.x_stages = shape.x_chunks() == 1 ? 6 : 4;
+  // A narrow tile is through these stages so soon that only more of them cover memory's latency.
+  if (is_long && shape.w.code_bits > 4 && shape.tokens <= 64 && !shape.transposed) {
+    plan.stages = shape.w.code_bits == 6 ? 6 : 5;
+    plan.x_stages = shape.x_chunks() == 1 ? kMaxStages : plan.stages;
+  }
   while (!fits() && plan.x_stages > 4) --plan.x_stages;
   while (!fits() && plan.stages > 3) --plan.stages;
   while (!fits() && plan.x_stages > kMinStages) --plan.x_stages;
