@@ -10,6 +10,7 @@
 #include "formats/formats.h"
 #include "ops/native.h"
 #include "plan/choose.h"
+#include "plan/remembered.h"
 
 namespace mxmm {
 namespace {
@@ -98,6 +99,7 @@ void bind_planner(py::module_& module) {
       .def_readwrite("x_stages", &Plan::x_stages)
       .def_readwrite("deal", &Plan::deal);
   module.def("choose", &choose);
+  module.def("choose_or_recall", &choose_or_recall);
   module.def("every_plan", &every_plan);
   module.def("obstacle", &obstacle);
   module.def("describe", &describe);

@@ -57,16 +57,16 @@ void for_each_striping(const Problem& problem, const Device& device, int tokens,
     plan.stripes = static_cast<int>(std::clamp(blocks / split / token_blocks, int64_t{1}, units));
     return plan;
   };
+  const int code_bits = info(problem.w_format).code_bits;
   // Where only memory limits, many short blocks beat any fixed share: SMs differ in bandwidth.
   if (steps_of(problem, one_pass) >= 8 && blocks_of(problem, one_pass) >= 6 * int64_t{device.sms}) {
-    const int code_bits = info(problem.w_format).code_bits;
     // FP6's stages can be so large that two blocks keep too few bytes in flight.
     const bool starves = code_bits == 6 && with_stages(problem, device, one_pass).stages == 2;
     if (typical_tokens(problem) <= 8 && (problem.grouped || !starves)) {
       if (!tall || problem.grouped) consider(one_pass);
       return;
     }
-    if (tokens == 16 && !problem.grouped && code_bits == 8) {
+    if (tokens == 16 && token_blocks == 1 && code_bits == 8) {
       consider(even(4 * int64_t{device.sms}, 1));
       return;
     }
@@ -81,9 +81,11 @@ void for_each_striping(const Problem& problem, const Device& device, int tokens,
     if (plan.split > 1 && blocks_of(problem, plan) > 2 * int64_t{device.sms}) break;
     consider(plan);
     if (plan.split == 2 && !tall) consider(even(2 * int64_t{device.sms}, 2));
-    // Stripes of less than a pass bring the idle SMs in.
-    if (plan.split == 2 && !problem.grouped) consider(even(device.sms, 2));
-    if (plan.split == 4 && !problem.grouped) consider(even(device.sms_for_large_clusters(), 4));
+    // Stripes of less than a pass bring the idle SMs in. With wider codes a lone block keeps few
+    // bytes in flight, until it is long enough for a deeper ring.
+    if (problem.grouped || (code_bits >= 8 && steps_of(problem, plan) <= 8)) continue;
+    if (plan.split == 2) consider(even(device.sms, 2));
+    if (plan.split == 4) consider(even(device.sms_for_large_clusters(), 4));
   }
 }
 

@@ -87,7 +87,7 @@ struct Shape {
   }
 
   // A cluster that splits K cuts each warpgroup's sums into this many parts; see gather.cuh. Two
-  // pay once they save an owner about 20 KiB. Wider tiles have no room for such large clusters.
+  // pay once they save an owner about 20 KiB. The planner gives wider tiles no such clusters.
   constexpr int sum_parts(int cluster) const {
     return cluster >= 2 * kWarpgroups && tokens <= 160 && (cluster - 1) * tokens >= 160 ? 2 : 1;
   }

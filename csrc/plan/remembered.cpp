@@ -10,7 +10,7 @@ namespace {
 
 constexpr size_t kMostRemembered = 1024;
 
-// A field that is added to either struct stops this from compiling until it is in the key.
+// A field that is added to either struct breaks these bindings. It belongs in the key too.
 auto key_of(const Problem& problem, const Device& device) {
   const auto& [x, w, batches, m, n, k, w_aligned, scales_aligned, transposed, w_row_scales,
                quantizes_x, grouped, invariant, invariant_in_n] = problem;

@@ -1,6 +1,7 @@
 """The planner is a pure function, so every card's plans can be checked without a GPU."""
 
 import itertools
+import math
 import random
 
 import pytest
@@ -48,6 +49,28 @@ def test_plans_fit_the_card(card):
             assert _C.shared_bytes(case, plan) <= card.shared_bytes, text
             assert plan.split == 1 or card.arch >= 90, text
             assert "fp8 tensor cores" not in text or card.arch >= 89, text
+
+
+def test_a_remembered_plan_is_the_one_that_would_be_chosen():
+    """Each case differs from the last in one field, and there are more than a thread remembers."""
+    cards = [*CARDS.values(), _C.Device(120, 170, 101_376, 102_400, block_scaled_mma=True)]
+    formats = [IDS["fp8"], IDS["bf16"]], [IDS["mxfp4"], IDS["fp8"]]
+    choices = [*formats, [1, 4], [9, 99], [256, 4096], [512, 8192], *[[False, True]] * 8, cards]
+    rng, fields = random.Random(0), [options[0] for options in choices]
+    for _ in range(20_000):
+        at = rng.randrange(len(fields))
+        fields[at] = rng.choice(choices[at])
+        *given, invariant, in_n, card = fields
+        case = _C.Problem(*given)
+        case.invariant, case.invariant_in_n = invariant, in_n
+        assert _C.choose_or_recall(case, card).integers() == _C.choose(case, card).integers()
+
+
+@pytest.mark.parametrize("batches", [140, 180, 270, 600])
+def test_many_batches_get_blocks_short_enough_to_even_out(batches):
+    plan = _C.choose(_C.Problem(IDS["bf16"], IDS["fp8"], batches, 16, 4096, 4096), H100)
+    waves = batches * plan.stripes * plan.split / (2 * H100.sms)
+    assert waves / math.ceil(waves) > 0.9
 
 
 @every_card

@@ -14,7 +14,7 @@ def variant(plan):
             "reordered": plan.reorders_x,
             "pairs": deal.pair > 1,
             "clusters": deal.cluster > 1,
-            "halved": deal.cluster > 3 and (deal.cluster - 1) * plan.tokens >= 160,
+            "halved": deal.cluster > 3 and 160 / (deal.cluster - 1) <= plan.tokens <= 160,
             "summing": deal.sharers > 0 and deal.cluster == 1,
         }
     return " ".join([plan.kernel.name, *(name for name, is_set in marks.items() if is_set)])

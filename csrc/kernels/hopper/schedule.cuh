@@ -164,7 +164,7 @@ class Schedule {
   cuda::Divisor steps_;
   uint32_t shared_tiles_, whole_tiles_;
   cuda::Divisor shared_steps_, sharers_, tile_tokens_;
-  uint32_t round_up_;  // gives a cluster's longer shares to its first blocks, which send the least
+  uint32_t round_up_;  // keeps a cluster's last block, which sends the most, from a longer share
 };
 
 }  // namespace mxmm::hopper

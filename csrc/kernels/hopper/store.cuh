@@ -16,6 +16,7 @@ class Store {
   static constexpr int kPatchTokens = C::kPatchTokens;
   using Turned = Patch<kPatchTokens>;
   static_assert(!C::kSwapped || kPatchTokens == kGroupRows);
+  static_assert(!C::kSwapped || !C::kMayHalveSums, "copy_last_box can't turn a box");
 
  public:
   __device__ static void run(const Arguments& args, uint32_t shared, const Ticket<C>& ticket,
