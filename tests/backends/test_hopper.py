@@ -46,7 +46,7 @@ def test_exponents_are_folded_only_when_the_caller_asks_for_fp8_activations():
 def test_most_sms_work_at_any_number_of_rows(n, k):
     for m in [*range(65, 1100, 13), 4097]:
         deal = _C.choose(problem("bf16", "nvfp4", m, n, k), HOPPER).deal
-        # The largest cluster on the fewest tiles can be faster than more blocks on narrower ones.
+        # Eight tiles in the largest clusters fall just short of half of the SMs.
         assert deal.workers * deal.pair >= (64 if deal.cluster == 8 else HOPPER.sms / 2), m
 
 
@@ -61,16 +61,9 @@ def test_tests_reach_every_way_to_deal_tiles():
 
     ways = {(1, "cluster"), *itertools.product([1, 2], ["whole", "aligned", "straddling"])}
     assert {(plan.deal.pair, way(plan)) for plan in plans} == ways
-    assert {plan.tokens for plan in plans if plan.deal.cluster > 3} == {
-        32,
-        48,
-        64,
-        96,
-        128,
-        144,
-        160,
-    }
-    assert {plan.tokens for plan in plans if plan.reorders_x} == {32, 48, 64, 96, 128, 144, 160}
+    narrow = {32, 48, 64, 96, 128, 144, 160}
+    assert {plan.tokens for plan in plans if plan.deal.cluster > 3} == narrow
+    assert {plan.tokens for plan in plans if plan.reorders_x} == narrow
     plain = {32, 64, 96, 128, 144, 160, 192, 208, 224, 256}
     assert {plan.tokens for plan in plans if not plan.reorders_x} == plain
 
