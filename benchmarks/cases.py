@@ -1,18 +1,31 @@
-"""The products that the GPU benchmarks time: their operands, mxmm's call and torch's."""
+"""The dense products that suites time: shapes, operands, mxmm's call and its check."""
 
 from dataclasses import dataclass
-
-import torch
-import torch.nn.functional as F
-from timing import Call, copies_needed
-from torch import Tensor
+from typing import Any
 
 import mxmm
-from mxmm import QTensor
-from mxmm._formats import PACKED
+from benchmarks import checks
+from benchmarks.checks import Check, Operand
+from benchmarks.contest import Entry
+from benchmarks.internals import PACKED
+from benchmarks.machine import normal
+from benchmarks.timing import copies_needed
 
-Operand = Tensor | QTensor
-
+# (N, K) of the linear layers of Llama 8B and 70B, with q/k/v and gate/up fused.
+SHAPES = [(4096, 4096), (6144, 4096), (28672, 4096), (4096, 14336), (57344, 8192), (8192, 28672)]
+OTHER_SHAPES = [
+    (37888, 3584),  # Qwen2.5-7B, gate/up
+    (5120, 25600),  # Qwen3-32B, down
+    (2112, 7168),  # DeepSeek-V3, the fused first projections of attention
+    (24576, 1536),  # DeepSeek-V3, the second one of q
+    (5120, 2880),  # gpt-oss, q/k/v
+    (2880, 4096),  # gpt-oss, attention's output
+    (9216, 3072),  # FLUX.1, q/k/v
+    (3072, 12288),  # FLUX.1, the MLP's output
+    (1280, 8192),  # Llama 70B over eight GPUs, q/k/v
+    (8192, 3584),  # Llama 70B over eight GPUs, down
+]
+ODD_TOKENS = [1, 13, 41, 100, 451, 3001]
 # Past this, reading the weight is no longer the limit.
 DECODE_TOKENS = 16
 _DECODE = (1, 4, 8, DECODE_TOKENS)
@@ -20,25 +33,16 @@ _EVERY_SIZE = (*_DECODE, 17, 32, 48, 64, 128, 256, 1024, 4096)
 _MAIN_SIZES = (64, 256, 4096)
 
 
-def random_matrix(rows: int, columns: int, format: str = "bf16", scale: str = "tensor") -> Operand:
-    values = torch.randn(rows, columns, device="cuda", dtype=torch.bfloat16)
+def random_matrix(rows: int, columns: int, format: str = "bf16", scale: Any = "tensor") -> Any:
+    """A tensor in "bf16", and otherwise a QTensor."""
+    values = normal(rows, columns)
     return values if format == "bf16" else mxmm.quantize(values, format, global_scale=scale)
 
 
-def random_weights(n: int, k: int, format: str = "bf16", scale: str = "tensor") -> list[Operand]:
+def random_weights(n: int, k: int, format: str = "bf16", scale: str = "tensor") -> list[Any]:
     first = random_matrix(n, k, format, scale)
     others = range(copies_needed(first.nbytes) - 1)
     return [first, *(random_matrix(n, k, format, scale) for _ in others)]
-
-
-def _scaled_mm(x: QTensor, weights: list[QTensor]) -> Call:
-    if x.scales is not None:
-        # cuBLAS wants the scales of one group of columns next to each other.
-        x_scale, w_scales = x.scales.T.contiguous().T, [w.scales.T for w in weights]
-    else:
-        x_scale, w_scales = x.global_scale, [w.global_scale.t() for w in weights]
-    a, *b = (t.codes.view(torch.float8_e4m3fn) for t in (x, *weights))
-    return lambda i: torch._scaled_mm(a, b[i].T, x_scale, w_scales[i], out_dtype=torch.bfloat16)
 
 
 @dataclass(frozen=True)
@@ -46,33 +50,42 @@ class Case:
     """One kind of product, and the M at which it is timed by default."""
 
     w_format: str
-    tokens: tuple[int, ...]
+    tokens: tuple[int, ...] = ()
     x_format: str = "bf16"
     global_scale: str = "tensor"
     activations: str | None = None
     backward: bool = False
 
-    def weights(self, n: int, k: int) -> list[Operand]:
+    def weights(self, n: int, k: int) -> list[Any]:
         return random_weights(n, k, self.w_format, self.global_scale)
 
-    def x(self, m: int, n: int, k: int) -> Operand:
+    def x(self, m: int, n: int, k: int) -> Any:
         return random_matrix(m, n if self.backward else k, self.x_format, self.global_scale)
 
-    def ours(self, x: Operand, weights: list[Operand]) -> tuple[Call, int]:
+    @property
+    def tolerance(self) -> float:
+        """The error that mxmm's documented numerics allow."""
         if self.backward:
-            return lambda i: mxmm.matmul(x, weights[i]), len(weights)
-        return lambda i: mxmm.linear(x, weights[i], activations=self.activations), len(weights)
+            rounds = self.w_format in ("fp8_block", "fp8_group")
+            return checks.ROUNDED_SCALES if rounds else checks.FP32_SUMS
+        bits = [PACKED[name].code_bits for name in (self.x_format, self.w_format) if name in PACKED]
+        return checks.FP8_TENSOR_CORES if bits == [8, 8] or self.activations else checks.FP32_SUMS
 
-    def cublas(self, x: Operand, weights: list[Operand], dense: list[Tensor]) -> tuple[Call, int]:
-        """The same product in bf16, or with the same scaling if x is already FP8."""
-        if isinstance(x, QTensor):
-            return _scaled_mm(x, weights), len(weights)
-        product = torch.matmul if self.backward else F.linear
-        return lambda i: product(x, dense[i]), len(dense)
+    def check(self, x: Any, w: Operand) -> Check:
+        left = mxmm.quantize(x, self.activations, global_scale="row") if self.activations else x
+        return Check(lambda y: checks.product_error(y, left, w, self.backward), self.tolerance)
+
+    def ours(self, x: Operand, weights: list[Any]) -> Entry:
+        def call(i: int) -> object:
+            if self.backward:
+                return mxmm.matmul(x, weights[i])
+            return mxmm.linear(x, weights[i], activations=self.activations)
+
+        return Entry(call, len(weights), self.check(x, weights[0]))
 
     def plan(self, x: Operand, w: Operand) -> str:
         """The kernel's name, a colon, and its tiling."""
-        op = "matmul" if self.backward else "linear"
+        op: Any = "matmul" if self.backward else "linear"
         return mxmm.explain(x, w, activations=self.activations, op=op)
 
 

@@ -1,9 +1,8 @@
-"""The expert layers that moe.py times: their weights and routing, the bf16 rival, and a check."""
+"""The layers of experts that suites time: weights, routing, mxmm's calls, torch's and checks."""
 
 from collections.abc import Callable
-from dataclasses import dataclass
 from functools import partial
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import torch
 import torch.nn.functional as F
@@ -11,9 +10,12 @@ from torch import Tensor
 from torch.utils import _pytree as pytree
 
 import mxmm
-from mxmm import QTensor
+from benchmarks import checks
+from benchmarks.checks import Check
+from benchmarks.contest import Entry
+from benchmarks.internals import grouped_linear_with_plan
+from benchmarks.machine import normal
 
-DEVICE = "cuda"
 # Launches take the routings in turn, and the copies of the weights too: one token's experts would
 # otherwise still be in L2 when a later launch draws some of them again.
 ROUTINGS = 8
@@ -22,15 +24,14 @@ PRODUCTS = ("gate_up", "down")
 _CHECKED_ROWS = 48
 
 
-@dataclass(frozen=True)
-class Model:
+class Model(NamedTuple):
     """The sizes of a layer, and the format that is timed by default."""
 
     experts: int
     top_k: int
     hidden: int
     inner: int
-    activation: str
+    activation: Any
     has_biases: bool
     format: str
 
@@ -48,8 +49,8 @@ MODELS = {
 class Weights(NamedTuple):
     """One layer's, packed or in bf16."""
 
-    gate_up: Tensor | QTensor
-    down: Tensor | QTensor
+    gate_up: Any
+    down: Any
     gate_up_bias: Tensor | None
     down_bias: Tensor | None
 
@@ -62,17 +63,16 @@ class Routing(NamedTuple):
     offsets: Tensor
 
 
-def normal(*shape: int) -> Tensor:
-    return torch.randn(shape, device=DEVICE, dtype=torch.bfloat16)
+def random_routings(model: Model, tokens: int) -> list[Routing]:
+    def routing() -> Routing:
+        logits, ids = normal(tokens, model.experts, dtype=torch.float32).topk(model.top_k)
+        counts = ids.flatten().bincount(minlength=model.experts)
+        return Routing(ids, logits.softmax(-1).bfloat16(), counts.cumsum(0, dtype=torch.int32))
+
+    return [routing() for _ in range(ROUTINGS)]
 
 
-def random_routing(model: Model, tokens: int) -> Routing:
-    logits, ids = torch.randn(tokens, model.experts, device=DEVICE).topk(model.top_k)
-    counts = ids.flatten().bincount(minlength=model.experts)
-    return Routing(ids, logits.softmax(-1).bfloat16(), counts.cumsum(0, dtype=torch.int32))
-
-
-def activate(h: Tensor, activation: str) -> Tensor:
+def _activate(h: Tensor, activation: str) -> Tensor:
     if activation == "swiglu":
         gate, up = h.chunk(2, -1)
         return F.silu(gate) * up
@@ -91,7 +91,7 @@ def torch_layer(
     h = F.grouped_mm(x.index_select(0, order // top_k), w.gate_up.mT, offs=offsets)
     if w.gate_up_bias is not None:  # F.grouped_mm takes none
         h += w.gate_up_bias.index_select(0, owners)
-    y = F.grouped_mm(activate(h, activation), w.down.mT, offs=offsets)
+    y = F.grouped_mm(_activate(h, activation), w.down.mT, offs=offsets)
     if w.down_bias is not None:
         y += w.down_bias.index_select(0, owners)
     places = torch.empty_like(order).scatter_(0, order, torch.arange(len(order), device=x.device))
@@ -99,28 +99,17 @@ def torch_layer(
     return (routes * routing.weights[..., None]).sum(1)
 
 
-def _copies(weights: Weights) -> list[Weights]:
-    clone = partial(pytree.tree_map_only, Tensor, torch.clone, weights)
-    return [weights, *(clone() for _ in range(COPIES - 1))]
+def _copies(*parts: Any) -> list[Weights]:
+    return [pytree.tree_map_only(Tensor, torch.clone, Weights(*parts)) for _ in range(COPIES)]
 
 
-def _fp32_product(x: Tensor, w: QTensor, owners: Tensor, bias: Tensor | None = None) -> Tensor:
+def _fp32_product(x: Tensor, w: Any, owners: Tensor, bias: Tensor | None = None) -> Tensor:
     """Each row of x by the expert that owns it."""
     out = x.new_empty(len(x), w.shape[1], dtype=torch.float32)
     for expert in owners.unique().tolist():
         rows = (owners == expert).nonzero()[:, 0]
         out[rows] = x[rows].float() @ w[expert].dequantize().T
     return out if bias is None else out + bias[owners]
-
-
-def _checked_rows(x: Tensor) -> Tensor:
-    return torch.linspace(0, len(x) - 1, min(len(x), _CHECKED_ROWS), device=x.device).long()
-
-
-def _error(rows: Tensor, expected: Tensor, y: Tensor) -> float:
-    """The worst in `rows` of y beyond their rounding to bf16, in standard deviations, or NaN."""
-    excess = (y[rows] - expected).abs() - 2**-8 * expected.abs()
-    return float(excess.max().clamp(min=0) / expected.std())
 
 
 class Layer:
@@ -131,9 +120,9 @@ class Layer:
         sizes = [model.sizes(product) for product in PRODUCTS]
         packed = [mxmm.quantize(normal(model.experts, n, k) * k**-0.5, format) for n, k in sizes]
         biases = [normal(model.experts, n) if model.has_biases else None for n, _ in sizes]
-        self.packed = _copies(Weights(*packed, *biases))
-        self.dense = _copies(Weights(*(w.dequantize(torch.bfloat16) for w in packed), *biases))
-        self._experts = torch.arange(model.experts, dtype=torch.int32, device=DEVICE)
+        self.packed = _copies(*packed, *biases)
+        self.dense = _copies(*(w.dequantize(torch.bfloat16) for w in packed), *biases)
+        self._experts = torch.arange(model.experts, dtype=torch.int32, device=packed[0].device)
 
     def bytes_in_use(self, routings: list[Routing]) -> int:
         """What a launch must read of the packed experts, on average."""
@@ -141,18 +130,23 @@ class Layer:
         nbytes = sum(part.nbytes for part in self.packed[0] if part is not None)
         return round(nbytes * in_use / self.model.experts)
 
-    def ours(self, x: Tensor, routings: list[Routing], i: int) -> Tensor:
-        w, routing = self.packed[i % COPIES], routings[i]
-        return mxmm.moe(
-            x,
-            w.gate_up,
-            w.down,
-            routing.ids,
-            routing.weights,
-            gate_up_bias=w.gate_up_bias,
-            down_bias=w.down_bias,
-            activation=self.model.activation,
-        )
+    def moe(self, x: Tensor, ids: Tensor, weights: Tensor, copy: int = 0) -> Tensor:
+        parts = self.packed[copy]._asdict()
+        options = {
+            "expert_ids": ids,
+            "expert_weights": weights,
+            "activation": self.model.activation,
+        }
+        return mxmm.moe(x, **parts, **options)
+
+    def ours(self, x: Tensor, routings: list[Routing]) -> Entry:
+        w, rows, top_k = self.packed[0], checks.spaced_rows(x, _CHECKED_ROWS), self.model.top_k
+        owners = routings[0].ids[rows].flatten()
+        h = _fp32_product(x[rows].repeat_interleave(top_k, 0), w.gate_up, owners, w.gate_up_bias)
+        y = _fp32_product(_activate(h, self.model.activation), w.down, owners, w.down_bias)
+        expected = (y.view(len(rows), top_k, -1) * routings[0].weights[rows, :, None]).sum(1)
+        check = Check(lambda y: checks.error(y[rows], expected), checks.LAYER)
+        return Entry(lambda i: self.moe(x, *routings[i][:2], i % COPIES), ROUTINGS, check)
 
     def in_bf16(
         self, function: Callable[..., Tensor], x: Tensor, routings: list[Routing], i: int
@@ -161,18 +155,28 @@ class Layer:
         w = self.dense[i % COPIES]
         return function(x, w, routings[i], self._experts, self.model.activation)
 
-    def layer_check(self, x: Tensor, routing: Routing) -> Callable[[Tensor], float]:
-        """Measures the error of the layer's result against fp32, in evenly spaced rows."""
-        w, rows, top_k = self.packed[0], _checked_rows(x), self.model.top_k
-        owners = routing.ids[rows].flatten()
-        h = _fp32_product(x[rows].repeat_interleave(top_k, 0), w.gate_up, owners, w.gate_up_bias)
-        y = _fp32_product(activate(h, self.model.activation), w.down, owners, w.down_bias)
-        expected = (y.view(len(rows), top_k, -1) * routing.weights[rows, :, None]).sum(1)
-        return partial(_error, rows, expected)
 
-    def product_check(self, product: str, x: Tensor, routing: Routing) -> Callable[[Tensor], float]:
-        """The same for one grouped product."""
-        rows = _checked_rows(x)
-        owners = routing.ids.flatten().sort().values[rows]
-        expected = _fp32_product(x[rows], getattr(self.packed[0], product), owners)
-        return partial(_error, rows, expected)
+class Product:
+    """One of a layer's two grouped products, without its bias."""
+
+    def __init__(self, layer: Layer, name: str, routings: list[Routing]) -> None:
+        self.x = normal(routings[0].ids.numel(), layer.model.sizes(name)[1])
+        self.packed = [getattr(weights, name) for weights in layer.packed]
+        self.dense = [getattr(weights, name) for weights in layer.dense]
+        self.offsets = [routing.offsets for routing in routings]
+        rows = checks.spaced_rows(self.x, _CHECKED_ROWS)
+        owners = routings[0].ids.flatten().sort().values[rows]
+        expected = _fp32_product(self.x[rows], self.packed[0], owners)
+        self.check = Check(lambda y: checks.error(y[rows], expected), checks.FP32_SUMS)
+
+    def _entry(self, function: Callable[..., Tensor], weights: list[Any]) -> Entry:
+        def call(i: int) -> Tensor:
+            return function(self.x, weights[i % COPIES], self.offsets[i])
+
+        return Entry(call, ROUTINGS, self.check)
+
+    def ours(self, plan: list[int] | None = None) -> Entry:
+        return self._entry(partial(grouped_linear_with_plan, plan=plan), self.packed)
+
+    def in_bf16(self) -> Entry:
+        return self._entry(lambda x, w, ends: F.grouped_mm(x, w.mT, offs=ends), self.dense)

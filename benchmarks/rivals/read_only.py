@@ -7,12 +7,14 @@ import tempfile
 from pathlib import Path
 
 import torch
-from timing import Call, copies_needed
+
+from benchmarks import machine
+from benchmarks.contest import Entry
+from benchmarks.timing import copies_needed
 
 
 @functools.cache
-def library() -> ctypes.CDLL:
-    """The compiled kernel. A first call takes seconds."""
+def _library() -> ctypes.CDLL:
     major, minor = torch.cuda.get_device_capability()
     with tempfile.TemporaryDirectory() as folder:
         path = f"{folder}/read_only.so"
@@ -21,25 +23,25 @@ def library() -> ctypes.CDLL:
         return ctypes.CDLL(path)
 
 
-def readers(nbytes: int, overlap: bool) -> list[tuple[Call, int]]:
+def readers(nbytes: int, name: str = "read", overlap: bool = True) -> dict[str, Entry]:
     """Calls that read `nbytes`, one for each grid size; the limit is the fastest of them."""
+    if machine.device != "cuda":
+        return {}
     card = torch.cuda.get_device_properties()
     copies = copies_needed(nbytes)
     blobs = [torch.randint(256, (nbytes,), dtype=torch.uint8, device="cuda") for _ in range(copies)]
     sink = torch.zeros(1, dtype=torch.int32, device="cuda")
 
-    def read(blocks: int, i: int) -> None:
-        status = library().launch_read_only(
+    def read(blocks_per_sm: int, i: int) -> None:
+        status = _library().launch_read_only(
             ctypes.c_void_p(blobs[i].data_ptr()),
             ctypes.c_size_t(nbytes),
             ctypes.c_void_p(sink.data_ptr()),
-            blocks,
+            blocks_per_sm * card.multi_processor_count,
             overlap and card.major >= 9,
             ctypes.c_void_p(torch.cuda.current_stream().cuda_stream),
         )
         if status != 0:
             raise RuntimeError(f"the read-only kernel failed with CUDA error {status}")
 
-    return [
-        (functools.partial(read, per_sm * card.multi_processor_count), copies) for per_sm in (2, 4)
-    ]
+    return {f"{name} {grid}": Entry(functools.partial(read, grid), copies) for grid in (2, 4)}

@@ -8,21 +8,22 @@ import json
 import os
 from collections.abc import Iterable
 from concurrent.futures import ThreadPoolExecutor
+from typing import Any
 
 import humming
 import torch
-from cases import CASES, random_matrix
-from humming.config import LayerConfig
 from humming.forward import humming_forward, may_quant_input
 from humming.kernel.humming import HummingKernel
 from humming.schema import HummingInputSchema, HummingWeightSchema
 from humming.transform import prepare_layer_config, transform_humming_tensors
 from humming.tune import get_heuristics_config
-from timing import Call
 from torch import Tensor
 
+from benchmarks.cases import CASES, random_matrix
+from benchmarks.checks import RIVALS, Check, Operand, product_error
+from benchmarks.contest import Entry
+from benchmarks.internals import PACKED
 from mxmm import QTensor
-from mxmm._formats import PACKED
 
 VERSION = humming.__version__
 
@@ -49,7 +50,7 @@ _SCHEMAS = {
 NAMES = (*_SCHEMAS, "mxfp4_a8")
 
 
-def _tensors(w: QTensor) -> dict[str, Tensor]:
+def _tensors(w: Any) -> dict[str, Tensor]:
     scales = [] if w.scales is None else [w.scales.view(PACKED[w.format].scale_dtype)]
     scales += [] if w.global_scale is None else [w.global_scale.view(-1)]
     names = ("weight", "weight_scale", "weight_scale_2")
@@ -57,7 +58,7 @@ def _tensors(w: QTensor) -> dict[str, Tensor]:
 
 
 @functools.cache
-def _layer(name: str, n: int, k: int, experts: int = 0) -> LayerConfig:
+def _layer(name: str, n: int, k: int, experts: int) -> Any:
     case = CASES[name]
     inputs = HummingInputSchema(a_dtype="float8e4m3" if case.activations else "bfloat16")
     # Its kernels need whole tiles.
@@ -65,36 +66,29 @@ def _layer(name: str, n: int, k: int, experts: int = 0) -> LayerConfig:
     return prepare_layer_config(n, k, _SCHEMAS[case.w_format], inputs, experts, **options)
 
 
-def _tuning(layer: LayerConfig, m: int) -> str:
+@functools.cache
+def _configs(name: str, n: int, k: int, experts: int, m: int) -> dict[str, str | None]:
     """The heuristics' choice for this M alone; by default a first call compiles that of every M."""
-    return json.dumps(get_heuristics_config(layer, shape_m=m, gemm_type=_gemm_type(layer)))
+    kind = "grouped_contiguous" if experts else "dense"
+    tuning = get_heuristics_config(_layer(name, n, k, experts), shape_m=m, gemm_type=kind)
+    compute = json.dumps({"gemm_type": kind}) if experts else None
+    return {"compute_config": compute, "tuning_config": json.dumps(tuning)}
 
 
-def _gemm_type(layer: LayerConfig) -> str:
-    return "grouped_contiguous" if layer.num_experts else "dense"
-
-
-def _compute_config(layer: LayerConfig) -> str | None:
-    return json.dumps({"gemm_type": _gemm_type(layer)}) if layer.num_experts else None
-
-
-def compile_all(
-    cells: Iterable[tuple[str, int, int, int] | tuple[str, int, int, int, int]],
-) -> None:
+def compile_all(cells: Iterable[tuple[Any, ...]]) -> None:
     """Compiles what the cells (name, N, K, M), and E if grouped, need, on every core.
 
     A failure is left for the cell itself to meet again and record.
     """
 
     def gemm(name: str, n: int, k: int, m: int, experts: int = 0) -> None:
-        layer = _layer(name, n, k, experts)
-        HummingKernel.prepare_kernels(layer.to_str(), _compute_config(layer), _tuning(layer, m))
+        configs = _configs(name, n, k, experts, m).values()
+        HummingKernel.prepare_kernels(_layer(name, n, k, experts).to_str(), *configs)
 
     def repacker_and_quantiser(name: str, k: int) -> None:
         rival = Humming(name, [random_matrix(256, k, CASES[name].w_format)])
-        x = random_matrix(1, k)
-        rival.call(x)
-        rival.multiplied(x)
+        rival.repacked  # noqa: B018  (computing it compiles)
+        rival.multiplied(random_matrix(1, k))
 
     cells = [cell for cell in cells if cell[0] in NAMES]
     with ThreadPoolExecutor(len(os.sched_getaffinity(0))) as pool:
@@ -106,49 +100,33 @@ def compile_all(
 
 
 class Humming:
-    """Humming's product with each of `weights`."""
+    """Humming's product with each of `weights`. Only calls and checks can fail."""
 
     def __init__(self, name: str, weights: list[QTensor]) -> None:
-        self._name, self._weights = name, weights
-        self._locks = torch.zeros(
-            humming.ops.get_stream_k_locks_numel(), dtype=torch.int32, device="cuda"
-        )
-
-    @property
-    def _layer(self) -> LayerConfig:
-        *experts, n, k = self._weights[0].shape
-        return _layer(self._name, n, k, *experts)
+        *experts, n, k = weights[0].shape
+        self._key, self._weights = (name, n, k, sum(experts)), weights
+        locks = humming.ops.get_stream_k_locks_numel()
+        self._locks = torch.zeros(locks, dtype=torch.int32, device="cuda")
 
     @functools.cached_property
-    def _repacked(self) -> list[dict[str, Tensor]]:
-        return [transform_humming_tensors(self._layer, _tensors(w)) for w in self._weights]
+    def repacked(self) -> list[dict[str, Tensor]]:
+        return [transform_humming_tensors(_layer(*self._key), _tensors(w)) for w in self._weights]
 
-    def call(self, x: Tensor) -> tuple[Call, int]:
-        layer, repacked = self._layer, self._repacked
-        options = {"locks": self._locks, "tuning_config": _tuning(layer, len(x))}
-        return lambda i: humming_forward(layer, x, **repacked[i], **options), len(repacked)
+    def _call(self, x: Tensor, i: int, **options: Any) -> Any:
+        options |= self.repacked[i % len(self._weights)] | _configs(*self._key, len(x))
+        return humming_forward(_layer(*self._key), x, locks=self._locks, **options)
 
-    def grouped_call(self, x: Tensor, offsets: list[Tensor]) -> Call:
-        """The product with `offsets[i]`, by weights of `[E, N, K]`. Only the call can fail."""
+    def linear(self, x: Tensor) -> Entry:
+        check = Check(lambda y: product_error(y, self.multiplied(x), self._weights[0]), RIVALS)
+        return Entry(functools.partial(self._call, x), len(self._weights), check)
+
+    def grouped(self, x: Tensor, offsets: list[Tensor], check: Check) -> Entry:
         starts = [torch.nn.functional.pad(ends, (1, 0)).long() for ends in offsets]
+        return Entry(lambda i: self._call(x, i, expert_layout=starts[i]), len(starts), check)
 
-        def call(i: int) -> Tensor:
-            layer = self._layer
-            return humming_forward(
-                layer,
-                x,
-                **self._repacked[i % len(self._weights)],
-                expert_layout=starts[i],
-                locks=self._locks,
-                compute_config=_compute_config(layer),
-                tuning_config=_tuning(layer, len(x)),
-            )
-
-        return call
-
-    def multiplied(self, x: Tensor) -> Tensor | QTensor:
+    def multiplied(self, x: Tensor) -> Operand:
         """What Humming multiplies in place of `x`. Its quantiser may break ties unlike mxmm's."""
-        codes, scale = may_quant_input(self._layer, x)
+        codes, scale = may_quant_input(_layer(*self._key), x)
         if scale is None:
             return x
         rounded = QTensor("fp8", codes, None, scale.view(-1, 1))

@@ -1,0 +1,1 @@
+"""mxmm's benchmarks. From a checkout: `python -m benchmarks --help`."""

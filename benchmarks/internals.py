@@ -1,0 +1,26 @@
+"""Every private name of mxmm that the benchmarks use."""
+
+import torch
+
+from mxmm import _C as native
+from mxmm._explain import grouped_planner_input, planner_input
+from mxmm._formats import PACKED
+from mxmm._grouped import grouped_linear_with_plan
+from mxmm._linear import linear_with_plan
+from mxmm._quantize import recipes_of
+
+__all__ = [
+    "PACKED",
+    "global_scale",
+    "grouped_linear_with_plan",
+    "grouped_planner_input",
+    "linear_with_plan",
+    "native",
+    "planner_input",
+    "recipes_of",
+]
+
+
+def global_scale(x: torch.Tensor, format: str, by_row: bool) -> object:
+    """The first pass of `quantize` alone."""
+    return torch.ops.mxmm._global_scale(x, PACKED[format].id, by_row)

@@ -1,0 +1,1 @@
+"""Turns the CSVs in benchmarks/results into the figures of the docs."""
