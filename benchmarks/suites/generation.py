@@ -4,6 +4,7 @@ Models get random weights. Without --formats, gpt-oss runs in mxfp4 and others i
 """
 
 import argparse
+import gc
 import importlib
 import re
 import sys
@@ -86,6 +87,7 @@ def _model_rows(name: str, example: Any, args: argparse.Namespace) -> Iterator[R
     config = example.SHAPES.get(name) or example.transformers.AutoConfig.from_pretrained(name)
     formats = args.formats or (["mxfp4"] if config.model_type == "gpt_oss" else ["bf16", "nvfp4"])
     torch.compiler.reset()
+    gc.collect()  # the model before must go now, and not while this one's memory is counted
     torch._dynamo.config.recompile_limit += 2 * len(formats)
     prompt = torch.randint(config.vocab_size, (args.prompt_tokens,), device=args.device)
     generators, peaks, entries, steps = {}, {}, {}, args.new_tokens - 1

@@ -40,7 +40,7 @@ def _cell(case: Case, x: Any, weights: list[Any]) -> Row:
     # The least of many timings flatters its plan, so both are timed anew, in turns.
     row, again = (duel(entry(chosen), {"best": entry(best)}, rounds=1) for _ in range(2))
     row |= {key: min(row[key], again[key]) for key in row.keys() & again if key.endswith("_us")}
-    return with_slowdown(row, "best", least=1) | {"chosen": plans[chosen], "best": plans[best]}
+    return with_slowdown(row, "best", least=1.0) | {"chosen": plans[chosen], "best": plans[best]}
 
 
 def measure(args: argparse.Namespace) -> Iterator[Row]:
