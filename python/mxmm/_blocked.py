@@ -1,12 +1,22 @@
-"""The 128x4 layout, in which Blackwell's tensor cores read block scales.
+"""The orders in which tensor cores read block scales, which torch calls swizzles.
 
-Scales are cut into tiles of 128 rows and 4 columns. With a row's four scales as one cell, a band
-of 128 rows is `[4, 32, tiles]` cells in row-major order and `[tiles, 32, 4]` in this one.
+The main one is Blackwell's 128x4 layout. Scales are cut into tiles of 128 rows and 4 columns. With
+a row's four scales as one cell, a band of 128 rows is `[4, 32, tiles]` cells in row-major order and
+`[tiles, 32, 4]` in this one.
 """
 
 import torch
 import torch.nn.functional as F
 from torch import Tensor
+
+BLOCKED = "SWIZZLE_32_4_4"
+# For each swizzle, the blocks that it has a layout for, and what that pads rows and columns to.
+SWIZZLES = {
+    BLOCKED: {16: (128, 4), 32: (128, 4)},
+    "SWIZZLE_32_8": {32: (32, 8)},
+    "SWIZZLE_MN_K4": {32: (4, 4), 128: (4, 4)},
+    "SWIZZLE_128": {16: (1, 8), 32: (1, 4)},
+}
 
 
 def to_blocked(scales: Tensor) -> Tensor:
@@ -64,45 +74,73 @@ def from_blocked(blocked: Tensor, rows: int, columns: int) -> Tensor:
     return _typed(scales.contiguous(), blocked.dtype)
 
 
-def check_blocked(blocked: Tensor, name: str, rows: int, columns: int) -> None:
-    """Raises unless `blocked` can be one matrix's scales in the 128x4 layout."""
-    bands, tiles = _tiles(rows, columns)
-    if blocked.numel() != bands * tiles * 512:
+def check_blocked(
+    blocked: Tensor, name: str, rows: int, columns: int, swizzle: str = BLOCKED, block: int = 32
+) -> None:
+    """Raises unless `blocked` can be one matrix's scales in the layout of `swizzle`."""
+    height, width = _padded(rows, columns, swizzle, block)
+    layout = "the 128x4 layout" if swizzle == BLOCKED else swizzle
+    if blocked.numel() != height * width:
+        hint = ", as by mxmm.to_blocked" if swizzle == BLOCKED else ""
         raise ValueError(
-            f"{name} has shape {list(blocked.shape)}; in the 128x4 layout, {rows} x {columns} "
-            f"scales are padded to {bands * tiles * 512} elements, as by mxmm.to_blocked"
+            f"{name} has shape {list(blocked.shape)}; in {layout}, {rows} x {columns} scales are "
+            f"padded to {height * width} elements{hint}"
         )
     if blocked.ndim == 2 and not blocked.is_contiguous() and blocked.T.is_contiguous():
         raise ValueError(
-            f"{name} is a transposed view, but the 128x4 layout is an order in memory; pass "
-            f"{name}.t()"
+            f"{name} is a transposed view, but {layout} is an order in memory; pass {name}.t()"
         )
 
 
-def unblocked(blocked: Tensor, rows: int, columns: int) -> Tensor:
+def unblocked(
+    blocked: Tensor, rows: int, columns: int, swizzle: str = BLOCKED, block: int = 32
+) -> Tensor:
     """One matrix of byte scales, unchecked and in one copy: uint8, with gaps between its rows."""
     if torch.compiler.is_compiling():
-        scales: Tensor = torch.ops.mxmm._unblock.default(_movable(blocked), rows, columns)
+        op = torch.ops.mxmm._unblock.default
+        scales: Tensor = op(_movable(blocked), rows, columns, swizzle, block)
         return scales
-    return _unblock(blocked, rows, columns)
+    return _unblock(blocked, rows, columns, swizzle, block)
 
 
-def _unblock(blocked: Tensor, rows: int, columns: int) -> Tensor:
+def _unblock(
+    blocked: Tensor, rows: int, columns: int, swizzle: str = BLOCKED, block: int = 32
+) -> Tensor:
     if blocked.numel() == 0:
-        return _empty_unblocked(blocked, rows, columns)
-    tiles = (columns + 3) // 4
-    return _swapped(blocked, tiles, 4).as_strided((rows, columns), (tiles * 4, 1))
+        return _empty_unblocked(blocked, rows, columns, swizzle, block)
+    if swizzle == BLOCKED:
+        tiles = (columns + 3) // 4
+        return _swapped(blocked, tiles, 4).as_strided((rows, columns), (tiles * 4, 1))
+    height, width = _padded(rows, columns, swizzle, block)
+    if swizzle == "SWIZZLE_32_8":  # a tile is [4 columns, 16 rows, 2 runs of each]
+        tiled = _movable(blocked).reshape(height // 32, width // 8, 4, 16, 2, 2)
+        ordered = tiled.permute(0, 5, 3, 1, 4, 2)
+    else:  # a few columns of all the rows, then the next few
+        ordered = _movable(blocked).reshape(-1, height, SWIZZLES[swizzle][block][1]).transpose(0, 1)
+    copied = ordered.clone(memory_format=torch.contiguous_format)
+    return copied.as_strided((rows, columns), (width, 1))
 
 
-def _empty_unblocked(blocked: Tensor, rows: int, columns: int) -> Tensor:
-    strides = ((columns + 3) // 4 * 4, 1)
+def _empty_unblocked(
+    blocked: Tensor, rows: int, columns: int, swizzle: str = BLOCKED, block: int = 32
+) -> Tensor:
+    strides = (_padded(rows, columns, swizzle, block)[1], 1)
     return blocked.new_empty_strided((rows, columns), strides, dtype=torch.uint8)
 
 
 # An op, since the compiler cannot see a tensor's alignment, and Triton loads no e4m3 on Ampere.
-torch.library.define("mxmm::_unblock", "(Tensor blocked, SymInt rows, SymInt columns) -> Tensor")
+torch.library.define(
+    "mxmm::_unblock",
+    f'(Tensor blocked, SymInt rows, SymInt columns, str swizzle="{BLOCKED}", int block=32) '
+    "-> Tensor",
+)
 torch.library.impl("mxmm::_unblock", "default", _unblock)
 torch.library.register_fake("mxmm::_unblock", _empty_unblocked)
+
+
+def _padded(rows: int, columns: int, swizzle: str, block: int) -> tuple[int, int]:
+    down, across = SWIZZLES[swizzle][block]
+    return (rows + down - 1) // down * down, (columns + across - 1) // across * across
 
 
 def _tiles(rows: int, columns: int) -> tuple[int, int]:

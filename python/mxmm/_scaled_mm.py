@@ -12,7 +12,7 @@ from torch import Tensor
 from torch.nn.functional import ScalingType, SwizzleType
 
 from mxmm._autograd import forward_only, needs_gradient
-from mxmm._blocked import check_blocked, unblocked
+from mxmm._blocked import BLOCKED, SWIZZLES, check_blocked, unblocked
 from mxmm._checks import check_devices, check_is_tensor
 from mxmm._formats import DENSE_IDS, PACKED, Format, dense_id
 from mxmm._product.call import product
@@ -41,7 +41,20 @@ _RECIPES = {
     for outer in (None, "TensorWise", "RowWise")
     if block or outer
 }
-_SWIZZLED = SwizzleType.SWIZZLE_32_4_4.value
+# The swizzles that both we and this torch know, by value.
+_SWIZZLES: dict[int, str | None] = {
+    SwizzleType.NO_SWIZZLE.value: None,
+    **{getattr(SwizzleType, name).value: name for name in SWIZZLES if hasattr(SwizzleType, name)},
+}
+# Under SWIZZLE_MN_K4, 1x128 scales are e8m0. Each then stands for four of an MX format.
+_WIDE_MX = {torch.float8_e4m3fn: "mxfp8", torch.float8_e5m2: "mxfp8_e5m2"}
+_WIDE_RECIPES = {
+    (dtype, ScalingType.BlockWise1x128.value, *key[2:]): (format, "BlockWise1x128", outer)
+    for dtype, name in _WIDE_MX.items()
+    for key, (format, _, outer) in _RECIPES.items()
+    if format.name == name
+}
+_BLOCKS = {"BlockWise1x16": 16, "BlockWise1x32": 32, "BlockWise1x128": 128}
 _LARGEST = {dtype: torch.finfo(dtype).max for dtype in (torch.float8_e4m3fn, torch.float8_e5m2)}
 
 
@@ -53,7 +66,7 @@ class _Side(NamedTuple):
     k: int
     codes: Tensor
     scales: Tensor | None
-    swizzled: bool
+    layout: tuple[str, int] | None  # the swizzle of `scales`, and the codes under each
     global_scale: Tensor | None
 
 
@@ -81,8 +94,8 @@ def scaled_mm(
         scale_recipe_a: The `ScalingType` of each. The two operands need not agree.
         scale_b: As `scale_a`.
         scale_recipe_b: As `scale_recipe_a`.
-        swizzle_a: `SWIZZLE_32_4_4` for 1x16 or 1x32 scales in the layout of `to_blocked`. Without
-            it they are `[M, K / block]`.
+        swizzle_a: The layout of byte scales, such as `SWIZZLE_32_4_4` for that of `to_blocked`.
+            Without one they are `[M, K / block]`.
         swizzle_b: Likewise, or `[N, K / block]`.
         bias: N values in bf16, fp16 or fp32.
         output_dtype: bf16, fp16, fp32, or an FP8 dtype, which saturates. None is that of `mat_a`.
@@ -149,10 +162,18 @@ def _side(
         )
     if mat.ndim != 2:
         raise ValueError(f"mat_{side} has shape {list(mat.shape)}; it must be a matrix")
+    orders = []
     for swizzle in swizzles:
         if type(swizzle) is not SwizzleType:
             raise TypeError(f"swizzle_{side} holds {swizzle!r}; it takes F.SwizzleType's members")
-    format, block, outer = _recipes(side, mat.dtype, recipes)
+        if (value := swizzle.value) not in _SWIZZLES:
+            raise ValueError(
+                f"swizzle_{side} holds {swizzle!r}, whose layout mxmm doesn't know; it takes "
+                f"{[name or 'NO_SWIZZLE' for name in _SWIZZLES.values()]}"
+            )
+        orders.append(_SWIZZLES[value])
+    order = orders[0] if orders else None
+    format, block, outer = _recipes(side, mat.dtype, recipes, order)
     if len(scales) != len(recipes) or len(swizzles) > len(recipes):
         raise ValueError(
             f"scale_{side} has {len(scales)} tensors and swizzle_{side} {len(swizzles)} values; "
@@ -162,17 +183,32 @@ def _side(
     codes = mat.view(torch.uint8) if k_dim else mat.view(torch.uint8).t()
     rows, columns = codes.shape
     k = format.columns(columns)
-    name, block_scales, global_scale, swizzled = f"scale_{side}", None, None, False
+    name, block_scales, global_scale, layout = f"scale_{side}", None, None, None
     if block is not None:
+        layout = _layout(side, order, block, format)
         _check_scale(scales[0], name, block, format.scale_dtype, mat)
-        # As in torch, a swizzle means nothing for fp32 scales.
-        swizzled = format.scale_bits == 8 and len(swizzles) > 0 and swizzles[0].value == _SWIZZLED
-        needed = format.scales_shape((rows, k))
-        block_scales = _block_scales(scales[0], name, block, needed, swizzled)
+        if layout is None:
+            block_scales = _block_scales(scales[0], name, block, format.scales_shape((rows, k)))
+        else:
+            block_scales = scales[0]
+            check_blocked(block_scales, name, rows, (k + layout[1] - 1) // layout[1], *layout)
     if outer is not None:
         _check_scale(scales[-1], name, outer, torch.float32, mat)
         global_scale = _global_scale(scales[-1], name, outer, rows, side == "b" or k_dim == 0)
-    return _Side(format, rows, k, codes, block_scales, swizzled, global_scale)
+    return _Side(format, rows, k, codes, block_scales, layout, global_scale)
+
+
+def _layout(side: str, swizzle: str | None, recipe: str, format: Format) -> tuple[str, int] | None:
+    # Code written for torch may pass the 128x4 swizzle with any recipe. fp32 scales never have it.
+    if swizzle is None or (swizzle == BLOCKED and format.scale_bits == 32):
+        return None
+    block = _BLOCKS.get(recipe, 0)
+    if block not in SWIZZLES[swizzle]:
+        raise ValueError(
+            f"swizzle_{side} is {swizzle}, which has no layout for {recipe}; it is for "
+            f"{' and '.join(name for name in _BLOCKS if _BLOCKS[name] in SWIZZLES[swizzle])}"
+        )
+    return swizzle, block
 
 
 def _kind(value: object) -> str:
@@ -180,7 +216,7 @@ def _kind(value: object) -> str:
 
 
 def _recipes(
-    side: str, dtype: torch.dtype, recipes: Sequence[ScalingType]
+    side: str, dtype: torch.dtype, recipes: Sequence[ScalingType], swizzle: str | None
 ) -> tuple[Format, str | None, str | None]:
     key: tuple[Any, ...] = (dtype,)
     for recipe in recipes:
@@ -189,12 +225,13 @@ def _recipes(
                 f"scale_recipe_{side} holds {recipe!r}; it takes F.ScalingType's members"
             )
         key += (recipe.value,)
-    found = _RECIPES.get(key)
+    wide = _WIDE_RECIPES.get(key) if swizzle == "SWIZZLE_MN_K4" else None
+    found = wide or _RECIPES.get(key)
     if found is None:
         blocks = " or ".join(block for block in _FORMATS[dtype] if block)
         raise ValueError(
-            f"scale_recipe_{side} is {[recipe.name for recipe in recipes]}; {dtype} takes {blocks},"
-            f" which TensorWise or RowWise may follow{' or replace' * (None in _FORMATS[dtype])}"
+            f"scale_recipe_{side} is {list(recipes)}; {dtype} takes {blocks}, "
+            f"which TensorWise or RowWise may follow{' or replace' * (None in _FORMATS[dtype])}"
         )
     return found
 
@@ -224,14 +261,9 @@ def _global_scale(scale: Tensor, name: str, recipe: str, rows: int, may_be_row: 
     raise ValueError(f"{name} has shape {list(shape)}; RowWise needs {needed}")
 
 
-def _block_scales(
-    scale: Tensor, name: str, recipe: str, needed: tuple[int, ...], swizzled: bool
-) -> Tensor:
-    """`scale` in the `needed` shape, unless it is swizzled."""
+def _block_scales(scale: Tensor, name: str, recipe: str, needed: tuple[int, ...]) -> Tensor:
+    """Unswizzled scales in the `needed` shape."""
     rows, columns = needed
-    if swizzled:
-        check_blocked(scale, name, rows, columns)
-        return scale
     if recipe == "BlockWise128x128":
         padded = (columns + 3) // 4 * 4
         fits = scale.shape in ((padded, rows), (columns, rows))
@@ -275,11 +307,14 @@ def _checked_bias(bias: Tensor, mat_a: Tensor, n: int) -> Tensor:
 
 
 def _operand(side: _Side, k: int) -> Operand:
-    format, rows, given_k, codes, scales, swizzled, global_scale = side
+    format, rows, given_k, codes, scales, layout, global_scale = side
     if k != given_k:
         codes = F.pad(codes, (0, (k - given_k) * format.code_bits // 8))
     if codes.stride(1) != 1:  # the copy costs far less than the kernel that takes any strides
         codes = codes.contiguous()
-    if swizzled and scales is not None:
-        scales = unblocked(scales, rows, k // format.block)
+    if layout is not None and scales is not None:
+        block = layout[1]
+        scales = unblocked(scales, rows, (k + block - 1) // block, *layout)
+        if block != format.block:
+            scales = scales.repeat_interleave(block // format.block, 1)[:, : k // format.block]
     return codes, scales, global_scale, format.id

@@ -43,6 +43,15 @@ def test_exact_products_equal_torchs(kinds, cuda):
         assert_same_as_torch(kinds, problem(kinds, m, n, k, cuda, exact_operand, padding=0)[2])
 
 
+@pytest.mark.parametrize("kinds", HOPPER_RECIPES[:4], ids="-".join)
+def test_exact_products_equal_torchs_on_the_cpu(kinds):
+    """There torch has only scales for the tensor and for each row."""
+    if not torch._C._dispatch_has_kernel_for_dispatch_key("aten::_scaled_mm_v2", "CPU"):
+        pytest.skip("this torch has no F.scaled_mm on the CPU")
+    args = problem(kinds, 48, 64, 128, "cpu", exact_operand)[2] | {"output_dtype": torch.float32}
+    assert_within(mxmm.scaled_mm(**args), F.scaled_mm(**args).double())
+
+
 @pytest.mark.parametrize(
     ("kind", "dtype", "biased"),
     [
