@@ -11,24 +11,27 @@ from torch import Tensor
 from mxmm._moe import check_activation, moe
 from mxmm._packed_layer import (
     SAVED_CODE_DTYPES,
+    PackedModule,
     as_parameter,
     check_bias,
+    held_weight,
     keeping_dtypes,
     saved_weight,
 )
-from mxmm._qtensor import PARTS, QTensor
+from mxmm._qtensor import PARTS, QTensor, assembled, writable
+from mxmm._qtensor.sharing import neighbours
 
 PROJECTIONS = ("gate_up", "down")
 
 
-class Experts(torch.nn.Module):
+class Experts(PackedModule):
     """The routed experts of one layer, packed and frozen. It stands in for transformers' experts.
 
     The weights live in the buffers `gate_up_codes`, `gate_up_scales`, `gate_up_global_scale` and
     the same for `down`, which follow the module between devices but keep their dtypes.
 
     Args:
-        gate_up: `[E, 2 * I, H]`. Its tensors are held, not copied.
+        gate_up: `[E, 2 * I, H]`. Its tensors are held as in `Linear`.
         down: `[E, H, I]`, likewise.
         gate_up_bias: `[E, 2 * I]`. A plain tensor becomes a parameter that needs no gradient.
         down_bias: `[E, H]`, likewise.
@@ -94,14 +97,21 @@ class Experts(torch.nn.Module):
 
     def _weight(self, name: str) -> QTensor:
         codes, scales, global_scale = (getattr(self, f"{name}_{part}") for part in PARTS)
-        return QTensor(self._formats[name], codes, scales, global_scale)
+        self._announce()  # offloading replaces buffers unseen
+        return assembled(self._formats[name], codes, scales, global_scale)
+
+    def _weights(self) -> list[QTensor]:
+        formats = vars(self).get("_formats", {})
+        return [each for name in formats for each in held_weight(self, name, formats[name])]
 
     def _hold(self, name: str, weight: QTensor) -> None:
+        weight = writable(weight, self)
         for part in PARTS:
             self.register_buffer(f"{name}_{part}", getattr(weight, part))
+        self._announce()
 
     def _apply(self, fn: Callable[[Tensor], Tensor], recurse: bool = True) -> Experts:
-        super()._apply(keeping_dtypes(fn, self._buffers.values()), recurse)  # type: ignore[no-untyped-call, unused-ignore]
+        super()._apply(keeping_dtypes(fn, self._buffers.values()), recurse)
         if self._shell is not None:
             self._shell._apply(fn)
         return self
@@ -156,7 +166,8 @@ class Experts(torch.nn.Module):
             return
         if self.down.codes.is_meta != weights["down"].codes.is_meta:
             raise ValueError("only one of the two is on the meta device; load with assign=True")
-        self.down._copy_pairs(weights["down"])  # raises now if the second copy would
+        down = self.down
+        down._copy_pairs(weights["down"], neighbours(down))  # raises now if the second copy would
         for name, weight in weights.items():
             self._weight(name).copy_(weight)
 

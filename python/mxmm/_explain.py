@@ -85,6 +85,9 @@ def _kernel(x: Tensor | QTensor, found: PlannerInput, transposed: bool) -> str:
 def _steps(call: Call, out_format: str | None) -> list[str]:
     """What `matmul` does around the op."""
     steps = []
+    if call.computed_scale is not None:
+        each = "row" if call.computed_scale == "row" else "matrix"
+        steps.append(f"the result's global scale is computed for each {each}")
     if call.swapped:
         steps.append("computed as (b.mT @ a.mT).mT, with a as the weight")
     if call.expanded:

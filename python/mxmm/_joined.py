@@ -142,6 +142,11 @@ class Joined:
                 if parts[0] is not None:
                     whole[name] = torch.cat(parts)
                     views[name] = [t.detach() for t in whole[name].split(list(map(len, parts)))]
+            # A scale moves with its codes, since other weights may still hold the old ones.
+            factors = [buffers["weight_global_scale"] for buffers in self.buffers]
+            factors = [None if factor is None else factor.clone() for factor in factors]
+        for buffers, factor in zip(self.buffers, factors, strict=True):
+            buffers["weight_global_scale"] = factor
         for name in whole:
             for buffers, view in zip(self.buffers, views[name], strict=True):
                 buffers[name] = view

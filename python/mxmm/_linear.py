@@ -14,6 +14,9 @@ from mxmm._qtensor import QTensor
 
 # The op without its Python wrapper, which only the compiler needs.
 _bare_op = torch.ops.mxmm._linear_forward.default.op
+_is_autocasting = torch._C._is_any_autocast_enabled
+_is_transformed = torch._C._are_functorch_transforms_active
+_trace = torch._C._get_tracing_state
 
 
 def linear(
@@ -78,8 +81,9 @@ def multiply(
         and (bias is None or isinstance(bias, Tensor))
         and out_dtype is None
         and (activations is None or op_quantizes(activations, transposed))
-        and not torch._C._is_any_autocast_enabled()
-        and not torch._C._are_functorch_transforms_active()
+        and not _is_autocasting()
+        and not _is_transformed()
+        and _trace() is None
         and not needs_gradient(x, w[1], w[2], bias)
     ):
         flags: tuple[int, ...] = ()

@@ -8,11 +8,10 @@ from torch import Tensor
 from mxmm._autograd import is_followed
 from mxmm._formats import FORMATS
 from mxmm._linear import multiply
-from mxmm._product.call import NO_PACKED_GRADIENT, packed_product, product
+from mxmm._product.call import NO_PACKED_GRADIENT, packed_product, packed_result, product
 from mxmm._product.lowering import Call, checked_shapes, lower
 from mxmm._product.operands import operand, stored
-from mxmm._qtensor import QTensor, assembled
-from mxmm._quantize import quantize
+from mxmm._qtensor import QTensor, assembled, under_given_scale
 
 
 # The factors default to integers, since torch.compile(dynamic=True) traces twice for a float.
@@ -70,7 +69,9 @@ def matmul(
         out_dtype: As in `linear`.
         out_format: A format to quantise the result to, instead of `out_dtype`. The bytes are those
             that `quantize` gives the fp32 result. No input may need a gradient.
-        out_global_scale: The packed result's global scale, as in `quantize`. None stands for 1.
+        out_global_scale: The packed result's global scale, which it holds and never writes. With
+            None it is computed as in `quantize`: for each matrix, or under `batch_invariant()` for
+            each row. In nvfp4 only a given one lets the product's own kernel pack the result.
 
     Returns:
         A contiguous tensor of the shape that `torch.matmul` gives, or with `out_format` a QTensor.
@@ -118,7 +119,7 @@ def _run(
             *operands, call.out_format, call.out_global_scale, plan, call.terms, call.invariance
         )
         codes, scales = _packed_part(call, codes), _packed_part(call, scales)
-        return assembled(FORMATS[call.out_format].name, codes, scales, out_global_scale)
+        return _packed(FORMATS[call.out_format].name, codes, scales, None, out_global_scale)
 
     out = product(*operands, None, call.out_format, plan, call.terms, call.invariance)
     out = call.batches.split(out, call.rows)
@@ -128,13 +129,21 @@ def _run(
         out = out.mT
     if out_format is None:
         return out.contiguous()
-    scale = out.new_ones(()) if out_global_scale is None else out_global_scale
-    packed = quantize(out, out_format, global_scale=scale)
-    return assembled(out_format, packed.codes, packed.scales, out_global_scale)
+    parts = packed_result(out, out_format, out_global_scale, call.computed_scale == "row")
+    return _packed(out_format, *parts, out_global_scale)
+
+
+def _packed(
+    format: str, codes: Tensor, scales: Tensor | None, computed: Tensor | None, given: Tensor | None
+) -> QTensor:
+    if given is None:
+        return assembled(format, codes, scales, computed)
+    return under_given_scale(format, codes, scales, given, copy=False)  # a copy would be a launch
 
 
 def _packed_part(call: Call, part: Tensor) -> Tensor:
-    part = call.batches.split(part, call.rows).contiguous()
+    if call.batches.shape:
+        part = call.batches.split(part, call.rows).contiguous()
     return part if part.ndim == len(call.shape) else part.squeeze(-2)
 
 

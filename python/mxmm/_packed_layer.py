@@ -11,9 +11,11 @@ from torch import Tensor
 from mxmm._formats import PACKED, PACKED_IDS, packed_format
 from mxmm._joined import Joined
 from mxmm._linear import multiply
-from mxmm._qtensor import PARTS, QTensor
+from mxmm._qtensor import PARTS, QTensor, assembled, writable
+from mxmm._qtensor.sharing import announce
 
 Layer = TypeVar("Layer", bound="PackedLayer")
+Packed = TypeVar("Packed", bound="PackedModule")
 
 BUFFERS = tuple(f"weight_{part}" for part in PARTS)
 
@@ -28,7 +30,31 @@ SAVED_CODE_DTYPES = {
 }
 
 
-class PackedLayer(torch.nn.Module):
+class PackedModule(torch.nn.Module):
+    """Holds weights as buffers, and announces new ones, so that writes to others spare them."""
+
+    def _weights(self) -> Iterable[QTensor]:
+        raise NotImplementedError
+
+    def _announce(self) -> None:
+        if not torch.compiler.is_compiling():
+            announce(self)
+
+    def __setattr__(self, name: str, value: Any) -> None:
+        super().__setattr__(name, value)
+        self._announce()
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        super().__setstate__(state)  # type: ignore[no-untyped-call, unused-ignore]
+        self._announce()
+
+    def _apply(self: Packed, fn: Callable[[Tensor], Tensor], recurse: bool = True) -> Packed:
+        super()._apply(fn, recurse)  # type: ignore[no-untyped-call, unused-ignore]
+        self._announce()
+        return self
+
+
+class PackedLayer(PackedModule):
     """A linear layer with a packed, frozen weight. `nn.Linear` describes the arguments."""
 
     format: str
@@ -61,6 +87,7 @@ class PackedLayer(torch.nn.Module):
     @property
     def weight(self) -> QTensor:
         """The weight, sharing this module's buffers: `weight.copy_(...)` refreshes it in place."""
+        self._announce()  # fusing and offloading replace buffers unseen
         return QTensor(self.format, self.weight_codes, self.weight_scales, self.weight_global_scale)
 
     def forward(self, input: Tensor | QTensor) -> Tensor:
@@ -97,11 +124,16 @@ class PackedLayer(torch.nn.Module):
             )
         if len(weight.shape) != 2 or weight.transposed:
             raise ValueError(f"weight is {weight}; it must be a matrix that is not transposed")
+        weight = writable(weight, self)
         self.format = weight.format
         self.out_features, self.in_features = weight.shape
         for name, part in zip(BUFFERS, PARTS, strict=True):
             self.register_buffer(name, getattr(weight, part))
         self._rejoin()
+        self._announce()
+
+    def _weights(self) -> list[QTensor]:
+        return held_weight(self, "weight", vars(self).get("format"))
 
     def _rejoin(self) -> None:
         if self._joined is not None:
@@ -109,7 +141,7 @@ class PackedLayer(torch.nn.Module):
 
     def _apply(self: Layer, fn: Callable[[Tensor], Tensor], recurse: bool = True) -> Layer:
         fn = keeping_dtypes(fn, (self._buffers[name] for name in BUFFERS))
-        super()._apply(fn, recurse)  # type: ignore[no-untyped-call, unused-ignore]
+        super()._apply(fn, recurse)
         self._rejoin()
         return self
 
@@ -186,6 +218,15 @@ class PackedLayer(torch.nn.Module):
         parts = {prefix + name: saved.get(name) for name in BUFFERS}
         needed = [self._buffers[name] is not None for name in BUFFERS]
         return saved_weight(parts, needed, format, shape)
+
+
+def held_weight(module: torch.nn.Module, name: str, format: str | None) -> list[QTensor]:
+    """The weight in the buffers `name_*`, unchecked. A module that is being built has none yet."""
+    buffers = vars(module).get("_buffers", {})
+    codes, scales, global_scale = (buffers.get(f"{name}_{part}") for part in PARTS)
+    return (
+        [] if format is None or codes is None else [assembled(format, codes, scales, global_scale)]
+    )
 
 
 def saved_weight(

@@ -8,8 +8,8 @@ from torch import Tensor
 from mxmm._autograd import below_autograd, forward_only, needs_gradient
 from mxmm._checks import check_devices, check_is_tensor
 from mxmm._formats import FORMATS, Format, dense_id, packed_format
-from mxmm._qtensor import QTensor
-from mxmm._qtensor.parts import check_global_scale, flatten_global_scale
+from mxmm._qtensor import QTensor, assembled, under_given_scale
+from mxmm._qtensor.parts import check_global_scale, flatten_global_scale, stackable
 
 _RECIPES = ("amax", "floor", "rceil", "even", "mse")  # in the order of csrc/formats/recipes.h
 
@@ -36,9 +36,19 @@ def quantize(
             scale with the least squared error.
         global_scale: "tensor" computes one for each matrix and "row" one for each row, in nvfp4,
             fp8 and fp8_e5m2; the other formats need none and get none. In any format, an fp32
-            tensor that broadcasts to `[..., N, 1]` becomes the result's global scale. Where it is
+            tensor that broadcasts to `[..., N, 1]` is used, and the result has a copy. Where it is
             not positive and finite, the result is NaN.
     """
+    codes, scales, computed = quantized_parts(x, format, recipe, global_scale)
+    if isinstance(global_scale, Tensor):
+        return under_given_scale(format, codes, scales, global_scale, copy=True)
+    return assembled(format, codes, scales, computed)
+
+
+def quantized_parts(
+    x: Tensor, format: str, recipe: str | None, global_scale: str | Tensor
+) -> tuple[Tensor, Tensor | None, Tensor | None]:
+    """The codes and block scales of `quantize`, and the global scale if it computes one."""
     traits = packed_format(format)
     recipe_id = _recipe_id(recipe, traits)
     _check_input(x, traits)
@@ -49,7 +59,7 @@ def quantize(
     kept = applied = None
     if isinstance(global_scale, Tensor):
         check_global_scale(global_scale, traits, x, "x")
-        kept, applied = global_scale, flatten_global_scale(global_scale.detach(), x)
+        applied = flatten_global_scale(global_scale.detach(), x)
     elif not isinstance(global_scale, str) or global_scale not in ("tensor", "row"):
         error = ValueError if isinstance(global_scale, str) else TypeError
         raise error(
@@ -57,14 +67,19 @@ def quantize(
         )
     elif format == "fp8" and global_scale == "row":
         codes, kept = torch.ops.mxmm._quantize_rows.default(batch, False)
-        return QTensor(format, _unflatten(codes, x), None, _unflatten(kept, x))
-    elif traits.scale_dtype in (None, torch.float8_e4m3fn):  # the others span fp32's range
+        return _unflatten(codes, x), None, _unflatten(kept, x)
+    elif needs_global_scale(traits):
         applied = torch.ops.mxmm._global_scale.default(batch, traits.id, global_scale == "row")
-        kept = _unflatten(applied, x)
+        kept = stackable(_unflatten(applied, x), x)
 
     codes, scales = torch.ops.mxmm._quantize.default(batch, applied, traits.id, recipe_id)
     scales = _unflatten(scales, x) if traits.scale_bits else None
-    return QTensor(format, _unflatten(codes, x), scales, kept)
+    return _unflatten(codes, x), scales, kept
+
+
+def needs_global_scale(format: Format) -> bool:
+    """Whether `quantize` computes one. The other formats' block scales span fp32's range."""
+    return format.scale_dtype in (None, torch.float8_e4m3fn)
 
 
 def recipes_of(format: Format) -> tuple[str, ...]:

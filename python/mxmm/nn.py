@@ -23,7 +23,8 @@ class Linear(PackedLayer):
     follow the module between devices but keep their dtypes.
 
     Args:
-        weight: `[out_features, in_features]`. Its tensors are held, not copied.
+        weight: `[out_features, in_features]`. Its tensors are held, not copied, unless it shares
+            scales with other rows, which loading this layer would then change.
         bias: `[out_features]`. A plain tensor becomes a parameter that needs no gradient.
         activations: As in `mxmm.linear`. It is a setting, and no part of the state dict.
     """
@@ -43,8 +44,8 @@ class Linear(PackedLayer):
         `format`, `recipe` and `global_scale` mean what they do in `mxmm.quantize`, and
         `activations` what it does in `mxmm.linear`.
         """
-        if isinstance(global_scale, Tensor):  # loading writes to it, so layers must not share one
-            global_scale = global_scale.detach().clone()
+        if isinstance(global_scale, Tensor):  # the weight is frozen
+            global_scale = global_scale.detach()
         weight = quantize(dense_weight(linear), format, recipe=recipe, global_scale=global_scale)
         bias = None
         if isinstance(linear.bias, Tensor):

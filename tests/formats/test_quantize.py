@@ -81,7 +81,7 @@ def test_given_global_scale_broadcasts_over_many_dimensions(device):
     x = varied((2, 3, 4, 32), device)
     for shape in [(), (1,), (4, 1), (3, 1, 1), (2, 1, 4, 1)]:
         scale = 0.5 + torch.rand(shape, device=device)
-        assert check(x, "nvfp4", None, scale).global_scale is scale
+        assert torch.equal(check(x, "nvfp4", None, scale).global_scale, scale)
 
 
 @pytest.mark.parametrize(("format", "recipe"), KERNELS)

@@ -185,8 +185,9 @@ def test_shapes_that_fit_no_tile_with_a_global_scale_for_each_row(shape, way, de
 def test_packed_results_are_rounded_once_and_to_even(format, values, right, path, device):
     a, b = operands(exact_operand, path, (3, 32, 128), device)
     bias = torch.tensor(values, device=device).repeat(32 // len(values))
-    check_packed(a, b, format, alpha=0, bias=bias)  # holds every plan to quantize's bytes
-    result = mxmm.matmul(a, b, alpha=0, bias=bias, out_format=format)
+    one = torch.ones((), device=device)
+    check_packed(a, b, format, one, alpha=0, bias=bias)  # holds every plan to quantize's bytes
+    result = mxmm.matmul(a, b, alpha=0, bias=bias, out_format=format, out_global_scale=one)
     assert decode(result).tolist() == [right * (32 // len(right))] * 3
 
 

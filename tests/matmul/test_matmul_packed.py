@@ -1,9 +1,11 @@
 """out_format gives the bytes that quantize gives the same call's fp32 result, on every kernel."""
 
+import contextlib
 import itertools
 
 import pytest
 import torch
+from support.harness import capture
 from support.matmul_harness import (
     check_packed,
     every_path,
@@ -13,12 +15,14 @@ from support.matmul_harness import (
     operands,
 )
 from support.reference import FORMATS, SPECS, assert_within, decode, exact_operand, random_operand
+from support.tracing import Call, both_modes, reloaded, traced
 from torch.profiler import ProfilerActivity, profile
 
 import mxmm
 from mxmm._matmul import matmul_with_plan
 
 WRITTEN = ["nvfp4", "mxfp4", "mxfp8"]
+SCALED = ["nvfp4", "fp8", "fp8_e5m2"]  # those that get a global scale from quantize
 INF, NAN = float("inf"), float("nan")
 every_format = pytest.mark.parametrize("format", WRITTEN)
 
@@ -76,7 +80,7 @@ def test_extreme_results(format, path, device):
     for row, value in enumerate([INF, -INF, NAN, 3.4e38, -3.4e38] * 5):
         c[12 + row, row * 13 % 160] = value
     c[-1] = torch.tensor([6, 0.25, 0.75, 1.25, -1.75, 2.5, 3.5, -5] * 20, device=device)  # ties
-    for shape in (None, (40, 1)):
+    for shape in (None, (), (40, 1)):
         wide = check_packed(a, b, format, global_scale(shape, device), alpha=0, c=c)
         assert_within(wide, c.double().expand_as(wide))
 
@@ -90,8 +94,9 @@ def test_extreme_sums(format, path, device):
     (a.global_scale if isinstance(a, mxmm.QTensor) else a).mul_(sizes.to(device)[:, None])
     bias = torch.zeros(160, device=device)
     bias[15], bias[48], bias[-1] = NAN, INF, -INF
-    for options in ({}, {"bias": bias}, {"alpha": 1e-6}):
-        wide = check_packed(a, b, format, **options)
+    one = torch.ones((), device=device)
+    for scale, options in [(one, {}), (one, {"bias": bias}), (one, {"alpha": 1e-6}), (None, {})]:
+        wide = check_packed(a, b, format, scale, **options)
         assert (wide[:, 0, :15] == 0).all()
         assert wide[:, -1].isnan().all()
 
@@ -127,7 +132,8 @@ def test_a_packed_matrix_times_a_vector(format, device):
         options["c"] = exact_operand("fp16", (3, 96), device)
         wide = check_packed(a, v, format, global_scale((3, 1), device), **options)
         assert_within(wide, float64_matmul(a, v, **options).expand_as(wide))
-        assert "then quantised" not in mxmm.explain(a, v, op="matmul", out_format=format)
+        output = {"out_format": format, "out_global_scale": global_scale((), device)}
+        assert "then quantised" not in mxmm.explain(a, v, op="matmul", **output)
 
 
 @pytest.mark.parametrize("format", FORMATS)
@@ -154,6 +160,85 @@ def test_every_format_in_every_arrangement(format, device):
         check_packed(a, b, format, global_scale(scale, device))
 
 
+@both_modes
+@pytest.mark.parametrize("format", SCALED)
+def test_a_result_without_a_given_scale_neither_saturates_nor_vanishes(format, wrap, device):
+    torch.compiler.reset()
+    for value, right in [(100.0, 160000.0), (0.005, 0.0004)]:
+        a, b = (torch.full((rows, 16), value, device=device) for rows in (1, 16))
+        out = decode(wrap(mxmm.matmul)(a, b, out_format=format))
+        assert_within(out, torch.full_like(out, right), right * 2.0**-19)
+
+
+@pytest.mark.parametrize("mode", [contextlib.nullcontext, mxmm.batch_invariant])
+@pytest.mark.parametrize("format", SCALED)
+def test_a_computed_scale_in_every_arrangement(format, mode, device):
+    def packed(*shape):
+        return random_operand("mxfp4", shape, device)
+
+    def dense(*shape):
+        return random_operand("bf16", shape, device) * 4096
+
+    for a, b in [
+        (dense(64), packed(32, 64).mT),
+        (dense(64), packed(3, 32, 64).mT),
+        (dense(2, 3, 5, 64), packed(32, 64).mT),  # the batches join the op's rows
+        (dense(2, 1, 5, 64), packed(3, 32, 64).mT),
+        (packed(3, 32, 64), dense(64)),
+        (packed(2, 130, 64), dense(64, 32)),  # turned round
+        (dense(0, 64), packed(64, 32)),
+    ]:
+        with mode():
+            check_packed(a, b, format)
+
+
+@pytest.mark.parametrize("format", SCALED)
+def test_a_batch_invariant_result_has_a_scale_for_each_row(format, device):
+    x, w = exact_operand("bf16", (17, 64), device), exact_operand("nvfp4", (32, 64), device)
+    x[3] *= 2.0**20
+
+    def function(x):
+        return mxmm.matmul(x, w.mT, out_format=format)
+
+    torch.compiler.reset()
+    compiled = traced(function)
+    assert compiled(x).global_scale.shape == ()
+    with mxmm.batch_invariant():
+        exported = reloaded(torch.export.export(Call(function), (x,)))
+        alone = torch.stack([decode(function(row)) for row in x])
+        results = [function(x), compiled(x)]
+    for result in [*results, exported(x)]:
+        assert result.global_scale.shape == (17, 1)
+        assert torch.equal(decode(result), alone)
+
+
+def test_explain_says_when_a_scale_is_computed():
+    a, b = exact_operand("bf16", (3, 64)), exact_operand("nvfp4", (64, 64))
+
+    def steps(format, scale=None):
+        text = mxmm.explain(a, b, op="matmul", out_format=format, out_global_scale=scale)
+        return [step for step in text.split("; ")[1:] if step != "batch-invariant"]
+
+    assert steps("nvfp4") == [
+        "the result's global scale is computed for each matrix",
+        "an fp32 result is then quantised to nvfp4",
+    ]
+    with mxmm.batch_invariant():
+        assert steps("nvfp4")[0].endswith("for each row")
+    assert steps("nvfp4", torch.ones(())) == steps("mxfp4") == []
+
+
+@pytest.mark.parametrize("format", SCALED)
+def test_a_graph_computes_the_scale_at_each_replay(format, cuda):
+    a, b = operands(exact_operand, ("bf16", "nvfp4", "along"), (5, 96, 256), cuda)
+    graph, result = capture(lambda: mxmm.matmul(a, b, out_format=format))
+    for factor in (2.0**12, 2.0**-30):
+        a.mul_(factor)
+        graph.replay()
+        expected = mxmm.quantize(float64_matmul(a, b).float(), format)
+        assert torch.equal(decode(result), decode(expected))
+
+
 def launches(a, b, plans, **options):
     with profile(activities=[ProfilerActivity.CUDA]) as trace:
         for plan in plans:
@@ -177,6 +262,6 @@ def test_out_format_adds_no_launch(kernel, m, forced, cuda):
             pytest.skip("this GPU or build has no Hopper kernel")
         plain, scale = launches(a, b, plans), global_scale((2, 1, 1), cuda)
         assert len(plain) >= len(plans)
-        for format in WRITTEN:
-            found = launches(a, b, plans, out_format=format, out_global_scale=scale)
+        for format, given in [*((format, scale) for format in WRITTEN), ("mxfp4", None)]:
+            found = launches(a, b, plans, out_format=format, out_global_scale=given)
             assert len(found) == len(plain), (a_format, format, sorted(set(found)))

@@ -150,6 +150,15 @@ def check_loading_is_in_place(mesh):
             assert addresses == [tensor.data_ptr() for tensor in (*shard.buffers(), shard.bias)]
 
 
+def check_shards_share_no_scale(mesh):
+    layer = whole("nvfp4", "tensor")
+    shards, others = (list(sharded(layer, mesh)) for _ in range(2))
+    before = [decode(each.weight) for each in (layer, *others)]
+    for shard in shards:
+        shard.load_state_dict(whole("nvfp4", "tensor").state_dict())
+    assert all(map(torch.equal, (decode(each.weight) for each in (layer, *others)), before))
+
+
 def check_fused_shards_load_in_place(mesh):
     model = mxmm.fuse_projections(parallelize(Mlp("nvfp4"), mesh, PLAN))
     addresses = [tensor.data_ptr() for tensor in model.buffers()]

@@ -6,6 +6,7 @@ import torch
 import mxmm
 from mxmm import _C
 from mxmm._explain import matmul_planner_input, plans_for
+from mxmm._invariance import current_invariance
 from mxmm._matmul import matmul_with_plan
 from support.harness import describe
 from support.reference import DTYPES, SPECS, assert_within, decode, mismatches
@@ -94,14 +95,18 @@ def check_packed(a, b, format, scale=None, note="", **options):
     wide = torch.stack(list(dense.values()))
     for result in packed.values():
         assert (result.format, result.shape, result.transposed) == (format, wide.shape[1:], False)
-        assert result.global_scale is scale
+        assert scale is None or result.global_scale is scale
     # With a dimension between them, vectors share no block of fp8_block.
     matrices = wide if wide.ndim > 2 else wide[:, None]
-    one = wide.new_ones(())
-    expected = mxmm.quantize(matrices, format, global_scale=one if scale is None else scale)
+    computed = "row" if current_invariance() else "tensor"
+    expected = mxmm.quantize(matrices, format, global_scale=computed if scale is None else scale)
     faults = []
-    for part in ("scales", "codes") if SPECS[format].scale else ("codes",):
-        found = torch.stack([getattr(result, part) for result in packed.values()]).view(torch.uint8)
+    for part in ("global_scale", "scales", "codes")[scale is not None :]:
+        if getattr(expected, part) is None:
+            assert all(getattr(result, part) is None for result in packed.values())
+            continue
+        found = torch.stack([torch.atleast_1d(getattr(each, part)) for each in packed.values()])
+        found = found.view(torch.uint8)
         wanted = getattr(expected, part).view(torch.uint8).reshape(found.shape)
         if torch.equal(found, wanted):
             continue

@@ -111,7 +111,8 @@ class Case:
         else:
             product = GroupedProduct(*self.operands, bias, self.exact)
         if format := options.get("out_format"):
-            scale = options.get("out_global_scale", torch.ones(()))
+            computed = "row" if "batch-invariant" in self.notes else "tensor"
+            scale = options.get("out_global_scale", computed)
             packed = mxmm.quantize(product.expected.float(), format, global_scale=scale)
             return format, decode(packed), 0.0
         dense = [t.dtype for t in self.operands[:2] if isinstance(t, torch.Tensor)]

@@ -2,9 +2,12 @@
 
 import pytest
 import torch
-from support.reference import Product, decode, exact_operand, random_operand
+from safetensors.torch import load_file
+from support.paths import FIXTURES
+from support.reference import Product, assert_within, decode, exact_operand, random_operand
 from support.tracing import Call, reloaded
 from torch.autograd import forward_ad
+from torch.utils._pytree import tree_leaves
 
 import mxmm
 
@@ -36,6 +39,14 @@ SAVED_SCHEMAS = [
         "_dequantize(Tensor codes, Tensor? scales, Tensor? global_scale, int format, "
         "int out_format) -> Tensor"
     ),
+    "_sort_routes(Tensor x, Tensor expert_ids, int experts) -> (Tensor, Tensor, Tensor)",
+    "_gate(Tensor gate_up, bool gpt_oss) -> Tensor",
+    "_sum_routes(Tensor y, Tensor rows, Tensor expert_weights) -> Tensor",
+    "_unblock(Tensor blocked, SymInt rows, SymInt columns) -> Tensor",
+    (
+        "_pack_result(Tensor y, str format, Tensor? global_scale, bool per_row) "
+        "-> (Tensor, Tensor, Tensor)"
+    ),
 ]
 
 
@@ -43,6 +54,38 @@ SAVED_SCHEMAS = [
 def test_ops_take_the_calls_in_saved_programs(schema):
     current = getattr(torch.ops.mxmm, schema.split("(")[0]).default._schema
     assert current.is_backward_compatible_with(torch._C.parse_schema(f"mxmm::{schema}"))
+
+
+@pytest.mark.filterwarnings("ignore:The given buffer is not writable")  # torch 2.11's own loader
+def test_a_released_program_gives_the_results_that_it_gave():
+    """Its packed results still have no computed scale. make.py, beside it, is its source."""
+    program = torch.export.load(FIXTURES / "exported" / "program.pt2")
+    stored = load_file(FIXTURES / "exported" / "tensors.safetensors")
+    x, codes, scales, global_scale, *rest = (stored.pop(f"input.{at}") for at in range(8))
+    results = program.module()(x, mxmm.QTensor("mxfp8", codes, scales, global_scale), *rest)
+    found = {
+        f"{name}.{at}": part
+        for name, result in results.items()
+        for at, part in enumerate(tree_leaves(result))
+    }
+    assert found.keys() == stored.keys()
+    for key, part in found.items():
+        assert part.dtype == stored[key].dtype, key
+        # Only moe has sums that are not exact, and so depend on the instruction set.
+        bound = stored[key].abs().max().item() * 2.0**-18 if key == "moe.0" else 0.0
+        assert_within(part, stored[key].double(), bound, key)
+    assert decode(results["unscaled_nvfp4"]).max() == 2688
+
+
+@pytest.mark.skipif(not hasattr(torch.jit, "trace"), reason="this torch has no TorchScript tracer")
+@pytest.mark.filterwarnings("ignore::torch.jit.TracerWarning", "ignore:`torch.jit.trace")
+@pytest.mark.parametrize("activations", [None, "fp8", "nvfp4"])
+def test_a_torchscript_trace_has_gradients(activations):
+    x, w = exact_operand("fp32", (3, 64)), exact_operand("nvfp4", (32, 64), "cpu", "row")
+    with torch.no_grad():
+        trace = torch.jit.trace(mxmm.nn.Linear(w, activations=activations), x)
+    dy = exact_operand("fp32", (3, 32))
+    Product(dy, w.mT, exact=True).check(torch.autograd.grad(trace(x.requires_grad_()), x, dy)[0])
 
 
 def test_a_call_without_the_flags_runs_saves_and_differentiates(device):

@@ -104,7 +104,9 @@ def test_torch_func(device):
     for pair in zip(slopes(ours, a, b, c, bias), expected, strict=True):
         assert_within(*pair)
     packed = functools.partial(mxmm.matmul, b=b[0], out_format="nvfp4")
-    assert torch.equal(decode(torch.vmap(packed)(a)), decode(packed(a)))
+    for scale in (None, torch.tensor(0.5, device=device)):
+        function = functools.partial(packed, out_global_scale=scale)
+        assert torch.equal(torch.vmap(function)(a).dequantize(), function(a).dequantize())
     with pytest.raises(RuntimeError, match="out_format gives codes"):
         torch.func.grad(lambda a: packed(a).dequantize().sum())(a)
 
@@ -189,10 +191,14 @@ def test_exported_gradients(form):
     )
 
 
-def test_an_exported_packed_result():
-    function = Call(lambda a, b, g: mxmm.matmul(a, b, out_format="nvfp4", out_global_scale=g))
-    args = dense(2, 5, 64, device="cpu"), packed(64, 32, device="cpu"), torch.rand(2, 1, 1) + 1
+@pytest.mark.parametrize("format", ["nvfp4", "fp8", "mxfp6_e2m3"])
+@pytest.mark.parametrize("scale", [None, (2, 1, 1)], ids=["computed", "given"])
+def test_an_exported_packed_result(format, scale):
+    function = Call(lambda a, b, g: mxmm.matmul(a, b, out_format=format, out_global_scale=g))
+    scale = scale and torch.rand(scale) + 1
+    args = dense(2, 5, 64, device="cpu"), packed(64, 32, device="cpu"), scale
     loaded = reloaded(torch.export.export(function, args))
+    args[0].mul_(64)
     assert torch.equal(decode(loaded(*args)), decode(function(*args)))
     args[0].requires_grad_()
     with pytest.raises(RuntimeError, match="out_format gives codes"):

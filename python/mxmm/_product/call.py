@@ -12,10 +12,10 @@ from mxmm._autograd import (
     untracked,
     wrapped_needs_gradient,
 )
-from mxmm._formats import DENSE_IDS, FORMATS, PACKED_IDS
+from mxmm._formats import DENSE_IDS, FORMATS, PACKED, PACKED_IDS
 from mxmm._invariance import NONE, current_invariance
 from mxmm._product.operands import Operand, has_row_scales, is_column_major
-from mxmm._quantize import quantize
+from mxmm._quantize import needs_global_scale, quantized_parts
 
 _op = torch.ops.mxmm._linear_forward.default
 _matmul_op = torch.ops.mxmm._matmul_forward.default
@@ -93,9 +93,21 @@ def packed_product(
     return codes, scales
 
 
+def packed_result(
+    y: Tensor, format: str, global_scale: Tensor | None, per_row: bool
+) -> tuple[Tensor, Tensor | None, Tensor | None]:
+    """`quantized_parts` of an fp32 product that the op did not pack."""
+    if not is_exporting():
+        computed = "row" if per_row else "tensor"
+        return quantized_parts(y, format, None, computed if global_scale is None else global_scale)
+    codes, scales, scale = torch.ops.mxmm._pack_result.default(y, format, global_scale, per_row)
+    has_scale = global_scale is None and needs_global_scale(PACKED[format])
+    return codes, scales if PACKED[format].scale_bits else None, scale if has_scale else None
+
+
 def is_exporting() -> bool:
-    """Whether torch.export is tracing, as opposed to torch.compile or nothing."""
-    return torch.compiler.is_exporting()
+    """Whether torch.export or TorchScript is tracing, as opposed to torch.compile or nothing."""
+    return torch.compiler.is_exporting() or torch._C._get_tracing_state() is not None
 
 
 # Traced, torch 2.11's is_exporting() is true under torch.compile too. This mark has it called
@@ -167,8 +179,8 @@ def quantized_before_op(
 
 def _quantized(x: Tensor, format: str) -> Operand:
     """Each row on its own. A block of fp8_block that holds one row is a block of fp8_group."""
-    packed = quantize(x, "fp8_group" if format == "fp8_block" else format, global_scale="row")
-    return packed.codes, packed.scales, packed.global_scale, PACKED_IDS[packed.format]
+    format = "fp8_group" if format == "fp8_block" else format
+    return *quantized_parts(x, format, None, "row"), PACKED_IDS[format]
 
 
 def _dense(tensor: Tensor) -> Operand:

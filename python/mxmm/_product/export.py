@@ -15,10 +15,12 @@ from mxmm._autograd import below_autograd, needs_gradient
 from mxmm._formats import FORMATS
 from mxmm._invariance import invariance_in
 from mxmm._product.call import NO_PACKED_GRADIENT, backward, launch, remember
+from mxmm._quantize import quantized_parts
 
 _linear = torch.ops.mxmm._linear.default.op
 _matmul = torch.ops.mxmm._matmul.default.op
 _ROUNDED = "mxmm::_linear_activations"
+_PACKED = "mxmm::_pack_result"
 
 
 class _Recorded(torch.autograd.Function):
@@ -91,3 +93,24 @@ def _(*args: Any) -> Tensor:
     return _tracked(
         torch.ops.mxmm._linear_activations.default, args, args[9], args[10], invariance_in(args, 12)
     )
+
+
+# quantize would detach the product, and so drop a gradient that matmul refuses.
+torch.library.define(
+    _PACKED,
+    "(Tensor y, str format, Tensor? global_scale, bool per_row) -> (Tensor, Tensor, Tensor)",
+)
+
+
+@torch.library.impl(_PACKED, "default")
+def _(y: Tensor, format: str, global_scale: Tensor | None, per_row: bool) -> tuple[Tensor, ...]:
+    computed = "row" if per_row else "tensor"
+    parts = quantized_parts(y, format, None, computed if global_scale is None else global_scale)
+    return tuple(y.new_empty(0) if part is None else part for part in parts)
+
+
+@torch.library.impl(_PACKED, "Autograd")
+def _(y: Tensor, format: str, global_scale: Tensor | None, per_row: bool) -> Any:
+    if needs_gradient(y, global_scale):
+        raise RuntimeError(NO_PACKED_GRADIENT)
+    return below_autograd(torch.ops.mxmm._pack_result.default, y, format, global_scale, per_row)

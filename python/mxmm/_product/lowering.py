@@ -15,6 +15,7 @@ from mxmm._product.batches import Batches, batches_of, without_repeats
 from mxmm._product.call import Terms
 from mxmm._product.operands import Operand, autocast, has_row_scales, operand, stored
 from mxmm._qtensor import QTensor
+from mxmm._quantize import needs_global_scale
 
 _WRITTEN_BY_OP = ("nvfp4", "mxfp4", "mxfp8")
 # Of two packed operands one is expanded either way. Turning the product round also transposes the
@@ -33,6 +34,7 @@ class Call(NamedTuple):
     terms: Terms | None
     out_format: int  # fp32 if the result is to be quantised afterwards
     out_global_scale: Tensor | None
+    computed_scale: str | None  # "tensor" or "row", if the result's global scale is to be computed
     batches: Batches
     rows: int  # of each matrix of the output
     shape: tuple[int, ...]  # of the result
@@ -105,18 +107,22 @@ def lower(
         addend = batches.joined(addend.mT if swapped else addend)
     terms = None if addend is None and alpha == 1 else Terms(addend, alpha, beta)
 
-    scale = None
+    scale = computed = None
     if packed is None:
         out_id = default_id if out_id is None else out_id
+    elif out_global_scale is None and needs_global_scale(packed):  # known only after the last sum
+        out_id, computed = DENSE_IDS[torch.float32], "row" if invariance else "tensor"
     elif packed.name in _WRITTEN_BY_OP and swapped == b_vector:  # blocks run along the op's rows
         out_id, scale = packed.id, out_global_scale
         if scale is not None and (a_vector or b_vector):
             scale = scale[..., None]
     else:
         out_id = DENSE_IDS[torch.float32]
+    if scale is not None:
+        scale = batches.row_scales(scale, rows)
     return Call(
-        batches.left(x), batches.right(w), w_across, bias, terms, out_id,
-        batches.row_scales(scale, rows), batches, rows, shape, swapped, x_across, invariance,
+        batches.left(x), batches.right(w), w_across, bias, terms, out_id, scale, computed, batches,
+        rows, shape, swapped, x_across, invariance,
     )  # fmt: skip
 
 

@@ -13,7 +13,8 @@ from torch.utils import _pytree as pytree
 from mxmm._formats import PACKED, dense_id, packed_format
 from mxmm._qtensor import indexing
 from mxmm._qtensor.copying import copy_pairs
-from mxmm._qtensor.parts import check_global_scale, checked_part, flatten_global_scale
+from mxmm._qtensor.parts import check_global_scale, checked_part, flatten_global_scale, stackable
+from mxmm._qtensor.sharing import announce, fixed_scales, is_capturing, neighbours
 
 PARTS = ("codes", "scales", "global_scale")
 
@@ -46,7 +47,13 @@ class QTensor:
     scales: Tensor | None = None
     global_scale: Tensor | None = None
     transposed: bool = field(default=False, kw_only=True)
-    _locked: ClassVar[tuple[str, ...]] = ()  # parts that copy_ may not change; views have their own
+    # Notes for copy_, which few instances have. They are no fields.
+    _base: ClassVar[QTensor | None] = None  # of which this is a view, in all its parts
+    _cut_from: ClassVar[tuple[QTensor, Any] | None] = (
+        None  # the fp8_block that has its codes, where
+    )
+    _borrows: ClassVar[bool] = False  # whether its global scale is a caller's, and so read-only
+    _scale_origin: ClassVar[Tensor | None] = None  # what a captured graph copies that scale from
 
     def __post_init__(self) -> None:
         format = packed_format(self.format)
@@ -85,6 +92,8 @@ class QTensor:
             )
         if self.global_scale is not None:
             check_global_scale(self.global_scale, format, codes, "codes")
+        if not torch.compiler.is_compiling():
+            announce(self)
 
     @property
     def shape(self) -> torch.Size:
@@ -121,10 +130,10 @@ class QTensor:
     @property
     def mT(self) -> QTensor:
         """The same tensors, read with the last two dimensions swapped."""
-        make = assembled if self.codes.ndim > 1 else QTensor  # which refuses a vector
         parts = (self.codes, self.scales, self.global_scale)
-        flipped = make(self.format, *parts, transposed=not self.transposed)
-        return flipped._lock(self._locked)
+        if self.codes.ndim < 2:
+            return QTensor(self.format, *parts, transposed=True)  # which refuses a vector
+        return assembled(self.format, *parts, transposed=not self.transposed, base=self)
 
     def to(self, device: torch.device | str | int, *, non_blocking: bool = False) -> QTensor:
         """The same values on `device`. Nothing is copied if they are there already."""
@@ -145,43 +154,52 @@ class QTensor:
         """Overwrites the codes and scales in place, so that captured CUDA graphs see `other`.
 
         `other` has the same format and shape, on any device, and a global scale that broadcasts
-        to this one's. A view refuses to change a scale that also covers rows outside it. If this
-        raises, nothing has been written.
+        to this one's. Weights that share the codes get the new values too, and no others change:
+        a scale that would spoil one must stay as it is. If this raises, nothing has been written.
         """
-        pairs = self._copy_pairs(other)
+        others = neighbours(self)
+        pairs = self._copy_pairs(other, others)
         # This mode may write to every kind of tensor: parameters, and those made under it.
         with torch.inference_mode():
             for target, source in pairs:
                 target.copy_(source)
+            if not is_capturing(self.codes):  # a graph could outlive their memory
+                for each in others:
+                    if each._cut_from is not None and each.scales is not None:
+                        whole, rows = each._cut_from
+                        each.scales.copy_(whole._row_scales(rows))
         return self
 
     def __getitem__(self, index: Any) -> QTensor:
         """Indexes leading dimensions and rows as a tensor would; integers and slices give views.
 
-        Cutting fp8_block off a multiple of 128 rows gives fp8_group, with scales of its own.
+        Cutting fp8_block off a multiple of 128 rows gives fp8_group, with a copy of the scales
+        that `copy_` into the whole keeps up to date.
         """
         rows = indexing.row_index(index, self.shape, self.transposed)
         format, scales, global_scale = self.format, self.scales, self.global_scale
-        codes, locked = self.codes[rows], self._locked
+        codes, copies = self.codes[rows], indexing.gives_copy(rows)
         if scales is not None and format in _ROW_WISE and self.codes.ndim > 1:
             count, block_rows = self.codes.shape[-2], PACKED[format].block_rows
             blocks = indexing.block_index(rows, count, block_rows)
             if blocks is not None:
                 scales = scales[blocks]
             else:
-                format = _ROW_WISE[format]
-                scales = scales.repeat_interleave(block_rows, -2)[..., :count, :][rows].clone()
-                locked += ("scales",)
+                format, scales = _ROW_WISE[format], self._row_scales(rows).clone()
         elif scales is not None:
             scales = scales[rows]
         if global_scale is not None:
-            count = global_scale.numel()
             global_scale = indexing.index_global_scale(global_scale, rows, self.codes.shape)
-            # Each scale covers fewer codes than it did.
-            if codes.numel() * count < self.codes.numel() * global_scale.numel():
-                locked += ("global_scale",)
-        picked = QTensor(format, codes, scales, global_scale, transposed=self.transposed)
-        return picked._lock(() if indexing.gives_copy(rows) else locked)
+        is_cut = format != self.format and not copies
+        if is_cut and torch.compiler.is_compiling():  # copy_ would not learn of the result
+            codes, global_scale, is_cut, copies = codes.clone(), _cloned(global_scale), False, True
+        base = None if copies or is_cut else self
+        picked = assembled(
+            format, codes, scales, global_scale, transposed=self.transposed, base=base
+        )
+        if is_cut:
+            vars(picked)["_cut_from"] = (self, rows)
+        return picked
 
     def dequantize(self, dtype: torch.dtype = torch.float32) -> Tensor:
         """The values as a dense tensor of fp32, bf16 or fp16."""
@@ -208,11 +226,29 @@ class QTensor:
     def _parts(self) -> dict[str, Tensor]:
         return {name: getattr(self, name) for name in PARTS if getattr(self, name) is not None}
 
-    def _lock(self, parts: tuple[str, ...]) -> QTensor:
-        object.__setattr__(self, "_locked", parts)
-        return self
+    def __getstate__(self) -> dict[str, Any]:
+        return {name: getattr(self, name) for name in ("format", *PARTS, "transposed")}
 
-    def _copy_pairs(self, other: QTensor) -> list[tuple[Tensor, Tensor]]:
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        vars(self).update(state)
+        announce(self)
+
+    def _weights(self) -> list[QTensor]:
+        return [self]
+
+    def _root(self) -> QTensor:
+        root = self
+        while root._base is not None:
+            root = root._base
+        return root
+
+    def _row_scales(self, rows: Any) -> Tensor:
+        """The block scales of some rows, with one for each row."""
+        assert self.scales is not None
+        each = self.scales.repeat_interleave(PACKED[self.format].block_rows, -2)
+        return each[..., : self.codes.shape[-2], :][rows]
+
+    def _copy_pairs(self, other: QTensor, others: list[QTensor]) -> list[tuple[Tensor, Tensor]]:
         """What `copy_` writes to what, checked so that no write can fail."""
         if not isinstance(other, QTensor):
             raise TypeError(
@@ -225,7 +261,7 @@ class QTensor:
             other.transposed,
         ):
             raise ValueError(f"cannot copy {other} into {self}; format and shape must be the same")
-        return copy_pairs(self._parts(), other._parts(), self._locked)
+        return copy_pairs(self, other, others)
 
 
 def assembled(
@@ -235,15 +271,56 @@ def assembled(
     global_scale: Tensor | None,
     *,
     transposed: bool = False,
+    base: QTensor | None = None,
 ) -> QTensor:
-    """A QTensor of parts that are known to fit. Checking them would take as long as the op."""
+    """A QTensor of parts that are known to fit. Checking them would take as long as the op.
+
+    With `base`, they are views of its parts.
+    """
     if torch.compiler.is_compiling():
-        return QTensor(format, codes, scales, global_scale, transposed=transposed)
+        tensor = QTensor(format, codes, scales, global_scale, transposed=transposed)
+        object.__setattr__(tensor, "_base", base)
+        return tensor
     tensor = object.__new__(QTensor)
-    vars(tensor).update(
-        format=format, codes=codes, scales=scales, global_scale=global_scale, transposed=transposed
-    )
+    fields = tensor.__dict__
+    fields["format"], fields["transposed"] = format, transposed
+    fields["codes"], fields["scales"], fields["global_scale"] = codes, scales, global_scale
+    if base is None:
+        announce(tensor)
+    else:  # which stands for its views
+        fields["_base"] = base._base or base
     return tensor
+
+
+def under_given_scale(
+    format: str, codes: Tensor, scales: Tensor | None, given: Tensor, *, copy: bool
+) -> QTensor:
+    """New codes under a caller's global scale, which no write to the result may reach."""
+    given = stackable(given, codes)
+    if torch.compiler.is_compiling():  # the compiler drops a copy that it doesn't return
+        return assembled(format, codes, scales, given.clone())
+    tensor = assembled(format, codes, scales, given.clone() if copy else given)
+    if not copy:
+        tensor.__dict__["_borrows"] = True
+    elif is_capturing(given):
+        tensor.__dict__["_scale_origin"] = given
+    return tensor
+
+
+def writable(weight: QTensor, owner: object) -> QTensor:
+    """What the module `owner` is to hold: `weight`, or a copy if loading could not overwrite it.
+
+    The codes are copied too, or other weights would have them under the old scales.
+    """
+    if torch.compiler.is_compiling() or not fixed_scales(weight, neighbours(weight, owner)):
+        return weight
+    with torch.inference_mode(weight.codes.is_inference()):
+        parts = (weight.codes.clone(), _cloned(weight.scales), _cloned(weight.global_scale))
+    return assembled(weight.format, *parts)
+
+
+def _cloned(part: Tensor | None) -> Tensor | None:
+    return None if part is None else part.clone()
 
 
 def _flatten(tensor: QTensor) -> tuple[list[Tensor], tuple[Any, ...]]:
@@ -265,6 +342,8 @@ def _unflatten(leaves: Iterable[Any], context: tuple[Any, ...]) -> QTensor:
     object.__setattr__(tensor, "transposed", transposed)
     for name in PARTS:
         object.__setattr__(tensor, name, parts.get(name))
+    if not torch.compiler.is_compiling():
+        announce(tensor)
     return tensor
 
 

@@ -1,30 +1,44 @@
 """Checks that `QTensor.copy_` can write every part, before it writes any."""
 
+from __future__ import annotations
+
+from typing import TYPE_CHECKING
+
+import torch
 from torch import Tensor
 
 from mxmm._checks import broadcasts_to
+from mxmm._qtensor.overlap import same_memory
+from mxmm._qtensor.sharing import fixed_scales, is_capturing, is_expanded
 
-# Why copy_ may not change a part of a view: it would corrupt the QTensor that was indexed.
-_LOCKS = {
-    "scales": "this is a view of fp8_block cut off a multiple of 128 rows, so its scales cannot be "
-    "written back; cut at multiples of 128 rows, or copy into the whole",
-    "global_scale": "this view shares its global scale with rows outside it; quantise other with "
-    "global_scale=view.global_scale, or give the whole QTensor a global scale for each row",
+if TYPE_CHECKING:
+    from mxmm._qtensor import QTensor
+
+# Why copy_ may not change a scale.
+_FIXED = {
+    "scales": "another weight has these codes under other block scales, or these scales over other "
+    "codes, as where fp8_block is cut off a multiple of 128 rows; cut at multiples of 128 rows, "
+    "copy into the whole, or build the weights on tensors of their own",
+    "global_scale": "this QTensor shares its global scale with rows outside it or with matmul's "
+    "out_global_scale, or its codes with a weight that has another global scale; quantise other "
+    "with global_scale=this.global_scale, give the whole QTensor a global scale for each row, or "
+    "build the weights on tensors of their own",
 }
 
 
 def copy_pairs(
-    targets: dict[str, Tensor], sources: dict[str, Tensor], locked: tuple[str, ...]
+    weight: QTensor, other: QTensor, neighbours: list[QTensor]
 ) -> list[tuple[Tensor, Tensor]]:
-    """What to write to what, given the parts of two QTensors of one format and shape."""
-    held = targets.get("global_scale")
+    """What to write to what, given two QTensors of one format and shape."""
+    targets, sources = weight._parts(), other._parts()
+    held = weight.global_scale
     if held is None and "global_scale" in sources:
         raise ValueError(
             "other has a global scale but this QTensor has no tensor to hold it; build this "
             "one with a global_scale"
         )
     if held is not None:
-        scale = sources.get("global_scale", held.new_ones(()))
+        scale = sources["global_scale"] if "global_scale" in sources else held.new_ones(())
         while scale.ndim > held.ndim and scale.shape[0] == 1:
             scale = scale[0]
         if not broadcasts_to(scale.shape, held.shape):
@@ -33,14 +47,16 @@ def copy_pairs(
                 f"{list(held.shape)}, the shape of the one that it overwrites"
             )
         sources["global_scale"] = scale
-    for name in set(locked):
-        if not _same_memory(targets[name], sources[name].expand_as(targets[name])):
-            raise ValueError(_LOCKS[name])
-        del targets[name], sources[name]
+    if same_memory(weight.codes, other.codes):  # only scales change, so `other` keeps its values
+        neighbours = [each for each in neighbours if each is not other]
+    for name in sorted(fixed_scales(weight, neighbours)):
+        origin = other._scale_origin if name == "global_scale" else None
+        if _is_unchanged(targets[name], sources[name], origin):
+            del targets[name], sources[name]
+        elif not is_expanded(targets[name]):  # which has its own error
+            raise ValueError(_FIXED[name])
     for name, target in targets.items():
-        if target.numel() and any(
-            size > 1 and step == 0 for size, step in zip(target.shape, target.stride(), strict=True)
-        ):
+        if is_expanded(target):
             raise ValueError(
                 f"{name} is an expanded view, whose elements share memory; copy_ needs a "
                 f"QTensor built on {name}.contiguous()"
@@ -53,8 +69,11 @@ def copy_pairs(
     ]
 
 
-def _same_memory(a: Tensor, b: Tensor) -> bool:
-    """Whether two tensors of one shape are the same elements. It reads none of them."""
-    return (a.device, a.data_ptr()) == (b.device, b.data_ptr()) and all(
-        size == 1 or a.stride(dim) == b.stride(dim) for dim, size in enumerate(a.shape)
-    )
+def _is_unchanged(target: Tensor, source: Tensor, origin: Tensor | None) -> bool:
+    """Whether `source`, which may be a copy of `origin`, has the bits that `target` has."""
+    if same_memory(target, source.expand_as(target)):
+        return True
+    if is_capturing(target):  # no value can be read
+        return origin is not None and same_memory(target, origin)
+    bits = torch.uint8 if target.itemsize == 1 else torch.int32
+    return torch.equal(target.view(bits), source.to(target.device).view(bits).expand_as(target))

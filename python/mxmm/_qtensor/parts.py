@@ -41,6 +41,13 @@ def check_global_scale(scale: Tensor, format: Format, rows: Tensor, rows_name: s
         )
 
 
+def stackable(scale: Tensor, rows: Tensor) -> Tensor:
+    """A global scale that still broadcasts to `rows` once torch.vmap puts a batch before both."""
+    if torch._C._are_functorch_transforms_active():
+        return scale[(None,) * (rows.ndim - scale.ndim)]
+    return scale
+
+
 def flatten_global_scale(scale: Tensor, rows: Tensor) -> Tensor:
     """The global scale of `rows` once its batch dimensions are joined into one."""
     if rows.ndim <= 3:
