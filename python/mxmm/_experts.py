@@ -132,6 +132,13 @@ class Experts(PackedModule):
         rest = dict(state_dict)
         taken = [prefix + name for name in self._buffers if prefix + name in rest]
         try:
+            known = {prefix + name for name in (*self._buffers, *self._parameters)}
+            for key in rest.keys() - known:
+                if key.startswith(prefix) and key.count(".") > prefix.count("."):
+                    raise ValueError(
+                        f"{key} belongs to an adapter or to one expert, and packed experts take "
+                        "neither; quantise with skip='experts'"
+                    )
             if taken:
                 self._load(self._take_weights(rest, prefix), rest, prefix, metadata)
         except (TypeError, ValueError) as error:

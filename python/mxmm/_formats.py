@@ -43,6 +43,12 @@ class Format(NamedTuple):
         """K, given the last dimension of the codes."""
         return code_columns if self.dense else code_columns * 8 // self.code_bits
 
+    def misfit(self, k: int) -> str | None:
+        """Why a layer with `k` input features cannot have this format, or None if it can."""
+        if k % self.k_multiple == 0:
+            return None
+        return f"it has {k} input features, and {self.name} needs a multiple of {self.k_multiple}"
+
     def codes_shape(self, shape: Sequence[int]) -> tuple[int, ...]:
         """The shape of the packed codes of a tensor of logical `shape`."""
         return (*shape[:-1], shape[-1] * self.code_bits // 8)

@@ -8,21 +8,9 @@ from torch.nn import Module
 
 from mxmm._formats import PACKED
 from mxmm._joined import Joined, watch
+from mxmm._joins import SIBLINGS
 from mxmm._model import Model
 from mxmm._packed_layer import PackedLayer
-
-# The names that models give to sibling layers. The first of three is a query projection.
-_SIBLINGS = (
-    ("q_proj", "k_proj", "v_proj"),
-    ("query", "key", "value"),
-    ("q", "k", "v"),
-    ("q_lin", "k_lin", "v_lin"),
-    ("to_q", "to_k", "to_v"),
-    ("wq", "wk", "wv"),
-    ("gate_proj", "up_proj"),
-    ("wi_0", "wi_1"),
-    ("w1", "w3"),
-)
 
 
 def fuse_projections(model: Model) -> Model:
@@ -46,7 +34,7 @@ def fuse_projections(model: Model) -> Model:
     )
     apart = []
     for path, parent in modules.items():
-        for names in _SIBLINGS:
+        for names in SIBLINGS:
             found = {name: _packed(parent._modules.get(name)) for name in names}
             layers = {name: layer for name, layer in found.items() if layer is not None}
             if len(layers) < 2 or any(layer._joined for layer in layers.values()):

@@ -8,45 +8,35 @@ from functools import partial
 from typing import Literal, TypeVar
 
 import torch
+from torch import Tensor
 from torch.nn import Module, TransformerEncoder, TransformerEncoderLayer
 from tqdm.auto import tqdm
 
-from mxmm._checkpoints.method import redirect_saving
 from mxmm._dense.experts import dense_projection, experts_obstacle, is_dense_experts, pack_experts
 from mxmm._dense.linear import children_read_directly, dense_weight, linear_base, obstacle
 from mxmm._formats import Format, packed_format
+from mxmm._joins import joined_layers
 from mxmm._quantize import quantize
 from mxmm.nn import Linear
 
 Model = TypeVar("Model", bound=Module)
 
+_WRAPPED_BY_PEFT = ("base_layer", "original_module", "base_model", "model")
+# The least that a typical weight may be, in units of a shared global scale. Below this, e4m3 codes
+# and block scales are subnormal, and lose bits.
+_LEAST_TYPICAL = 2.0**-4
 
-def quantize_model(
-    model: Model,
+
+def pack_model(
+    model: Module,
     format: str,
-    *,
-    skip: str | Iterable[str] = (),
-    recipe: str | None = None,
-    global_scale: Literal["tensor", "row"] = "tensor",
-    activations: str | None = None,
-    progress: bool = True,
-) -> Model:
-    """Swaps each `torch.nn.Linear` and transformers `Conv1D` for an `mxmm.nn.Linear`, in place.
-
-    The stacked experts of transformers' mixture-of-experts models become `mxmm.nn.Experts`.
-    One warning names the layers that have to stay dense, and why. Bad arguments raise before
-    anything has changed. Each dense weight is released as soon as its layer is swapped.
-
-    Args:
-        model: The model, which is also returned.
-        format: As in `mxmm.quantize`.
-        skip: Patterns for the modules to leave alone. A pattern matches whole parts of a dotted
-            name, and may hold shell wildcards: "lm_head", "layers.0", "mlp.*_proj".
-        recipe: As in `mxmm.quantize`.
-        global_scale: "tensor" or "row", as in `mxmm.quantize`.
-        activations: As in `mxmm.linear`. Experts keep the model's dtype.
-        progress: Whether to show a progress bar.
-    """
+    skip: str | Iterable[str],
+    recipe: str | None,
+    global_scale: Literal["tensor", "row"],
+    activations: str | None,
+    progress: bool,
+) -> None:
+    """`quantize_model`, for a model of no library in particular."""
     traits = packed_format(format)
     formats = (
         [traits] if activations is None else [traits, packed_format(activations, "activations")]
@@ -61,7 +51,7 @@ def quantize_model(
         raise TypeError(
             f"global_scale is a {type(global_scale).__name__}; it must be 'tensor' or 'row'"
         )
-    skipped = _skipped(model, skip)
+    skipped = _skipped(model, skip) | _adapter_parts(model)
     groups, refused = _survey(model, strictest, skipped)
     experts = _survey_experts(model, traits, skipped, refused)
     pack = partial(quantize, format=format, recipe=recipe, global_scale=global_scale)
@@ -71,17 +61,28 @@ def quantize_model(
     for device in devices | {torch.device("cpu")}:
         pack(torch.ones(1, traits.k_multiple, dtype=torch.float32, device=device))
     if refused:
-        warnings.warn(_warning(refused), stacklevel=2)
+        warnings.warn(_warning(refused), stacklevel=3)
 
     _leave_fused_paths(model, {name for group in groups for name in group})
+    features = {names[0]: dense_weight(model.get_submodule(names[0])).shape[1] for names in groups}
+    partners = {name: group for group in joined_layers(features) for name in group}
+    shared: dict[str, Tensor] = {}
     for names in tqdm(
         groups + experts, f"Quantising to {format}", unit="layer", disable=not progress
     ):
         if names in experts:
             pack_experts(model, names, pack)
             continue
+        if names[0] in partners and global_scale == "tensor":
+            group = partners[names[0]]
+            shared |= _shared_scales(
+                {n: dense_weight(model.get_submodule(n)) for n in group}, traits
+            )
+            for name in group:
+                del partners[name]
         layers = {name: model.get_submodule(name) for name in names}
-        weight = pack(dense_weight(layers[names[0]]))
+        scale = shared.pop(names[0], global_scale)
+        weight = pack(dense_weight(layers[names[0]]), global_scale=scale)
         packed = {
             layer: Linear(weight, layer._parameters["bias"], activations=activations).train(
                 layer.training
@@ -90,9 +91,37 @@ def quantize_model(
         }
         for name, layer in layers.items():
             model.set_submodule(name, packed[layer])
-    if groups or experts:
-        redirect_saving(model)
-    return model
+
+
+def _shared_scales(weights: dict[str, Tensor], format: Format) -> dict[str, Tensor]:
+    """One global scale for all these weights, unless the largest would drown another."""
+    if format.scale_dtype not in (None, torch.float8_e4m3fn):
+        return {}
+    real = {name: weight.detach() for name, weight in weights.items() if not weight.is_meta}
+    own = [torch.ops.mxmm._global_scale(weight, format.id, False).cpu() for weight in real.values()]
+    if not own:
+        return {}
+    scale = torch.stack(own).max()
+    for weight, alone in zip(real.values(), own, strict=True):
+        rows = torch.linalg.vector_norm(weight, dim=1, dtype=torch.float32)
+        typical = rows.square().mean().div(weight.shape[1]).sqrt().cpu()
+        if scale > 2 * alone and 0 < typical < _LEAST_TYPICAL * scale:
+            return {}
+    return {name: scale.to(weight.device, copy=True) for name, weight in real.items()}
+
+
+def _adapter_parts(model: Module) -> set[Module]:
+    """The modules that peft added. They are there to be trained, or merged at full precision."""
+    parts: set[Module] = set()
+    for module in filter(_is_peft, model.modules()):
+        for name, child in module.named_children():
+            if name not in _WRAPPED_BY_PEFT:
+                parts.update(child.modules())
+    return parts
+
+
+def _is_peft(module: Module) -> bool:
+    return any(base.__module__.startswith("peft.") for base in type(module).__mro__)
 
 
 def _skipped(model: Module, skip: str | Iterable[str]) -> set[Module]:
@@ -164,6 +193,8 @@ def _survey_experts(
         reason = experts_obstacle(module, format)
         if any(len(holders[id(each)]) > 1 for each in module.parameters(recurse=False)):
             reason = "its weights are tied to another module's"
+        if any(_is_peft(model.get_submodule(name.rpartition(".")[0])) for name in names):
+            reason = "an adapter wraps them, and packed experts take none"
         if module is model:
             reason = "only the experts inside a model can be swapped"
         if reason:

@@ -18,7 +18,7 @@ from support.checkpoints import (
 
 import mxmm
 from mxmm._checkpoints.dialects import read_rules
-from mxmm._checkpoints.files import Source
+from mxmm.integrations.transformers.source import Source
 
 
 @pytest.mark.parametrize("dialect", DIALECTS)
@@ -227,4 +227,7 @@ def test_published_configs(tmp_path, reference_dir, name, expected):
         with pytest.raises(ValueError, match=rf"config\.json: .*{expected}"):
             mxmm.from_pretrained(tmp_path)
     else:
-        assert {s.format for s in read_rules(Source(str(tmp_path), {})).schemes} == expected
+        source = Source(str(tmp_path), {})
+        assert {
+            s.format for s in read_rules(source.config, source.beside_weights()).schemes
+        } == expected

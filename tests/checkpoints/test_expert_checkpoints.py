@@ -83,8 +83,10 @@ def test_a_matrix_for_each_expert(tmp_path, dialect, sizes, format, device):
     model = load(checkpoint.write(tmp_path / "published", shards=2), device_map=device)
     assert model.get_submodule(EXPERTS).gate_up.format == format
     check_same_logits(model, checkpoint.model)
-    saved = check_round_trip(model, tmp_path / "saved", "compressed-tensors")
-    assert f"{EXPERTS}.2.up_proj.weight_scale" in saved
+    # Other dialects stay only where transformers reads them, or engines could use their extras.
+    method = "fp8" if dialect == "block fp8" else "compressed-tensors"
+    saved = check_round_trip(model, tmp_path / "saved", method)
+    assert f"{EXPERTS}.2.up_proj.weight_scale" + "_inv" * (method == "fp8") in saved
 
 
 def test_block_fp8_against_transformers_own_dequantisation(tmp_path):
@@ -148,7 +150,6 @@ def test_a_plain_state_dict_is_a_checkpoint(tmp_path):
     check_same_bits(mxmm.from_pretrained(tmp_path).state_dict(), model.state_dict())
 
 
-# Not nvfp4: transformers leaves out the global scales of experts.
 @pytest.mark.parametrize("format", ["mxfp4", "fp8", "fp8_block"])
 def test_compressed_tensors_reads_ours(tmp_path, format):
     pytest.importorskip("compressed_tensors")

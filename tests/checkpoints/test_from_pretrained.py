@@ -102,6 +102,7 @@ def test_without_a_dtype_in_the_config_that_of_the_dense_weights_is_used(tmp_pat
     assert mxmm.from_pretrained(checkpoint.write(tmp_path)).dtype == torch.float16
 
 
+@pytest.mark.filterwarnings("ignore:vLLM and SGLang will refuse")
 def test_fusing(tmp_path, device):
     checkpoint = Checkpoint()
     model = check(checkpoint, checkpoint.write(tmp_path), fuse=True, device_map=device)
@@ -179,6 +180,7 @@ def test_a_packed_output_layer_outranks_the_tie(tmp_path):
     assert not model.config.tie_word_embeddings
 
 
+@pytest.mark.filterwarnings("ignore:vLLM and SGLang will refuse")
 def test_nested_text_config_and_renamed_modules(tmp_path):
     vision = {"hidden_size": 32, "intermediate_size": 32, "num_hidden_layers": 1}
     vision.update(num_attention_heads=2, image_size=8, patch_size=4, model_type="clip_vision_model")

@@ -5,6 +5,7 @@ import json
 import os
 import pickle
 import shutil
+from functools import partial
 from pathlib import Path
 
 import pytest
@@ -12,22 +13,20 @@ import torch
 from support.checkpoints import (
     DIALECTS,
     DOWN,
+    SIZES,
     TOKENS,
     Checkpoint,
     check_same_bits,
     llama,
     quantized,
     safetensors,
+    saved_config,
     transformers,
 )
 from support.paths import FIXTURES
 from support.reference import FORMATS
 
 import mxmm
-
-
-def read_config(folder):
-    return json.loads((folder / "config.json").read_text())
 
 
 def round_trip(model, folder, **options):
@@ -37,7 +36,7 @@ def round_trip(model, folder, **options):
     check_same_bits(model.state_dict(), before[0])
     assert model.config.to_dict() == before[1]
     check_same_bits(mxmm.from_pretrained(folder).state_dict(), before[0])
-    return read_config(folder)["quantization_config"]["quant_method"]
+    return saved_config(folder)["quantization_config"]["quant_method"]
 
 
 @pytest.mark.parametrize("format", FORMATS)
@@ -113,11 +112,11 @@ def test_layers_that_share_a_weight(tmp_path):
 
 @pytest.mark.parametrize("format", FORMATS)
 def test_the_inherited_method_writes_files_that_load_too(tmp_path, format):
-    """As it does after quantize_model on a part of the model."""
+    """As it does for layers that were swapped by hand."""
     model = llama()
-    quantized(model.model.layers, format, skip=())
+    model.set_submodule(DOWN, mxmm.nn.Linear.from_linear(model.get_submodule(DOWN), format))
     model.save_pretrained(tmp_path)
-    assert "quantization_config" not in read_config(tmp_path)
+    assert "quantization_config" not in saved_config(tmp_path)
     check_same_bits(mxmm.from_pretrained(tmp_path).state_dict(), model.state_dict())
 
 
@@ -154,7 +153,7 @@ def test_what_cannot_be_saved_leaves_the_folder_alone(tmp_path):
     assert not list(tmp_path.iterdir())
 
 
-def saved_tensors(model, folder):
+def written(model, folder):
     model.save_pretrained(folder)
     return safetensors.load_file(folder / "model.safetensors")
 
@@ -167,7 +166,7 @@ def saved_tensors(model, folder):
 def test_load_state_dict_takes_the_saved_tensors(tmp_path, format, global_scale):
     model, other = (quantized(llama(), format, global_scale=global_scale) for _ in range(2))
     expected = copy.deepcopy(model.state_dict())
-    saved = saved_tensors(model, tmp_path)
+    saved = written(model, tmp_path)
     for target, assign in [(other, False), (copy.deepcopy(other).to("meta"), True)]:
         target.load_state_dict(saved, assign=assign)
         ulp = 2**-23 if (format, global_scale) == ("nvfp4", "tensor") else 0
@@ -178,7 +177,7 @@ def test_load_state_dict_keeps_a_global_scale_that_its_reciprocal_loses(tmp_path
     model, candidates = quantized(llama(), "nvfp4"), torch.rand(100)
     scale = candidates[1 / (1 / candidates) != candidates][0]
     model.get_submodule(DOWN).weight_global_scale.copy_(scale)
-    model.load_state_dict(saved_tensors(model, tmp_path))
+    model.load_state_dict(written(model, tmp_path))
     assert model.get_submodule(DOWN).weight_global_scale == scale
 
 
@@ -193,34 +192,82 @@ def test_load_state_dict_keeps_a_global_scale_that_its_reciprocal_loses(tmp_path
     ],
 )
 def test_load_state_dict_refuses_saved_tensors_of_another_format(tmp_path, saved, format):
-    tensors = saved_tensors(quantized(llama(hidden_size=160), saved), tmp_path)
+    tensors = written(quantized(llama(hidden_size=160), saved), tmp_path)
     with pytest.raises(RuntimeError, match=f"cannot load {DOWN}"):
         quantized(llama(hidden_size=160), format).load_state_dict(tensors, strict=False)
 
 
-def test_the_method_keeps_the_state_dicts_keys_where_no_dialect_will_do(tmp_path):
-    model = quantized(llama(), "nvfp4")
-    model.save_pretrained(tmp_path)
-    with pytest.raises(TypeError, match="variant"):  # it would replace the main weights' config
-        model.save_pretrained(tmp_path, variant="other")
+def resized(model):
+    with pytest.raises((AttributeError, TypeError)):
+        model.resize_token_embeddings(80)
+    return model
+
+
+def with_a_packed_head(model):
     model.head = mxmm.nn.Linear.from_linear(torch.nn.Linear(32, 8), "fp8")
-    with pytest.warns(UserWarning, match="no linear layer head"):
-        check_same_bits(saved_tensors(model, tmp_path), model.state_dict())
-    with pytest.warns(UserWarning, match="variant"):
-        model.save_pretrained(tmp_path, variant="other")
-    for name in ("model.safetensors", "model.other.safetensors"):
-        check_same_bits(safetensors.load_file(tmp_path / name), model.state_dict())
+    return model
 
 
-def test_pushing_to_the_hub_uses_the_folders_name(tmp_path, monkeypatch):
-    calls = []
+def with_a_nan_scale(model):
+    model.lm_head.weight_global_scale.fill_(torch.nan)
+    return model
 
-    def inherited(model, folder, **options):
-        calls.append((options["push_to_hub"], options["repo_id"]))
 
-    monkeypatch.setattr(transformers.LlamaForCausalLM, "save_pretrained", inherited)
-    quantized(llama(), "nvfp4").save_pretrained(tmp_path / "tiny", push_to_hub=True)
-    assert calls == [(True, "tiny")]
+def with_a_renamed_tensor(model):
+    del model.model.norm.weight
+    model.model.norm.weights = torch.nn.Parameter(torch.ones(128))
+    return model
+
+
+def inside_adapters(model):
+    peft = pytest.importorskip("peft")
+    return peft.get_peft_model(model, peft.LoraConfig(target_modules=["q_proj"])).get_base_model()
+
+
+@pytest.mark.parametrize(
+    ("spoil", "reason"),
+    [
+        (resized, "embed_tokens.weight has shape"),
+        (with_a_packed_head, "no linear layer head"),
+        (with_a_nan_scale, "Inf or NaN"),
+        (with_a_renamed_tensor, "norm.weights has no place"),
+        (inside_adapters, "no linear layer .*base_layer"),
+    ],
+)
+def test_a_save_that_would_not_load_replaces_nothing(tmp_path, spoil, reason):
+    model = quantized(llama(), "nvfp4", skip=())
+    model.save_pretrained(tmp_path)
+    before = {file: file.read_bytes() for file in tmp_path.iterdir()}
+    model = spoil(model)
+    for save in (model.save_pretrained, partial(mxmm.save_pretrained, model)):
+        with pytest.raises(ValueError, match=reason):
+            save(tmp_path)
+        with pytest.raises(TypeError, match="variant"):
+            save(tmp_path, variant="other")
+    assert {file: file.read_bytes() for file in tmp_path.iterdir()} == before
+
+
+def test_a_model_without_its_pooler(tmp_path):
+    model = transformers.BertModel(transformers.BertConfig(**SIZES), add_pooling_layer=False)
+    quantized(model, "fp8", skip=()).save_pretrained(tmp_path)
+    loaded = mxmm.from_pretrained(tmp_path, add_pooling_layer=False)
+    check_same_bits(loaded.state_dict(), model.state_dict())
+
+
+def test_pushing_uploads_the_finished_files_under_the_folders_name(tmp_path, monkeypatch):
+    hub, uploads = pytest.importorskip("huggingface_hub"), []
+
+    def upload_folder(_, repo_id, folder_path, allow_patterns):
+        uploads.append((repo_id, sorted(allow_patterns), saved_config(folder_path)))
+
+    monkeypatch.setattr(
+        hub.HfApi, "create_repo", lambda _, name, **__: hub.RepoUrl(f"owner/{name}")
+    )
+    monkeypatch.setattr(hub.HfApi, "upload_folder", upload_folder)
+    monkeypatch.setattr(hub.ModelCard, "load", lambda *_, **__: hub.ModelCard("---\n{}\n---\n"))
+    quantized(llama(), "mxfp8_e5m2").save_pretrained(tmp_path / "tiny", push_to_hub=True)
+    files = ["README.md", "config.json", "generation_config.json", "model.safetensors"]
+    assert uploads == [("owner/tiny", files, saved_config(tmp_path / "tiny"))]
 
 
 def test_a_full_disk_keeps_the_old_checkpoint(tmp_path, monkeypatch):
@@ -264,7 +311,9 @@ def test_the_folder_is_whole_at_every_step(tmp_path, monkeypatch, shard_sizes, h
     assert len(copies) > 4
     for step, left in enumerate([*copies, folder]):
         check_same_bits(mxmm.from_pretrained(left).state_dict(), models[step > 0].state_dict())
-    assert not list(folder.glob(".*"))
+    for left in (copies[0], copies[2], folder):  # the second holds its checkpoint in the subfolder
+        mxmm.from_pretrained(left).save_pretrained(left)
+        assert not list(left.glob(".*"))
 
 
 @pytest.mark.parametrize("dialect", ["compressed-tensors", "quark", "mxmm"])
@@ -272,7 +321,7 @@ def test_the_folder_is_whole_at_every_step(tmp_path, monkeypatch, shard_sizes, h
 def test_what_an_earlier_release_saved(dialect):
     """These files stand for users' own, so they are never to be written again."""
     folder = FIXTURES / dialect
-    assert read_config(folder / "model")["quantization_config"]["quant_method"] == dialect
+    assert saved_config(folder / "model")["quantization_config"]["quant_method"] == dialect
     model = mxmm.from_pretrained(folder / "model")
     state = safetensors.load_file(folder / "state_dict.safetensors")
     check_same_bits(model.state_dict(), state)

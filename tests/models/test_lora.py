@@ -1,9 +1,12 @@
 """peft's LoRA on packed layers, against the same adapters on dequantised ones."""
 
 import copy
+import warnings
 
 import pytest
 import torch
+from support.checkpoints import quantized
+from support.moe_checkpoints import packed_experts, qwen
 from support.reference import decode
 
 import mxmm
@@ -95,3 +98,50 @@ def test_class_of_a_layer_can_still_be_changed():
     layer = mxmm.nn.Linear.from_linear(torch.nn.Linear(32, 8), "fp8")
     torch.nn.utils.parametrize.register_parametrization(layer, "bias", torch.nn.Tanh())
     assert layer.__class__ is type(layer) is not mxmm.nn.Linear
+
+
+def test_quantize_model_leaves_adapters_dense():
+    dense = adapted(models()[1])
+    expected = {name: p.clone() for name, p in dense.named_parameters() if p.requires_grad}
+    with warnings.catch_warnings():
+        warnings.simplefilter("error")
+        model = mxmm.quantize_model(dense, "fp8", skip="lm_head", progress=False)
+    trained = {name: p for name, p in model.named_parameters() if p.requires_grad}
+    torch.testing.assert_close(trained, expected, rtol=0, atol=0)
+    attention = model.get_base_model().model.layers[0].self_attn
+    scales = [getattr(attention, f"{x}_proj").base_layer.weight_global_scale for x in "qkv"]
+    assert scales[0] == scales[1] == scales[2]
+
+
+@pytest.mark.filterwarnings("ignore::RuntimeWarning")
+def test_an_adapter_that_covers_packed_experts_raises(tmp_path):
+    targets, tokens = ["q_proj", "gate_proj", "up_proj", "down_proj"], torch.randint(50, (1, 4))
+    wrapped = adapted(qwen(), targets)
+    wrapped.save_pretrained(tmp_path)
+    with pytest.raises(RuntimeError, match=r"lora_A.*skip='experts'"):
+        peft.PeftModel.from_pretrained(quantized(qwen(), "nvfp4"), tmp_path)
+    through_transformers = copy.deepcopy(quantized(qwen(), "nvfp4"))
+    through_transformers.load_adapter(str(tmp_path))
+    for model in (through_transformers, adapted(quantized(qwen(), "nvfp4"), targets)):
+        with pytest.raises(ValueError, match="skip='experts'"):
+            model(tokens)
+    assert adapted(quantized(qwen(), "nvfp4"), ["q_proj"])(tokens).logits.isfinite().all()
+    with pytest.warns(UserWarning, match="an adapter wraps them"):
+        assert not packed_experts(quantized(wrapped, "nvfp4"))
+
+
+@torch.no_grad()
+def test_an_adapter_beside_a_checkpoint_is_applied(tmp_path):
+    packed, tokens = models()[0], torch.randint(50, (2, 9))
+    packed.save_pretrained(tmp_path)
+    model = adapted(packed)
+    model.save_pretrained(tmp_path)
+    torch.testing.assert_close(mxmm.from_pretrained(tmp_path)(tokens).logits, model(tokens).logits)
+
+
+def test_trainer_needs_an_adapter(tmp_path):
+    arguments = transformers.TrainingArguments(str(tmp_path), use_cpu=True)
+    model = models()[0].half().float()
+    with pytest.raises(ValueError, match="purely quantized"):
+        transformers.Trainer(model, arguments)
+    assert transformers.Trainer(adapted(model), arguments).get_num_trainable_parameters()

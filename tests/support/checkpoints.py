@@ -207,3 +207,12 @@ def check_same_bits(actual, expected):
         assert (actual[key].dtype, actual[key].shape) == (tensor.dtype, tensor.shape), key
         bits = [t.cpu().contiguous().reshape(-1).view(torch.uint8) for t in (actual[key], tensor)]
         assert torch.equal(*bits), key
+
+
+def saved_config(folder):
+    return json.loads((folder / "config.json").read_text())
+
+
+def saved_tensors(folder):
+    files = folder.glob("*.safetensors")
+    return {key: tensor for file in files for key, tensor in safetensors.load_file(file).items()}

@@ -15,8 +15,9 @@ import tempfile
 from collections.abc import Iterator
 from pathlib import Path
 
+from mxmm._checkpoints import guards
 from mxmm._checkpoints.dialects import modelopt
-from mxmm._checkpoints.files import CONFIG, INDEX, WEIGHTS
+from mxmm._checkpoints.tensors import CONFIG, INDEX, WEIGHTS
 
 _SHARD = re.compile(r"model-\d{5}-of-\d{5}\.safetensors")
 _STAGING_PREFIX = ".mxmm-saving-"
@@ -28,24 +29,29 @@ def replacing(folder: Path) -> Iterator[Path]:
     if folder.exists() and not folder.is_dir():
         raise NotADirectoryError(f"{folder} is a file; a checkpoint needs a folder")
     folder.mkdir(parents=True, exist_ok=True)
+    abandoned = list(folder.glob(f"{_STAGING_PREFIX}*"))
     staging = Path(tempfile.mkdtemp(prefix=_STAGING_PREFIX, dir=folder))
     try:
         yield staging
-        if (staging / CONFIG).exists():  # of several processes, only the first writes
-            _commit(staging, folder)
+        _commit(staging, folder)
+        for left in abandoned:  # by killed saves; the config no longer points into any
+            shutil.rmtree(left, ignore_errors=True)
     finally:
         if not _points_into(folder / CONFIG, staging):
             shutil.rmtree(staging)
 
 
 def _commit(staging: Path, folder: Path) -> None:
-    files = sorted(file for file in staging.iterdir() if file.name != CONFIG)
+    # Engines find the weights by the index alone, or else take every file. So an index is the last
+    # to go and the first to come, and they never take some shards for the whole.
+    files = [file for file in staging.iterdir() if file.name != CONFIG]
+    files.sort(key=lambda file: (file.name != INDEX, file.name))
     for file in (*files, staging / CONFIG):
         _flush(file)
     occupied = (folder / CONFIG).exists()
     if occupied:
         _point_at(staging, folder)
-    for old in list(folder.iterdir()):
+    for old in sorted(folder.iterdir(), key=lambda file: file.name == INDEX):
         if old.name in (WEIGHTS, INDEX, modelopt.CONFIG) or _SHARD.fullmatch(old.name):
             old.unlink()
     for file in files:
@@ -64,7 +70,7 @@ def _point_at(staging: Path, folder: Path) -> None:
         index["weight_map"] = {key: f"{staging.name}/{name}" for key, name in shards.items()}
         weights = _written(staging / f"staged.{INDEX}", index)
     config = json.loads((staging / CONFIG).read_bytes())
-    config["transformers_weights"] = f"{staging.name}/{weights.name}"
+    guards.point_at(config, f"{staging.name}/{weights.name}")
     interim = _written(staging / f"staged.{CONFIG}", config)
     _flush(staging)
     interim.replace(folder / CONFIG)

@@ -7,7 +7,7 @@ from typing import Literal
 import torch
 from torch import Tensor
 
-from mxmm._checkpoints.files import Tensors
+from mxmm._checkpoints.tensors import Tensors
 from mxmm._checks import broadcasts_to
 from mxmm._formats import PACKED
 from mxmm._packed_layer import SAVED_CODE_DTYPES
@@ -119,6 +119,16 @@ class Scheme:
             scale = scale.reciprocal() if self.divides else scale
             parts[self.global_scale] = scale.reshape(row_scales if self.per == "row" else one_scale)
         return parts
+
+
+@dataclass
+class Group:
+    """Packed layers that a saved config describes together."""
+
+    scheme: Scheme
+    layers: list[str]  # under every name that a reader may know them by
+    activations: str | None = None
+    of_experts: bool = False  # each name is that of all experts' projection, with "*" for the index
 
 
 # Whether a rule covers a layer, given one of the layer's names and the names of its classes.

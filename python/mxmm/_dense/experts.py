@@ -91,7 +91,8 @@ def pack_experts(model: Module, names: list[str], quantize: Callable[[Tensor], Q
     """Swaps the experts that `model` holds under these names."""
     dense = model.get_submodule(names[0])
     gate_up, down = (quantize(dense_projection(dense, name)) for name in PROJECTIONS)
-    packed = standing_in(dense, with_row_scales(gate_up), down)
+    gate_up = with_row_scales(gate_up)
+    packed = standing_in(dense, gate_up, down)
     shell = copy.copy(dense)
     shell._parameters = {
         name: Parameter(p.new_empty(0), p.requires_grad) for name, p in dense.named_parameters()

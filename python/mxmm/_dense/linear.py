@@ -41,7 +41,7 @@ def has_hooks(layer: Module) -> bool:
     return "forward" in vars(layer) or any(getattr(layer, hooks) for hooks in _HOOKS)
 
 
-def obstacle(linear: Module, format: Format) -> str | None:
+def obstacle(linear: Module, format: Format | None = None) -> str | None:
     """Why a packed layer could not stand in for `linear`, or None if it could."""
     classes = type(linear).__mro__
     for subclass in classes[: classes.index(linear_base(linear) or object)]:
@@ -66,11 +66,7 @@ def parameter_obstacle(module: Module, name: str, k: int, format: Format | None)
     for tensor in module.parameters():
         if tensor.dtype not in DENSE_IDS:
             return f"it is {tensor.dtype}, not bf16, fp16 or fp32"
-    if format and k % format.k_multiple:
-        return (
-            f"it has {k} input features, and {format.name} needs a multiple of {format.k_multiple}"
-        )
-    return None
+    return None if format is None else format.misfit(k)
 
 
 @functools.cache

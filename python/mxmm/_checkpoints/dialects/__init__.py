@@ -4,36 +4,48 @@ from collections.abc import Callable
 
 from mxmm._checkpoints.dialects import compressed_tensors, fp8, gpt_oss, modelopt, native, quark
 from mxmm._checkpoints.entry import Entry
-from mxmm._checkpoints.files import Source
 from mxmm._checkpoints.scheme import Rules
 
 CONFIG_KEYS = ("quantization_config", "compression_config")
 
 _READERS: dict[str, Callable[[Entry], Rules]] = {
-    "compressed-tensors": compressed_tensors.rules,
-    "modelopt": modelopt.rules,
+    compressed_tensors.METHOD: compressed_tensors.rules,
+    modelopt.METHOD: modelopt.rules,
     "fp8": fp8.rules,
     "mxfp8": fp8.rules,
-    "quark": quark.rules,
+    quark.METHOD: quark.rules,
     gpt_oss.METHOD: gpt_oss.rules,
     native.METHOD: native.rules,
 }
 
 
-def read_rules(source: Source) -> Rules:
+def find_config(config: Entry) -> Entry:
+    """The part of config.json that describes the quantisation. It is false if there is none."""
+    places = [config, config["text_config"]]
+    found = (place[key] for place in places for key in CONFIG_KEYS)
+    absent = Entry(None, config.file, CONFIG_KEYS[0])
+    return next(filter(None, found), absent)
+
+
+def method_of(config: Entry, own: Entry) -> str:
+    """The dialect's name, given config.json and ModelOpt's `own` file."""
+    found = find_config(config)
+    if found["quant_method"].value in (None, modelopt.METHOD) and (own or found["quant_algo"]):
+        return modelopt.METHOD
+    if not found:
+        return native.METHOD
+    found["quant_method"].choose(_READERS, ", and no integer format")
+    return found["quant_method"].of(str)
+
+
+def read_rules(config: Entry, own: Entry) -> Rules:
     """What a checkpoint's configs say about its weights. Raises for any that we cannot run."""
-    places = [source.config, source.config["text_config"]]
-    config = next(filter(None, (place[key] for place in places for key in CONFIG_KEYS)), None)
-    if config:
-        for entry in filter(None, (config["moe_quant_algo"], source.config["expert_dtype"])):
+    found = find_config(config)
+    if found:
+        for entry in filter(None, (found["moe_quant_algo"], config["expert_dtype"])):
             entry.refuse("such experts are DeepSeek-V4's, whose clamped SwiGLU mxmm.moe lacks")
-    method = config["quant_method"].value if config else None
-    if method in (None, "modelopt"):
-        # ModelOpt's own file is complete; older releases put less, or nothing, in config.json.
-        if own := source.json(modelopt.CONFIG):
-            return modelopt.rules(own["quantization"] or own)
-        if config and config["quant_algo"]:
-            return modelopt.rules(config)
-    if not config:
-        return native.rules(Entry(None, source.config.file))
-    return config["quant_method"].choose(_READERS, ", and no integer format")(config)
+    method = method_of(config, own)
+    # ModelOpt's own file is complete; older releases put less, or nothing, in config.json.
+    return _READERS[method](
+        own["quantization"] or own if method == modelopt.METHOD and own else found
+    )

@@ -5,7 +5,7 @@ from typing import Any
 from torch import Tensor
 
 from mxmm._checkpoints.entry import Entry
-from mxmm._checkpoints.scheme import Rules, Scheme, scheme_among
+from mxmm._checkpoints.scheme import Group, Rules, Scheme, scheme_among
 from mxmm._qtensor import QTensor
 
 METHOD = "mxfp4"
@@ -31,6 +31,6 @@ def write(scheme: Scheme, weight: QTensor) -> dict[str, Tensor]:
     return {**parts, scheme.codes: weight.codes.unflatten(-1, (-1, 16))}
 
 
-def describe(packed: dict[Scheme, list[str]], dense: list[str], uniform: bool) -> dict[str, Any]:
+def describe(groups: list[Group], dense: list[str]) -> dict[str, Any]:
     """The config for a model whose layers of these names are `dense`."""
     return {"quant_method": METHOD, "modules_to_not_convert": dense}

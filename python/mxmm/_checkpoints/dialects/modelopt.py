@@ -3,6 +3,7 @@
 from mxmm._checkpoints.entry import Entry
 from mxmm._checkpoints.scheme import Matcher, Rules, Scheme, block_scaled
 
+METHOD = "modelopt"
 CONFIG = "hf_quant_config.json"
 
 _NVFP4 = Scheme("nvfp4", scales="weight_scale", global_scale="weight_scale_2")

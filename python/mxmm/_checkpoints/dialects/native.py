@@ -6,7 +6,7 @@ from typing import Any
 from torch import Tensor
 
 from mxmm._checkpoints.entry import Entry
-from mxmm._checkpoints.scheme import STATE_DICT_CODES, Matcher, Rules, Scheme
+from mxmm._checkpoints.scheme import STATE_DICT_CODES, Group, Matcher, Rules, Scheme
 from mxmm._formats import PACKED
 from mxmm._qtensor import QTensor
 
@@ -48,10 +48,10 @@ def write(scheme: Scheme, weight: QTensor) -> dict[str, Tensor]:
     return {**parts, scheme.codes: weight.codes.view(scheme.code_dtypes[0])}
 
 
-def describe(packed: dict[Scheme, list[str]], dense: list[str], uniform: bool) -> dict[str, Any]:
-    """The config for linear layers of these names."""
-    groups = [
-        {"format": scheme.format, "global_scale": bool(scheme.global_scale), "layers": names}
-        for scheme, names in packed.items()
+def describe(groups: list[Group], dense: list[str]) -> dict[str, Any]:
+    """The config for these packed layers."""
+    described = [
+        {"format": g.scheme.format, "global_scale": bool(g.scheme.global_scale), "layers": g.layers}
+        for g in groups
     ]
-    return {"quant_method": METHOD, "groups": groups}
+    return {"quant_method": METHOD, "groups": described}

@@ -6,8 +6,10 @@ from typing import Any
 from torch import Tensor
 
 from mxmm._checkpoints.entry import Entry
-from mxmm._checkpoints.scheme import Matcher, Rules, Scheme, block_scaled, scheme_among
+from mxmm._checkpoints.scheme import Group, Matcher, Rules, Scheme, block_scaled, scheme_among
 from mxmm._qtensor import QTensor
+
+METHOD = "quark"
 
 # The scheme of each `qscheme` and `dtype`.
 _SCHEMES = {
@@ -103,14 +105,14 @@ def write(scheme: Scheme, weight: QTensor) -> dict[str, Tensor]:
     return scheme.write(weight, one_scale=[], row_scales=[-1])
 
 
-def describe(packed: dict[Scheme, list[str]], dense: list[str], uniform: bool) -> dict[str, Any]:
-    """The config for linear layers of these names. If `uniform`, all others have one scheme."""
-    named = {name: _layer(scheme) for scheme, names in packed.items() for name in names}
+def describe(groups: list[Group], dense: list[str]) -> dict[str, Any]:
+    """The config for these packed layers, and for others that are `dense`."""
+    named = {name: _layer(group.scheme) for group in groups for name in group.layers}
     return {
-        "quant_method": "quark",
+        "quant_method": METHOD,
         "quant_mode": "eager_mode",
-        "global_quant_config": _layer(next(iter(packed))),
-        "layer_quant_config": {} if uniform else named,
+        "global_quant_config": _layer(groups[0].scheme),
+        "layer_quant_config": named if len({group.scheme for group in groups}) > 1 else {},
         "layer_type_quant_config": {},
         "kv_cache_quant_config": {},
         "exclude": dense,

@@ -16,6 +16,12 @@ class Name(NamedTuple):
     converted: bool
 
 
+def spellings(model: PreTrainedModel, name: str) -> list[str]:
+    """What a module is called in `model`, and in the same model with or without its head."""
+    prefix = f"{model.base_model_prefix}."
+    return list(dict.fromkeys([name, name.removeprefix(prefix), prefix + name]))
+
+
 class Names:
     """Translates keys between a checkpoint and a model."""
 
@@ -44,6 +50,11 @@ class Names:
         if final not in state and key in state:
             return Name(key, key, False)
         return Name(renamed, final, converter is not None)
+
+    def stacks(self, experts: str) -> bool:
+        """Whether loading joins a matrix for each expert into the weights of this module."""
+        keys = (f"{experts}.0.{role}.weight" for role in ("down_proj", "w2"))
+        return any(self.in_model(key, "", {}).converted for key in keys)
 
     def in_file(self, key: str) -> Name:
         """For a model's `key`."""

@@ -4,7 +4,6 @@ Importing this module registers it under the name "mxmm", and changes nothing el
 """
 
 import dataclasses
-from collections.abc import Callable
 from typing import Any
 
 import torch
@@ -15,12 +14,15 @@ from transformers.quantizers.base import HfQuantizer
 from transformers.utils.quantization_config import QuantizationConfigMixin
 
 from mxmm._checkpoints.dialects import native
-from mxmm._checkpoints.experts.reading import Found
-from mxmm._checkpoints.matching import Match
-from mxmm._checkpoints.names import Names
+from mxmm._checkpoints.scheme import Group
 from mxmm._dense.experts import standing_in
 from mxmm._formats import dense_id
 from mxmm._qtensor import QTensor
+from mxmm.integrations.pretrained import SAVED
+from mxmm.integrations.transformers.experts.reading import Reader
+from mxmm.integrations.transformers.matching import match
+from mxmm.integrations.transformers.names import Names, spellings
+from mxmm.integrations.transformers.source import Checkpoint
 from mxmm.nn import Experts, Linear
 
 
@@ -28,9 +30,8 @@ from mxmm.nn import Experts, Linear
 class Job:
     """One load. transformers is given `state` empty, as only the model shows how to fill it."""
 
-    take_experts: Callable[[PreTrainedModel, Names], dict[str, Found]]
-    match: Callable[[PreTrainedModel, Names], Match]
-    activations: str | None
+    checkpoint: Checkpoint
+    activations: str | None  # or SAVED
     key_mapping: dict[str, str] | None
     state: dict[str, Tensor] = dataclasses.field(default_factory=dict)
     shapes: dict[str, torch.Size] = dataclasses.field(default_factory=dict)  # that the model needs
@@ -65,10 +66,12 @@ class PackedQuantizer(HfQuantizer):
 
     def __init__(self, quantization_config: PackedConfig, **kwargs: Any) -> None:
         super().__init__(quantization_config, pre_quantized=True)
-        job = vars(quantization_config).pop("job", None)  # transformers copies and saves the config
-        if not isinstance(job, Job):
+        # transformers copies and saves the config.
+        self.job: Job | None = vars(quantization_config).pop("job", None)
+
+    def validate_environment(self, *args: Any, **kwargs: Any) -> None:
+        if not isinstance(self.job, Job):
             raise ValueError("this checkpoint is in mxmm's dialect; use mxmm.from_pretrained")
-        self.job = job
 
     def update_dtype(self, dtype: torch.dtype) -> torch.dtype:
         dense_id(dtype, "dtype")
@@ -76,23 +79,27 @@ class PackedQuantizer(HfQuantizer):
 
     def _process_model_before_weight_loading(self, model: PreTrainedModel, **kwargs: Any) -> None:
         job = self.job
+        assert job is not None
         self.names = Names.for_loading(model, job.key_mapping)
         schemes: dict[Any, list[str]] = {}
         with torch.device("cpu"):
-            for name, experts in job.take_experts(model, self.names).items():
+            for name, experts in Reader(model, job.checkpoint, self.names).take_all().items():
                 dense, (gate_up, down) = model.get_submodule(name), experts.weights.values()
                 model.set_submodule(name, standing_in(dense, gate_up, down, _LoadingExperts))
                 job.state.update({f"{name}.{key}": part for key, part in experts.state.items()})
                 for projection, weight in experts.weights.items():
                     schemes.setdefault(native.scheme_of(weight), []).append(f"{name}.{projection}")
                 _untie(model, {f"{name}.{key}" for key in dense.state_dict()})
-            found = job.match(model, self.names)
+            found = match(model, job.checkpoint, self.names)
         job.state.update(found.dense)
         job.foreign = found.foreign
         for name, weight in found.packed.items():
             bias = model.get_submodule(name)._parameters["bias"]
+            activations = job.activations
+            if activations == SAVED:
+                activations = job.checkpoint.notes.activations(spellings(model, name))
             try:
-                layer = _Loading(weight.to("meta"), bias, activations=job.activations)
+                layer = _Loading(weight.to("meta"), bias, activations=activations)
             except ValueError as error:
                 raise ValueError(f"{name}: {error}") from None
             model.set_submodule(name, layer)
@@ -100,7 +107,9 @@ class PackedQuantizer(HfQuantizer):
             schemes.setdefault(native.scheme_of(weight), []).append(name)
         _untie(model, {f"{name}.weight" for name in found.packed})
         job.shapes = {key: tensor.shape for key, tensor in model.state_dict().items()}
-        vars(self.quantization_config).update(native.describe(schemes, [], False))
+        vars(self.quantization_config).update(
+            native.describe([Group(*each) for each in schemes.items()], [])
+        )
 
     def update_weight_conversions(self, weight_conversions: list[Any], *_: Any) -> list[Any]:
         return self.names.converters  # the keys in the job's state have been renamed
@@ -111,7 +120,8 @@ class PackedQuantizer(HfQuantizer):
                 module.__class__ = type(module).__bases__[0]
         # Saving undoes these, so that the files keep the names that they came with.
         vars(model)["_weight_conversions"] = [t for t in self.names.transforms if t.was_used()]
-        del self.job, self.names  # the model keeps its quantiser, which must not keep the files
+        self.job = None
+        del self.names  # the model keeps its quantiser, which must not keep the files
 
     def is_serializable(self) -> bool:
         return True

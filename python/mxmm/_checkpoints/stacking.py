@@ -1,14 +1,14 @@
 """Joins the experts' own matrices into one tensor, without ever holding both."""
 
 import math
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
 
-from mxmm._checkpoints.files import Tensors
 from mxmm._checkpoints.scheme import Scheme
+from mxmm._checkpoints.tensors import Tensors
 from mxmm._formats import PACKED
 from mxmm._qtensor import QTensor
 
@@ -42,12 +42,22 @@ class Deferred:
         return "U8"
 
     def __getitem__(self, index: Any) -> Tensor:
+        if self.tensors.is_trial:
+            return torch.empty(self.shape, dtype=torch.uint8, device="meta")[index]
         joined = torch.empty(math.prod(self.shape), dtype=torch.uint8, device="cpu")
         for place, tensor in zip(
             joined.chunk(len(self.keys)), self.tensors.read(self.keys), strict=True
         ):
             place.copy_(tensor.view(torch.uint8).flatten())
         return joined.view(self.shape)[index]
+
+
+def with_one_scale(matrix: QTensor) -> QTensor:
+    """`matrix` with a single global scale, if those of its rows are all the same."""
+    scale = matrix.global_scale
+    if scale is None or not bool((scale == (first := scale.reshape(-1)[:1])).all()):
+        return matrix
+    return replace(matrix, global_scale=first.reshape(()))
 
 
 def stack(tensors: Tensors, pieces: list[Piece], experts: int) -> tuple[QTensor, dict[str, Any]]:

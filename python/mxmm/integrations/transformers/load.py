@@ -1,8 +1,10 @@
 """`from_pretrained`: checks the checkpoint, has transformers load it, and checks the model."""
 
 import copy
+import re
 import warnings
 from collections import Counter
+from pathlib import Path
 from typing import Any
 
 import torch
@@ -11,16 +13,19 @@ from huggingface_hub.errors import StrictDataclassError
 from transformers import GenerationConfig, PreTrainedConfig, PreTrainedModel
 from transformers.dynamic_module_utils import get_class_from_dynamic_module
 
-from mxmm._checkpoints import reciprocals
+from mxmm._checkpoints import guards, notes
 from mxmm._checkpoints.dialects import CONFIG_KEYS, read_rules
-from mxmm._checkpoints.experts.reading import Reader, refuse_before_download
-from mxmm._checkpoints.files import HUB_OPTIONS, Source, Tensors
-from mxmm._checkpoints.matching import match
-from mxmm._checkpoints.method import redirect_saving
-from mxmm._checkpoints.quantizer import Job, PackedConfig
+from mxmm._checkpoints.entry import Entry
+from mxmm._checkpoints.origin import Origin
+from mxmm._checkpoints.tensors import Tensors
 from mxmm._dense.linear import children_read_directly
 from mxmm._formats import DENSE_IDS
 from mxmm._fuse import fuse_projections
+from mxmm.integrations.pretrained import SAVED
+from mxmm.integrations.transformers.experts.reading import refuse_before_download
+from mxmm.integrations.transformers.methods import ORIGIN, adopt
+from mxmm.integrations.transformers.quantizer import Job, PackedConfig
+from mxmm.integrations.transformers.source import HUB_OPTIONS, Checkpoint, Source
 from mxmm.nn import Experts, Linear
 
 _SHARDED = "load the model whole, then shard its layers"
@@ -37,48 +42,76 @@ _REFUSED_OPTIONS = {
     "tp_size": _SHARDED,
 }
 # What a config says about its files, which is untrue of the loaded model.
-_FILE_KEYS = (*CONFIG_KEYS, reciprocals.CONFIG_KEY, "transformers_weights")
+_FILE_KEYS = (*CONFIG_KEYS, *notes.CONFIG_KEYS, guards.WEIGHTS_KEY)
+# Far more than any model has. Building one takes time for each, before any tensor can be compared.
+_COUNTS = {
+    re.compile(r"(num|n|encoder|decoder)(_\w+)?_layers?|depth"): 1024,
+    re.compile(r"(num|n)(_\w+)?_experts"): 2**20,
+}
 
 
 def load(name: str, activations: str | None, fuse: bool, options: dict[str, Any]) -> Any:
     """`from_pretrained`. It consumes `options`."""
+    for option, reason in _REFUSED_OPTIONS.items():
+        if options.pop(option, None) not in (None, False):
+            raise TypeError(f"mxmm.from_pretrained does not take {option}; {reason}")
     wants_report = options.pop("output_loading_info", False)
     if fuse and str(options.get("device_map") or torch.get_default_device()) == "cpu":
         # Fusing copies the weights, and a mapped file's pages would stay beside the copies.
         options.setdefault("disable_mmap", True)
-    model, report = _load(name, activations, options)
+    source = Source(name, {key: options.pop(key) for key in HUB_OPTIONS if key in options})
+    model, report, job = _load(source, None, activations, options)
+    for key in sorted(report["missing_keys"]):
+        job.checkpoint.tensors.refuse(key, f"is missing; {type(model).__name__} needs it")
+    for message in _caveats(model, source, job.foreign):
+        warnings.warn(message, stacklevel=3)
+    model.name_or_path = model.config.name_or_path = name
+    report["unexpected_keys"] = set(job.foreign)
+    vars(model)[ORIGIN] = job.checkpoint.origin
+    adopt(model)
+    if adapter := source.find("adapter_config.json"):  # transformers applies it too
+        for file in ("adapter_model.safetensors", "adapter_model.bin"):
+            source.find(file)  # downloads it
+        model.load_adapter(str(adapter.parent))
     if fuse:
         fuse_projections(model)
     return (model, report) if wants_report else model
 
 
+def check_loads(folder: Path, saved: PreTrainedModel) -> None:
+    """Raises unless `folder` loads as a model like `saved`. It reads none of the weights."""
+    options = {"device_map": "meta", "use_kernels": False}
+    _, report, job = _load(Source(str(folder), {}), type(saved), SAVED, options)
+    # A model that was built without some part, such as its pooler, is loaded the same way.
+    for key in sorted(saved.state_dict().keys() & report["missing_keys"]):
+        job.checkpoint.tensors.refuse(key, f"is missing; {type(saved).__name__} needs it")
+
+
 def _load(
-    name: str, activations: str | None, options: dict[str, Any]
-) -> tuple[PreTrainedModel, dict[str, Any]]:
-    for option, reason in _REFUSED_OPTIONS.items():
-        if options.pop(option, None) not in (None, False):
-            raise TypeError(f"mxmm.from_pretrained does not take {option}; {reason}")
-    source = Source(name, {key: options.pop(key) for key in HUB_OPTIONS if key in options})
-    rules = read_rules(source)
-    model_class = _model_class(source, bool(options.pop("trust_remote_code", False)))
+    source: Source,
+    trial: type[PreTrainedModel] | None,
+    activations: str | None,
+    options: dict[str, Any],
+) -> tuple[PreTrainedModel, dict[str, Any], Job]:
+    """The model, transformers' report and the finished job. A `trial` brings its own class."""
+    own, noted = source.beside_weights(), notes.Notes(source.config)
+    rules = read_rules(source.config, own)
+    _check_counts(source.config)
+    model_class = trial or _model_class(source, bool(options.pop("trust_remote_code", False)))
     dtype = options.pop("dtype", None) or options.pop("torch_dtype", None) or "auto"
     config, options = _config(source, model_class, options)
 
     listing, shards = source.listing()
     refuse_before_download(model_class, config, shards, listing)
     tensors = source.tensors(listing, shards, mapped=not options.pop("disable_mmap", False))
+    tensors.is_trial = trial is not None
     if dtype == "auto":
         dtype = config.dtype or config.get_text_config().dtype or _commonest_dtype(tensors)
     if model_class.can_generate() and options.get("generation_config") is None:
         options["generation_config"] = _generation_config(source)
 
-    exact_scales = source.config[reciprocals.CONFIG_KEY]
-    job = Job(
-        lambda model, names: Reader(model, tensors, rules, names, exact_scales).take_all(),
-        lambda model, names: match(model, tensors, rules, names, exact_scales),
-        activations,
-        options.pop("key_mapping", None),
-    )
+    checkpoint = Checkpoint(tensors, rules, noted, Origin.of(source.config, own, noted))
+    job = Job(checkpoint, activations, options.pop("key_mapping", None))
     options.setdefault("offload_buffers", True)  # packed weights are buffers
     result: Any = model_class.from_pretrained(
         None,
@@ -91,18 +124,30 @@ def _load(
         **options,
     )
     model, report = result
-    for key in sorted(report["missing_keys"]):
-        tensors.refuse(key, f"is missing; {model_class.__name__} needs it")
     for key, tensor in model.state_dict().items():  # those that transformers joined from several
         if tensor.shape != job.shapes[key]:
             shapes = f"{list(tensor.shape)}; the model needs {list(job.shapes[key])}"
             tensors.refuse(key, f"is joined from tensors that give it the shape {shapes}")
-    for message in _caveats(model, source, job.foreign):
-        warnings.warn(message, stacklevel=4)
-    model.name_or_path = model.config.name_or_path = name
-    redirect_saving(model)
-    report["unexpected_keys"] = set(job.foreign)
-    return model, report
+    return model, report, job
+
+
+def _check_counts(config: Entry) -> None:
+    for key, member in config.items():
+        if isinstance(member.value, dict):
+            _check_counts(member)
+        for pattern, limit in _COUNTS.items():
+            if isinstance(member.value, int) and member.value > limit and pattern.fullmatch(key):
+                member.refuse(f"no model has more than {limit}")
+
+
+def forget_files(config: PreTrainedConfig) -> PreTrainedConfig:
+    """Removes what `config` says about its files, at any depth, and returns it."""
+    for key in _FILE_KEYS:
+        vars(config).pop(key, None)
+    for part in vars(config).values():
+        if isinstance(part, PreTrainedConfig):
+            forget_files(part)
+    return config
 
 
 def _model_class(source: Source, trust_remote_code: bool) -> type[PreTrainedModel]:
@@ -145,14 +190,7 @@ def _config(
             raise ValueError(f"{source.config.file}: {error}") from None
     elif not isinstance(config, PreTrainedConfig):
         raise TypeError(f"config is a {type(config).__name__}; it must be a PreTrainedConfig")
-    for part in (
-        config,
-        config.get_text_config(decoder=True),
-        *map(vars(config).get, config.sub_configs),
-    ):
-        for key in _FILE_KEYS if part is not None else ():
-            vars(part).pop(key, None)
-    return config, options
+    return forget_files(config), options
 
 
 def _generation_config(source: Source) -> GenerationConfig:
@@ -179,10 +217,8 @@ def _caveats(model: PreTrainedModel, source: Source, foreign: list[str]) -> list
     if foreign:
         messages.append(
             f"{type(model).__name__} lacks the parts that {len(foreign)} tensors of {source.name} "
-            f"belong to, such as {foreign[0]}, so they were not loaded"
+            f"belong to, such as {foreign[0]}, so they are only kept for saving"
         )
-    if source.find("adapter_config.json"):
-        messages.append(f"{source.name} also holds an adapter, which was not loaded")
     for name in packed:
         parent, _, child = name.rpartition(".")
         parent_class: type = type(model.get_submodule(parent))

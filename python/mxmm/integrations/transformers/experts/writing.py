@@ -1,6 +1,5 @@
 """Lays a model's packed experts out in the way that a dialect's readers expect."""
 
-import re
 from dataclasses import replace
 from types import ModuleType
 from typing import Any
@@ -10,13 +9,12 @@ from torch.nn import Module
 from torch.utils.dlpack import from_dlpack
 
 from mxmm._checkpoints.dialects import compressed_tensors, gpt_oss, native
-from mxmm._checkpoints.experts.reading import SPELLINGS
-from mxmm._checkpoints.names import Names
-from mxmm._checkpoints.scheme import Scheme
 from mxmm._dense.experts import activation_of, dense_projection, experts_obstacle, is_dense_experts
 from mxmm._dense.linear import linear_base
 from mxmm._experts import Experts
 from mxmm._qtensor import QTensor
+from mxmm.integrations.transformers.experts.reading import SPELLINGS
+from mxmm.integrations.transformers.names import Names
 
 
 class Writer:
@@ -44,6 +42,27 @@ class Writer:
                     "from_pretrained could not load them"
                 )
 
+    def stacked(self) -> dict[str, QTensor]:
+        """Each projection of all of a layer's experts, by name."""
+        return {
+            f"{name}.{key}": w for name, held in self.weights.items() for key, w in held.items()
+        }
+
+    def matrices(self, name: str, spelling: tuple[str, ...]) -> dict[str, QTensor]:
+        """The gate, up and down of each of a layer's experts, by name."""
+        gate_up, down = self.weights[name].values()
+        experts, _, half = down.shape
+        halves = [gate_up[:, :half], gate_up[:, half:]]
+        if gate_up.global_scale is not None:
+            scales = gate_up.global_scale.expand(experts, 2 * half, 1).unflatten(1, (2, half))
+            if bool((scales == scales[:, :, :1]).all()):  # one for each matrix, spelt out by rows
+                halves = [replace(w, global_scale=scales[:, i, :1]) for i, w in enumerate(halves)]
+        return {
+            f"{name}.{expert}.{role}": _apart(weight[expert])
+            for expert in range(experts)
+            for role, weight in zip(spelling, [*halves, down], strict=True)
+        }
+
     def lay_out(
         self, dialect: ModuleType, has_linears: bool, original: bool, names: Names
     ) -> tuple[ModuleType, dict[str, QTensor]]:
@@ -54,50 +73,49 @@ class Writer:
         if not self.layers:
             return dialect, {}
         activations = {layer.activation for layer in self.layers.values()}
-        stacked = [weight for weights in self.weights.values() for weight in weights.values()]
         if original and activations == {"gpt_oss"} and not has_linears:
-            return gpt_oss if all(map(gpt_oss.scheme_of, stacked)) else native, {}
+            return gpt_oss if all(map(gpt_oss.scheme_of, self.stacked().values())) else native, {}
         if original and dialect is compressed_tensors and all(map(_splits, self.layers.values())):
             matrices: dict[str, QTensor] = {}
-            for name, weights in self.weights.items():
-                matrices |= _matrices(name, names, **weights)
+            for name in self.layers:
+                matrices |= self.matrices(name, spelling_of(names, name))
+            matrices = {name: _by_row(matrix) for name, matrix in matrices.items()}
             if all(map(dialect.scheme_of, matrices.values())):
                 return dialect, matrices
         return native, {}
 
-    def write_stacked(
-        self, dialect: ModuleType, state: dict[str, Tensor], packed: dict[Scheme, list[str]]
-    ) -> None:
-        """Puts the weights back in `state`, and their names in `packed`."""
-        for name, weights in self.weights.items():
-            for projection, weight in weights.items():
-                scheme, stem = dialect.scheme_of(weight), f"{name}.{projection}"
-                packed.setdefault(scheme, []).append(stem)
-                for suffix, tensor in dialect.write(scheme, weight).items():
-                    state[stem + suffix.removeprefix("weight")] = tensor
-                if dialect is gpt_oss and f"{stem}_bias" in state:
-                    state[f"{stem}_proj_bias"] = state.pop(f"{stem}_bias")
+    def keep_their_names(self, names: Names) -> bool:
+        """Whether the model's own files call these modules experts, as other readers expect."""
+        return all("experts." in names.in_file(f"{name}.down_proj").final for name in self.layers)
 
-    def others(self, dialect: ModuleType) -> list[str]:
-        """The dense modules, other than linear layers, that a config has to exempt."""
-        parents = {name.rpartition(".")[0] for name in self.layers}
+    def repeated(self) -> list[str]:
+        """The layers for whose down matrices `lay_out` repeats one global scale on every row."""
+        downs = {name: held["down"] for name, held in self.weights.items()}
         return [
             name
-            for name, module in self.modules.items()
-            if (dialect is gpt_oss and is_dense_experts(module))
-            # Other tools have a router as a linear layer.
-            or (
-                name.rpartition(".")[0] in parents
-                and "weight" in module._parameters
-                and not linear_base(module)
-            )
+            for name, down in downs.items()
+            if down.format == "fp8" and down.global_scale is not None
+            if down.global_scale.numel() <= down.shape[0]
         ]
 
-    @staticmethod
-    def target(layer: str) -> str:
-        """One compressed-tensors target for a projection of all experts. There may be thousands."""
-        module, _, role = layer.rsplit(".", 2)
-        return rf"re:{re.escape(module)}\.\d+\.{role}$"
+    def others(self, dialect: ModuleType, names: Names) -> list[str]:
+        """The dense modules, other than linear layers, that a config has to exempt."""
+        dense = [name for name, module in self.modules.items() if is_dense_experts(module)]
+        parents = {name.rpartition(".")[0] for name in (*self.layers, *dense)}
+        if dialect is compressed_tensors:  # other tools have a linear layer for each matrix
+            dense = [f"{name}.*.{role}" for name in dense for role in spelling_of(names, name)]
+        return dense + [
+            name  # and one for the router
+            for name, module in self.modules.items()
+            if name.rpartition(".")[0] in parents
+            and "weight" in module._parameters
+            and not linear_base(module)
+        ]
+
+
+def spelling_of(names: Names, experts: str) -> tuple[str, ...]:
+    """What the model's files call the gate, up and down of each of these experts."""
+    return SPELLINGS[names.in_file(f"{experts}.down_proj").final.endswith(".w2.weight")]
 
 
 def _splits(layer: Experts) -> bool:
@@ -107,19 +125,11 @@ def _splits(layer: Experts) -> bool:
     return plain and gate_up[:1, half:].format == gate_up.format
 
 
-def _matrices(name: str, names: Names, gate_up: QTensor, down: QTensor) -> dict[str, QTensor]:
-    spelling = SPELLINGS[names.in_file(f"{name}.down_proj").final.endswith(".w2.weight")]
-    experts, _, half = down.shape
-    halves = [gate_up[:, :half], gate_up[:, half:]]
-    if gate_up.global_scale is not None:
-        scales = gate_up.global_scale.expand(experts, 2 * half, 1).unflatten(1, (2, half))
-        if bool((scales == scales[:, :, :1]).all()):  # one for each matrix, spelt out by rows
-            halves = [replace(w, global_scale=scales[:, i, :1]) for i, w in enumerate(halves)]
-    return {
-        f"{name}.{expert}.{role}": _apart(weight[expert])
-        for expert in range(experts)
-        for role, weight in zip(spelling, [*halves, down], strict=True)
-    }
+def _by_row(matrix: QTensor) -> QTensor:
+    """Engines run FP8 experts without calibrated activations only if each row has a scale."""
+    if matrix.format != "fp8" or matrix.global_scale is None:
+        return matrix
+    return replace(matrix, global_scale=matrix.global_scale.expand(matrix.shape[0], 1).clone())
 
 
 def _apart(view: QTensor) -> QTensor:

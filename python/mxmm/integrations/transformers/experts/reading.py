@@ -10,19 +10,18 @@ from typing import Any
 
 import torch
 from torch import Tensor
-from torch.nn import Module
 from transformers import PreTrainedConfig, PreTrainedModel
 
-from mxmm._checkpoints import reciprocals
-from mxmm._checkpoints.entry import Entry
-from mxmm._checkpoints.experts.stacking import Piece, stack
-from mxmm._checkpoints.files import PER_EXPERT, Tensors
-from mxmm._checkpoints.matching import check_dense, is_dense, packed_weight, redundant
-from mxmm._checkpoints.names import Names
-from mxmm._checkpoints.scheme import Rules, Scheme
+from mxmm._checkpoints.scheme import Scheme
+from mxmm._checkpoints.stacking import Piece, stack, with_one_scale
+from mxmm._checkpoints.tensors import PER_EXPERT, is_dense
+from mxmm._checkpoints.weights import read_weight, redundant
 from mxmm._dense.experts import activation_of, dense_projection, experts_obstacle, is_dense_experts
 from mxmm._experts import PROJECTIONS
 from mxmm._qtensor import QTensor
+from mxmm.integrations.transformers.matching import check_dense
+from mxmm.integrations.transformers.names import Names, spellings
+from mxmm.integrations.transformers.source import Checkpoint
 
 # What files call an expert's gate, up and down projections.
 SPELLINGS = (("gate_proj", "up_proj", "down_proj"), ("w1", "w3", "w2"))
@@ -54,11 +53,11 @@ def refuse_before_download(
 class Reader:
     """Takes the packed experts out of `tensors`. `model` is still dense and on the meta device."""
 
-    def __init__(
-        self, model: PreTrainedModel, tensors: Tensors, rules: Rules, names: Names, exact: Entry
-    ) -> None:
-        self.model, self.tensors, self.rules, self.names = model, tensors, rules, names
-        self.exact_scales, self.state = exact, model.state_dict()
+    def __init__(self, model: PreTrainedModel, checkpoint: Checkpoint, names: Names) -> None:
+        self.model, self.names, self.state = model, names, model.state_dict()
+        self.tensors, self.rules = tensors, rules = checkpoint.tensors, checkpoint.rules
+        self.notes, self.origin = checkpoint.notes, checkpoint.origin
+        self.unused: list[str] = []
         self.layers: dict[str, dict[str, Tensor]] = defaultdict(dict)
         for key, tensor in tensors.values.items():
             layer, _, suffix = key.rpartition(".")
@@ -86,6 +85,9 @@ class Reader:
                 if name in found:
                     self.tensors.refuse(key, f"is a second tensor for {name}")
                 found[name] = self._take(prefix, name, key)
+        self.origin.unused |= self.tensors.set_aside(self.unused)
+        for key in self.unused:
+            del self.tensors.values[key]
         if found or not self.tensors.mapped:
             self.tensors.unmap_experts()
         return found
@@ -121,13 +123,13 @@ class Reader:
             found.weights[projection] = weight
             found.state |= {f"{projection}_{part}": value for part, value in filling.items()}
             if dense.has_bias:
-                found.state[f"{projection}_bias"] = self._bias(prefix, dense, projection, key)
+                found.state[f"{projection}_bias"] = self._bias(prefix, name, projection, key)
         return found
 
     def _per_expert(
         self, prefix: str, name: str, roles: tuple[str, ...], shape: torch.Size
     ) -> tuple[QTensor, dict[str, Any]]:
-        like = _linear((shape[1] // len(roles), shape[2]))
+        like = (shape[1] // len(roles), shape[2])
         for role in roles:  # saving undoes the conversions that have seen a key
             self.names.in_model(f"{prefix}.0.{role}.weight", "", {})
         pieces = [
@@ -135,55 +137,53 @@ class Reader:
             for expert in range(shape[0])
             for role in roles
         ]
+        if len(roles) == 1 and self.notes.repeated.intersection(spellings(self.model, name)):
+            pieces = [piece._replace(weight=with_one_scale(piece.weight)) for piece in pieces]
         return stack(self.tensors, pieces, shape[0])
 
-    def _piece(self, layer: str, name: str, like: Module) -> Piece:
-        held = self.layers[layer]
-        schemes = self.rules.candidates({layer, name}, ["Linear"])
-        # If a part is missing, the error is to spell it as the other layers do.
-        schemes = sorted(schemes, key=lambda scheme: -min(self.usage[s] for s in scheme.suffixes))
+    def _piece(self, layer: str, name: str, shape: tuple[int, int]) -> Piece:
+        held, names = self.layers[layer], [*spellings(self.model, name), layer]
+        schemes = self.rules.candidates(names, ["Linear"])
         suffix = next((each for each in held if each == "weight" or each in self.suffixes), None)
         if suffix is None:
             codes = schemes[0].codes if schemes else "weight"
             self.tensors.refuse(f"{layer}.{codes}", "is missing; the layer has this expert")
         if set(held) == {"weight"} and is_dense(held["weight"]):
             self.tensors.refuse(f"{layer}.weight", "is dense; a layer's experts are all or none")
-        scheme, weight = packed_weight(self.tensors, f"{layer}.{suffix}", like, schemes)
-        for suffix in [*scheme.suffixes, *redundant(held, weight)]:
+        scheme, weight = read_weight(self.tensors, f"{layer}.{suffix}", shape, schemes, self.usage)
+        self.origin.remember(name, self.tensors, layer, scheme)
+        self.unused += [f"{layer}.{suffix}" for suffix in redundant(held, weight)]
+        for suffix in scheme.suffixes:
             del self.tensors.values[f"{layer}.{suffix}"]
-        return Piece(layer, scheme, reciprocals.restore(weight, self.exact_scales[name]))
+        return Piece(layer, scheme, self.notes.exact(weight, names))
 
     def _stacked(
         self, prefix: str, name: str, projection: str, shape: torch.Size, key: str
     ) -> QTensor:
         schemes = [
             scheme.of_experts(projection)
-            for scheme in self.rules.candidates([f"{name}.{projection}"], [])
+            for scheme in self.rules.candidates(spellings(self.model, f"{name}.{projection}"), [])
             if scheme.stacks
         ]
         if len(schemes) == 1:
             scheme: Scheme = schemes[0]
             weight = scheme.read(self.tensors, prefix, shape)
         else:
-            scheme, weight = packed_weight(self.tensors, key, _linear(shape), schemes)
+            scheme, weight = read_weight(self.tensors, key, shape, schemes, self.usage)
+        self.origin.remember(f"{name}.{projection}", self.tensors, prefix, scheme)
         for suffix in scheme.suffixes:
             del self.tensors.values[f"{prefix}.{suffix}"]
         return weight
 
-    def _bias(self, prefix: str, dense: Module, projection: str, beside: str) -> Tensor:
+    def _bias(self, prefix: str, name: str, projection: str, beside: str) -> Tensor:
+        dense = self.model.get_submodule(name)
         own, key = f"{prefix}.{projection}_bias", f"{prefix}.{projection}_proj_bias"
         key = own if own in self.tensors.values else key
         if key not in self.tensors.values:
             self.tensors.refuse(key, f"is missing; {type(dense).__name__} needs it", beside)
         check_dense(self.tensors, key, dense.get_parameter(f"{projection}_proj_bias"), False)
+        self.origin.keys[f"{name}.{projection}_bias"] = key
         return self.tensors.values.pop(key)
-
-
-def _linear(shape: Iterable[int]) -> Module:
-    """A layer whose weight has this shape, since a projection is stored as one would be."""
-    layer = torch.nn.Linear(1, 1, bias=False, device="meta")
-    layer.weight = torch.nn.Parameter(torch.empty(*shape, device="meta"))
-    return layer
 
 
 def _unfit(reason: str | None) -> str:

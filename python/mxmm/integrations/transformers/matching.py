@@ -1,4 +1,4 @@
-"""Pairs a checkpoint's tensors with a model's layers, and refuses whatever would not be used."""
+"""Pairs a checkpoint's tensors with a model's layers, and refuses what would change the result."""
 
 import re
 from collections import Counter, defaultdict
@@ -6,18 +6,16 @@ from dataclasses import dataclass, field
 
 import torch
 from torch import Tensor
-from torch.nn import Module
 from transformers import PreTrainedModel
 from transformers.core_model_loading import dot_natural_key
 
-from mxmm._checkpoints import reciprocals
-from mxmm._checkpoints.entry import Entry
-from mxmm._checkpoints.files import Tensors
-from mxmm._checkpoints.names import Name, Names
-from mxmm._checkpoints.scheme import STATE_DICT_CODES, Rules, Scheme
+from mxmm._checkpoints.scheme import STATE_DICT_CODES
+from mxmm._checkpoints.tensors import Tensors, is_dense
+from mxmm._checkpoints.weights import read_weight, redundant
 from mxmm._dense.linear import dense_weight, linear_base, obstacle
-from mxmm._formats import PACKED
 from mxmm._qtensor import QTensor
+from mxmm.integrations.transformers.names import Name, Names, spellings
+from mxmm.integrations.transformers.source import Checkpoint
 
 # Calibration for rounding activations or the KV cache, which we leave unrounded.
 _CALIBRATION = re.compile(
@@ -38,11 +36,10 @@ class Match:
     foreign: list[str] = field(default_factory=list)  # keys of parts that the model lacks
 
 
-def match(
-    model: PreTrainedModel, tensors: Tensors, rules: Rules, names: Names, exact_scales: Entry
-) -> Match:
+def match(model: PreTrainedModel, checkpoint: Checkpoint, names: Names) -> Match:
     """Reads the packed weights of `model`, which is still dense and on the meta device."""
-    state, result = model.state_dict(), Match()
+    tensors, rules, origin = checkpoint.tensors, checkpoint.rules, checkpoint.origin
+    state, result, unused = model.state_dict(), Match(), []
     unwanted = [*_COMPUTED, *(model._keys_to_ignore_on_load_unexpected or ())]
     parts = {key.partition(".")[0] for key in state}
     parts |= {key.partition(".")[0] for key in model.base_model.state_dict()}
@@ -76,16 +73,10 @@ def match(
             if weight_name.converted:
                 tensors.refuse(key, "is packed, but transformers has to cut or join this weight")
             name = weight_name.final.rpartition(".")[0]
-            module = model.get_submodule(name)
-            classes = [base.__name__ for base in type(module).__mro__]
-            # If a part is missing, the error is to spell it as the other layers do.
-            schemes = sorted(
-                rules.candidates({layer, name}, classes),
-                key=lambda scheme: -min(usage[suffix] for suffix in scheme.suffixes),
-            )
-            scheme, weight = packed_weight(tensors, key, module, schemes)
-            result.packed[name] = reciprocals.restore(weight, exact_scales[name])
-            for suffix in [*scheme.suffixes, *redundant(rest, weight)]:
+            result.packed[name] = _packed(model, name, checkpoint, key, usage)
+            scheme, repeats = origin.weights[name].scheme, redundant(rest, result.packed[name])
+            unused += [f"{layer}.{suffix}" for suffix in repeats]
+            for suffix in [*scheme.suffixes, *repeats]:
                 del rest[suffix]
             if "weight" in rest:
                 tensors.refuse(f"{layer}.weight", f"is a second weight beside {scheme.codes}")
@@ -97,6 +88,8 @@ def match(
                 slot = renamed if converted else final
                 if slot in result.dense:
                     tensors.refuse(key, f"is a second tensor for {final}")
+                if not converted:
+                    origin.keys[final] = key
                 dtype = state[final].dtype
                 value = tensor if keeps_fp32 else _cast_in_place(tensor, dtype)
                 # transformers casts no tensor of a quantised checkpoint that it converts.
@@ -104,7 +97,7 @@ def match(
             elif _CALIBRATION.search(key) or any(
                 re.search(pattern, name) for pattern in unwanted for name in (key, final)
             ):
-                continue
+                unused.append(key)
             elif final.partition(".")[0] not in parts:
                 result.foreign.append(key)
             else:
@@ -113,12 +106,8 @@ def match(
                     f"has no place in {type(model).__name__} with mxmm's layers, and leaving it "
                     "out could change the result",
                 )
+    origin.unused |= tensors.set_aside([*unused, *result.foreign])
     return result
-
-
-def is_dense(tensor: Tensor) -> bool:
-    """Whether `tensor` holds values, and not codes."""
-    return tensor.is_floating_point() and tensor.element_size() > 1
 
 
 def _cast_in_place(tensor: Tensor, dtype: torch.dtype) -> Tensor:
@@ -141,53 +130,23 @@ def check_dense(tensors: Tensors, key: str, expected: Tensor, converted: bool) -
         )
 
 
-def packed_weight(
-    tensors: Tensors, key: str, module: Module, schemes: list[Scheme]
-) -> tuple[Scheme, QTensor]:
-    """The weight of `module`, of which `key` is a part, in the one scheme that fits."""
-    layer = key.rpartition(".")[0]
+def _packed(
+    model: PreTrainedModel, name: str, checkpoint: Checkpoint, key: str, usage: Counter[str]
+) -> QTensor:
+    """The weight of the model's layer `name`, of which `key` is a part."""
+    tensors, module, layer = checkpoint.tensors, model.get_submodule(name), key.rpartition(".")[0]
     if linear_base(module) is None:
         tensors.refuse(key, f"quantises a {type(module).__name__}; mxmm packs only linear layers")
-
-    def present(scheme: Scheme) -> list[bool]:
-        return [f"{layer}.{suffix}" in tensors.values for suffix in scheme.suffixes]
-
-    schemes = [scheme for scheme in schemes if any(present(scheme))]
-    if not schemes:
-        tensors.refuse(
-            key,
-            f"is {tensors.values[key].dtype}, but the checkpoint's quantization_config is missing "
-            "or describes no such weight",
-        )
-    # The likeliest scheme comes first, as its error is the one to report.
-    schemes.sort(key=lambda scheme: (-sum(present(scheme)), not all(present(scheme))))
-    fits: dict[str, tuple[Scheme, QTensor]] = {}
-    errors = []
-    for scheme in schemes:
-        if linear_base(module) is not torch.nn.Linear and scheme.codes != STATE_DICT_CODES:
+    if reason := obstacle(module):
+        tensors.refuse(key, f"quantises a layer that mxmm cannot replace: {reason}")
+    names = [*spellings(model, name), layer]
+    schemes = checkpoint.rules.candidates(names, [base.__name__ for base in type(module).__mro__])
+    if linear_base(module) is not torch.nn.Linear and schemes:
+        schemes = [scheme for scheme in schemes if scheme.codes == STATE_DICT_CODES]
+        if not schemes:
             tensors.refuse(
                 key, "quantises a Conv1D, and this dialect does not say along which axis"
             )
-        try:
-            if reason := obstacle(module, PACKED[scheme.format]):
-                tensors.refuse(key, f"quantises a layer that mxmm cannot replace: {reason}")
-            weight = scheme.read(tensors, layer, dense_weight(module).shape)
-        except ValueError as error:
-            errors.append(error)
-        else:
-            fits.setdefault(scheme.format, (scheme, weight))
-    if not fits:
-        raise errors[0]
-    if len(fits) > 1 and set(fits) != {"fp8_block", "fp8_group"}:  # those agree on a single row
-        tensors.refuse(key, f"could be {' or '.join(fits)}; no rule of the config names its layer")
-    return next(iter(fits.values()))
-
-
-def redundant(parts: dict[str, Tensor], weight: QTensor) -> list[str]:
-    """The suffixes among a packed layer's tensors that only repeat what `weight` says."""
-    suffixes = []
-    if "weight_zero_point" in parts and not parts["weight_zero_point"].float().any():
-        suffixes.append("weight_zero_point")
-    if "weight_shape" in parts and parts["weight_shape"].tolist() == list(weight.shape):
-        suffixes.append("weight_shape")
-    return suffixes
+    scheme, weight = read_weight(tensors, key, dense_weight(module).shape, schemes, usage)
+    checkpoint.origin.remember(name, tensors, layer, scheme)
+    return checkpoint.notes.exact(weight, names)

@@ -1,0 +1,1 @@
+"""The only code that imports other model libraries, and only once a call needs them."""
