@@ -3,11 +3,11 @@
 import torch
 
 from mxmm import _C as native
-from mxmm._explain import grouped_planner_input, planner_input
-from mxmm._formats import PACKED
-from mxmm._grouped import grouped_linear_with_plan
-from mxmm._linear import linear_with_plan
-from mxmm._quantize import recipes_of
+from mxmm._functional.explain import grouped_planner_input, planner_input
+from mxmm._functional.grouped import grouped_linear_with_plan
+from mxmm._functional.linear import linear_with_plan
+from mxmm._ops.quantize import recipes_of
+from mxmm._tensor.formats import PACKED
 
 __all__ = [
     "PACKED",

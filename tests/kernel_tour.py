@@ -19,7 +19,7 @@ from torch.utils import _pytree as pytree
 
 import mxmm
 from mxmm import _C, QTensor
-from mxmm._routes import gate, sort_routes, sum_routes
+from mxmm._ops.routes import gate, sort_routes, sum_routes
 
 # (M, N, K), with K long enough to come round every ring. The second has rows of scales that start
 # at any byte, a last word of them that is cut short, and outputs that TMA can't store.

@@ -2,18 +2,18 @@
 
 import torch  # noqa: F401  (loads the library that _C links)
 
-from mxmm import _C, _product, nn, parallel  # noqa: F401
-from mxmm._blocked import from_blocked, to_blocked
-from mxmm._explain import explain
-from mxmm._fuse import fuse_projections
-from mxmm._grouped import grouped_linear
-from mxmm._invariance import batch_invariant
-from mxmm._linear import linear
-from mxmm._matmul import matmul
-from mxmm._moe import moe
-from mxmm._qtensor import QTensor
-from mxmm._quantize import quantize
-from mxmm._scaled_mm import scaled_mm
+from mxmm import _C, _ops, nn, parallel  # noqa: F401
+from mxmm._convert.fuse import fuse_projections
+from mxmm._functional.blocked import from_blocked, to_blocked
+from mxmm._functional.explain import explain
+from mxmm._functional.grouped import grouped_linear
+from mxmm._functional.linear import linear
+from mxmm._functional.matmul import matmul
+from mxmm._functional.moe import moe
+from mxmm._functional.scaled_mm import scaled_mm
+from mxmm._ops.invariance import batch_invariant
+from mxmm._ops.quantize import quantize
+from mxmm._tensor.qtensor import QTensor
 from mxmm.integrations.models import quantize_model
 from mxmm.integrations.pretrained import from_pretrained, save_pretrained
 

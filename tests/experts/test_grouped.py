@@ -18,8 +18,8 @@ from support.reference import DTYPES, FORMATS, exact_operand, random_operand
 
 import mxmm
 from mxmm import QTensor
-from mxmm._explain import grouped_planner_input
-from mxmm._grouped import grouped_linear_with_plan
+from mxmm._functional.explain import grouped_planner_input
+from mxmm._functional.grouped import grouped_linear_with_plan
 
 WEIGHTS = [*FORMATS, *DTYPES]
 # Around the height of every tile, with empty groups first, last and side by side.

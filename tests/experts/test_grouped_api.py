@@ -11,9 +11,9 @@ from torch.autograd import forward_ad
 
 import mxmm
 from mxmm import QTensor
-from mxmm._formats import DENSE_IDS
-from mxmm._grouped import grouped_linear_with_plan
-from mxmm._linear import operand
+from mxmm._functional.grouped import grouped_linear_with_plan
+from mxmm._functional.linear import operand
+from mxmm._tensor.formats import DENSE_IDS
 
 SIZES = [3, 0, 70, 1, 17]
 

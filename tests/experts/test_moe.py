@@ -263,6 +263,6 @@ def test_an_exported_program_has_the_gradients():
 )
 def test_bad_input_is_named_before_any_work(name, spoil, error, message, monkeypatch):
     args = case(4, "cpu")
-    monkeypatch.delattr("mxmm._moe.sort_routes")
+    monkeypatch.delattr("mxmm._functional.moe.sort_routes")
     with pytest.raises(error, match=f"{name} .*{message}"):
         mxmm.moe(**args | {name: spoil(args[name])})

@@ -6,7 +6,7 @@ from support.experts_reference import activated
 from support.harness import LAYOUTS
 from support.reference import DTYPES, assert_within, exact_operand, random_operand
 
-from mxmm._routes import gate, sort_routes, sum_routes
+from mxmm._ops.routes import gate, sort_routes, sum_routes
 
 every_dtype = pytest.mark.parametrize("dtype", list(DTYPES))
 

@@ -22,7 +22,7 @@ from support.reference import (
 
 import mxmm
 from mxmm import QTensor
-from mxmm._formats import DENSE_IDS, PACKED_IDS
+from mxmm._tensor.formats import DENSE_IDS, PACKED_IDS
 
 
 def assert_identical(actual, expected):

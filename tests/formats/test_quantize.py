@@ -19,7 +19,7 @@ from support.recipes import quantize as expected_bytes
 from support.reference import DTYPES, FORMATS, SPECS, decode, fit_k
 
 import mxmm
-from mxmm._formats import DENSE_IDS, PACKED_IDS
+from mxmm._tensor.formats import DENSE_IDS, PACKED_IDS
 
 
 def check(x, format, recipe=None, global_scale="tensor"):

@@ -20,9 +20,9 @@ from torch.utils.checkpoint import checkpoint
 
 import mxmm
 from mxmm import _C, QTensor, batch_invariant
-from mxmm._explain import planner_input
-from mxmm._grouped import grouped_linear_with_plan
-from mxmm._linear import linear_with_plan
+from mxmm._functional.explain import planner_input
+from mxmm._functional.grouped import grouped_linear_with_plan
+from mxmm._functional.linear import linear_with_plan
 
 ROWS = 300
 # As (first, count): alone and among others, and in several places of a tile.

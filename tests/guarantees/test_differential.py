@@ -14,7 +14,7 @@ from support.reference import exact_operand
 
 import mxmm
 from mxmm import _C
-from mxmm._formats import DENSE_IDS, PACKED_IDS
+from mxmm._tensor.formats import DENSE_IDS, PACKED_IDS
 
 
 @pytest.mark.parametrize("first", range(0, 400, 50))

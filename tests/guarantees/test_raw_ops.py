@@ -13,7 +13,7 @@ from support.reference import exact_operand
 
 import mxmm
 from mxmm import _C
-from mxmm._explain import every_plan
+from mxmm._functional.explain import every_plan
 
 ops = torch.ops.mxmm
 # These only call torch's ops and the native ones.

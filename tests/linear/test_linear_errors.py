@@ -5,8 +5,8 @@ import torch
 from support.reference import Product, random_operand
 
 import mxmm
-from mxmm._formats import DENSE_IDS
-from mxmm._linear import operand
+from mxmm._functional.linear import operand
+from mxmm._tensor.formats import DENSE_IDS
 
 CASES = {
     "x is a list": (lambda x, w: ([1.0], w), TypeError, "x is a list"),

@@ -7,8 +7,8 @@ import torch
 from support.reference import DTYPES, assert_within, decode, exact_operand
 
 import mxmm
-from mxmm._formats import DENSE_IDS, PACKED_IDS
-from mxmm._linear import operand
+from mxmm._functional.linear import operand
+from mxmm._tensor.formats import DENSE_IDS, PACKED_IDS
 
 FP32 = DENSE_IDS[torch.float32]
 PARTS = ("", "_scales", "_global_scale", "_format")

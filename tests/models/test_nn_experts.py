@@ -19,7 +19,7 @@ from support.moe_checkpoints import (
 )
 
 import mxmm
-from mxmm._formats import PACKED
+from mxmm._tensor.formats import PACKED
 
 
 def experts(format="nvfp4", device="cpu"):

@@ -4,8 +4,8 @@ import itertools
 
 import torch
 
-from mxmm._explain import grouped_planner_input
-from mxmm._grouped import grouped_linear_with_plan
+from mxmm._functional.explain import grouped_planner_input
+from mxmm._functional.grouped import grouped_linear_with_plan
 from support.harness import check_results, describe, run_named
 from support.reference import DTYPES, Product, decode, exact_operand, fit_k
 

@@ -9,8 +9,8 @@ from collections import defaultdict
 import torch
 
 from mxmm import _C, QTensor
-from mxmm._explain import planner_input, plans_for
-from mxmm._linear import linear_with_plan
+from mxmm._functional.explain import planner_input, plans_for
+from mxmm._functional.linear import linear_with_plan
 from support.reference import Product, mismatches
 
 

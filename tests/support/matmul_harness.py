@@ -5,9 +5,9 @@ import torch
 
 import mxmm
 from mxmm import _C
-from mxmm._explain import matmul_planner_input, plans_for
-from mxmm._invariance import current_invariance
-from mxmm._matmul import matmul_with_plan
+from mxmm._functional.explain import matmul_planner_input, plans_for
+from mxmm._functional.matmul import matmul_with_plan
+from mxmm._ops.invariance import current_invariance
 from support.harness import describe
 from support.reference import DTYPES, SPECS, assert_within, decode, mismatches
 

@@ -7,8 +7,8 @@ from torch._dynamo.testing import CompileCounterWithBackend
 
 import mxmm
 from mxmm import QTensor
-from mxmm._formats import DENSE_IDS
-from mxmm._linear import operand
+from mxmm._functional.linear import operand
+from mxmm._tensor.formats import DENSE_IDS
 
 
 @pytest.fixture(autouse=True)

@@ -10,8 +10,8 @@ from support.tracing import Call, both_modes, reloaded, traced
 from torch._dynamo.testing import CompileCounterWithBackend
 
 import mxmm
-from mxmm._formats import DENSE_IDS, PACKED_IDS
-from mxmm._linear import operand
+from mxmm._functional.linear import operand
+from mxmm._tensor.formats import DENSE_IDS, PACKED_IDS
 
 
 @pytest.fixture(autouse=True)

@@ -7,8 +7,8 @@ from typing import Any
 import torch
 
 from mxmm._checkpoints.entry import Entry
-from mxmm._formats import PACKED
-from mxmm._qtensor import QTensor
+from mxmm._tensor.formats import PACKED
+from mxmm._tensor.qtensor import QTensor
 
 VERSION = 2  # of saved folders; those of version 1 lack _KEY
 

@@ -14,8 +14,8 @@ from mxmm._checkpoints.entry import Entry
 from mxmm._checkpoints.notes import Notes
 from mxmm._checkpoints.scheme import Scheme
 from mxmm._checkpoints.tensors import Tensors
-from mxmm._formats import PACKED
-from mxmm._qtensor import QTensor
+from mxmm._tensor.formats import PACKED
+from mxmm._tensor.qtensor import QTensor
 
 
 @dataclass(frozen=True)

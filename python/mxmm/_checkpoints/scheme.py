@@ -8,10 +8,10 @@ import torch
 from torch import Tensor
 
 from mxmm._checkpoints.tensors import Tensors
-from mxmm._checks import broadcasts_to
-from mxmm._formats import PACKED
-from mxmm._packed_layer import SAVED_CODE_DTYPES
-from mxmm._qtensor import QTensor
+from mxmm._tensor.checks import broadcasts_to
+from mxmm._tensor.formats import PACKED
+from mxmm._tensor.qtensor import QTensor
+from mxmm.nn._layer import SAVED_CODE_DTYPES
 
 STATE_DICT_CODES = "weight_codes"
 

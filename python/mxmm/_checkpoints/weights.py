@@ -7,8 +7,8 @@ from torch import Tensor
 
 from mxmm._checkpoints.scheme import Scheme
 from mxmm._checkpoints.tensors import Tensors
-from mxmm._formats import PACKED
-from mxmm._qtensor import QTensor
+from mxmm._tensor.formats import PACKED
+from mxmm._tensor.qtensor import QTensor
 
 
 def read_weight(

@@ -7,7 +7,7 @@ import torch
 
 from mxmm import _C
 from mxmm._command.problem import DTYPES
-from mxmm._formats import PACKED
+from mxmm._tensor.formats import PACKED
 
 
 def _size(text: str) -> int:

@@ -7,7 +7,7 @@ from torch import Tensor
 
 import mxmm
 from mxmm import QTensor
-from mxmm._formats import FORMATS
+from mxmm._tensor.formats import FORMATS
 
 DTYPES = {format.name: format.code_dtype for format in FORMATS if format.dense}
 _CHECKED_AT_ONCE = 1 << 24  # elements of the weight, or of the result, held in float64

@@ -6,7 +6,7 @@ from typing import Literal
 
 from torch.nn import Module
 
-from mxmm._model import Model, pack_model
+from mxmm._convert.pack import Model, pack_model
 from mxmm.integrations.pretrained import has_transformers
 
 

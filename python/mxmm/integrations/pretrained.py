@@ -6,7 +6,7 @@ from typing import Any
 from packaging.version import Version
 from torch.nn import Module
 
-from mxmm._formats import packed_format
+from mxmm._tensor.formats import packed_format
 
 SAVED = "saved"
 

@@ -9,13 +9,13 @@ import torch
 from torch import Tensor
 from torch.distributed.device_mesh import DeviceMesh
 
-from mxmm._autograd import needs_gradient
-from mxmm._dense.linear import has_hooks
-from mxmm._formats import PACKED, dense_id
-from mxmm._model import Model, matching
-from mxmm._packed_layer import BUFFERS, PackedLayer, check_bias
-from mxmm._qtensor import QTensor
+from mxmm._convert.dense_linear import has_hooks
+from mxmm._convert.pack import Model, matching
+from mxmm._ops.autograd import needs_gradient
+from mxmm._tensor.formats import PACKED, dense_id
+from mxmm._tensor.qtensor import QTensor
 from mxmm.nn import Linear
+from mxmm.nn._layer import BUFFERS, PackedLayer, check_bias
 from mxmm.parallel._collectives import Exchange, ShardedProduct
 
 __all__ = ["ColumnParallelLinear", "RowParallelLinear", "parallelize"]

@@ -10,9 +10,9 @@ import torch.distributed as dist
 from torch import Tensor
 from torch.autograd.function import once_differentiable
 
-from mxmm._linear import linear
-from mxmm._matmul import matmul
-from mxmm._qtensor import QTensor
+from mxmm._functional.linear import linear
+from mxmm._functional.matmul import matmul
+from mxmm._tensor.qtensor import QTensor
 
 
 class ShardedProduct(torch.autograd.Function):

@@ -7,7 +7,7 @@ from torch import Tensor
 
 from mxmm._checkpoints.entry import Entry
 from mxmm._checkpoints.scheme import Group, Matcher, Rules, Scheme, block_scaled, scheme_among
-from mxmm._qtensor import QTensor
+from mxmm._tensor.qtensor import QTensor
 
 METHOD = "compressed-tensors"
 

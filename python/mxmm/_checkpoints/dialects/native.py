@@ -7,8 +7,8 @@ from torch import Tensor
 
 from mxmm._checkpoints.entry import Entry
 from mxmm._checkpoints.scheme import STATE_DICT_CODES, Group, Matcher, Rules, Scheme
-from mxmm._formats import PACKED
-from mxmm._qtensor import QTensor
+from mxmm._tensor.formats import PACKED
+from mxmm._tensor.qtensor import QTensor
 
 METHOD = "mxmm"
 

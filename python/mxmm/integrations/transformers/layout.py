@@ -15,13 +15,13 @@ from transformers.modeling_utils import remove_tied_weights_from_state_dict
 from mxmm._checkpoints.dialects import compressed_tensors, gpt_oss, native, quark
 from mxmm._checkpoints.origin import Origin
 from mxmm._checkpoints.scheme import Group, Scheme
-from mxmm._dense.linear import dense_weight, linear_base
-from mxmm._formats import PACKED
-from mxmm._packed_layer import PackedLayer
-from mxmm._qtensor import PARTS, QTensor
+from mxmm._tensor.formats import PACKED
+from mxmm._tensor.qtensor import PARTS, QTensor
 from mxmm.integrations.transformers.experts.reading import SPELLINGS
 from mxmm.integrations.transformers.experts.writing import Writer
 from mxmm.integrations.transformers.names import Names
+from mxmm.nn._dense import dense_weight, linear_base
+from mxmm.nn._layer import PackedLayer
 
 
 class Contents:

@@ -18,9 +18,9 @@ from mxmm._checkpoints.dialects import CONFIG_KEYS, read_rules
 from mxmm._checkpoints.entry import Entry
 from mxmm._checkpoints.origin import Origin
 from mxmm._checkpoints.tensors import Tensors
-from mxmm._dense.linear import children_read_directly
-from mxmm._formats import DENSE_IDS
-from mxmm._fuse import fuse_projections
+from mxmm._convert.dense_linear import children_read_directly
+from mxmm._convert.fuse import fuse_projections
+from mxmm._tensor.formats import DENSE_IDS
 from mxmm.integrations.pretrained import SAVED
 from mxmm.integrations.transformers.experts.reading import refuse_before_download
 from mxmm.integrations.transformers.methods import ORIGIN, adopt

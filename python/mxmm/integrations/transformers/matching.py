@@ -12,10 +12,11 @@ from transformers.core_model_loading import dot_natural_key
 from mxmm._checkpoints.scheme import STATE_DICT_CODES
 from mxmm._checkpoints.tensors import Tensors, is_dense
 from mxmm._checkpoints.weights import read_weight, redundant
-from mxmm._dense.linear import dense_weight, linear_base, obstacle
-from mxmm._qtensor import QTensor
+from mxmm._convert.dense_linear import obstacle
+from mxmm._tensor.qtensor import QTensor
 from mxmm.integrations.transformers.names import Name, Names, spellings
 from mxmm.integrations.transformers.source import Checkpoint
+from mxmm.nn._dense import dense_weight, linear_base
 
 # Calibration for rounding activations or the KV cache, which we leave unrounded.
 _CALIBRATION = re.compile(

@@ -11,11 +11,11 @@ from torch.nn import Module
 from transformers import PreTrainedModel
 
 from mxmm._checkpoints.dialects import native
-from mxmm._packed_layer import PackedLayer
 from mxmm.integrations.peft import refuse_adapted_experts
 from mxmm.integrations.pretrained import save_pretrained
 from mxmm.integrations.transformers.quantizer import PackedConfig, PackedQuantizer
 from mxmm.nn import Experts
+from mxmm.nn._layer import PackedLayer
 
 ORIGIN = "_mxmm_origin"
 _HOOK_KEY = -2  # one for all models, so that adopting one again replaces its hook

@@ -15,9 +15,9 @@ from transformers.utils.quantization_config import QuantizationConfigMixin
 
 from mxmm._checkpoints.dialects import native
 from mxmm._checkpoints.scheme import Group
-from mxmm._dense.experts import standing_in
-from mxmm._formats import dense_id
-from mxmm._qtensor import QTensor
+from mxmm._convert.dense_experts import standing_in
+from mxmm._tensor.formats import dense_id
+from mxmm._tensor.qtensor import QTensor
 from mxmm.integrations.pretrained import SAVED
 from mxmm.integrations.transformers.experts.reading import Reader
 from mxmm.integrations.transformers.matching import match

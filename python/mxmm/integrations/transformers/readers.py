@@ -6,9 +6,9 @@ This follows transformers 5.17 to 5.27, vLLM 0.36 and SGLang 1.0.
 import torch
 
 from mxmm._checkpoints.dialects import compressed_tensors, gpt_oss, native, quark
-from mxmm._dense.experts import is_dense_experts
-from mxmm._formats import PACKED
-from mxmm._joins import joined_layers
+from mxmm._convert.dense_experts import is_dense_experts
+from mxmm._convert.joins import joined_layers
+from mxmm._tensor.formats import PACKED
 from mxmm.integrations.transformers.layout import Contents, Layout
 
 # Beside experts. Engines build these unquantised, whatever the config says.

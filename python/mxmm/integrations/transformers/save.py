@@ -18,12 +18,12 @@ from mxmm._checkpoints.commit import replacing
 from mxmm._checkpoints.dialects import compressed_tensors, modelopt
 from mxmm._checkpoints.origin import Origin
 from mxmm._checkpoints.tensors import CONFIG, is_dense
-from mxmm._packed_layer import PackedLayer
 from mxmm.integrations.transformers.layout import Contents, Layout, anew, as_loaded
 from mxmm.integrations.transformers.load import check_loads, forget_files
 from mxmm.integrations.transformers.methods import ORIGIN
 from mxmm.integrations.transformers.readers import engines_misread, transformers_misreads
 from mxmm.nn import Experts, Linear
+from mxmm.nn._layer import PackedLayer
 
 _OTHER_LAYOUTS = ("variant", "distributed_checkpoint")
 _HUB_OPTIONS = ("repo_id", "token", "private", "commit_message", "create_pr")

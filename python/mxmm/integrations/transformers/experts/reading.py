@@ -16,12 +16,17 @@ from mxmm._checkpoints.scheme import Scheme
 from mxmm._checkpoints.stacking import Piece, stack, with_one_scale
 from mxmm._checkpoints.tensors import PER_EXPERT, is_dense
 from mxmm._checkpoints.weights import read_weight, redundant
-from mxmm._dense.experts import activation_of, dense_projection, experts_obstacle, is_dense_experts
-from mxmm._experts import PROJECTIONS
-from mxmm._qtensor import QTensor
+from mxmm._convert.dense_experts import (
+    activation_of,
+    dense_projection,
+    experts_obstacle,
+    is_dense_experts,
+)
+from mxmm._tensor.qtensor import QTensor
 from mxmm.integrations.transformers.matching import check_dense
 from mxmm.integrations.transformers.names import Names, spellings
 from mxmm.integrations.transformers.source import Checkpoint
+from mxmm.nn._experts import PROJECTIONS
 
 # What files call an expert's gate, up and down projections.
 SPELLINGS = (("gate_proj", "up_proj", "down_proj"), ("w1", "w3", "w2"))

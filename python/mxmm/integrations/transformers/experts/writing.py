@@ -9,12 +9,17 @@ from torch.nn import Module
 from torch.utils.dlpack import from_dlpack
 
 from mxmm._checkpoints.dialects import compressed_tensors, gpt_oss, native
-from mxmm._dense.experts import activation_of, dense_projection, experts_obstacle, is_dense_experts
-from mxmm._dense.linear import linear_base
-from mxmm._experts import Experts
-from mxmm._qtensor import QTensor
+from mxmm._convert.dense_experts import (
+    activation_of,
+    dense_projection,
+    experts_obstacle,
+    is_dense_experts,
+)
+from mxmm._tensor.qtensor import QTensor
 from mxmm.integrations.transformers.experts.reading import SPELLINGS
 from mxmm.integrations.transformers.names import Names
+from mxmm.nn._dense import linear_base
+from mxmm.nn._experts import Experts
 
 
 class Writer:

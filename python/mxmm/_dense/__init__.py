@@ -1,1 +1,0 @@
-"""Recognises the dense modules of torch and transformers that packed ones can stand in for."""

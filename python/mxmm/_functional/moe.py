@@ -1,0 +1,146 @@
+"""`moe`: a routed expert layer, as two grouped products and the three steps round them."""
+
+import torch
+from torch import Tensor
+
+from mxmm._functional.grouped import grouped_product
+from mxmm._ops.operands import Operand, autocast, operand, stored
+from mxmm._ops.routes import gate, sort_routes, sum_routes
+from mxmm._tensor.checks import check_devices, check_is_tensor
+from mxmm._tensor.formats import FORMATS, dense_id
+from mxmm._tensor.qtensor import QTensor
+
+_ACTIVATIONS = ("swiglu", "gpt_oss")
+
+
+def moe(
+    x: Tensor,
+    gate_up: Tensor | QTensor,
+    down: Tensor | QTensor,
+    expert_ids: Tensor,
+    expert_weights: Tensor,
+    *,
+    gate_up_bias: Tensor | None = None,
+    down_bias: Tensor | None = None,
+    activation: str = "swiglu",
+) -> Tensor:
+    """Runs each token through the experts chosen for it, and adds up their weighted outputs.
+
+    It never waits for the device, and the same inputs give the same bits. `x`, `expert_weights` and
+    the biases get gradients.
+
+    Args:
+        x: `[T, H]` in bf16, fp16 or fp32.
+        gate_up: `[E, 2I, H]`, a QTensor or a tensor of `x`'s dtype.
+        down: `[E, H, I]`, likewise.
+        expert_ids: `[T, top_k]`, int32 or int64. An id outside `range(E)` adds zero, whatever its
+            weight. A token may name an expert more than once.
+        expert_weights: `[T, top_k]` in bf16, fp16 or fp32. They are used as given, not normalised.
+        gate_up_bias: `[E, 2I]` in bf16, fp16 or fp32, in the order of `gate_up`'s rows.
+        down_bias: `[E, H]`, likewise. It is added before the weighting.
+        activation: "swiglu" is `silu(gate) * up`, and the gates are the first I rows of an expert.
+            "gpt_oss" is `g * sigmoid(1.702 * g) * (clamp(up, -7, 7) + 1)` with `g = min(gate, 7)`,
+            and the gates are the even rows.
+
+    Returns:
+        `[T, H]` in `x`'s dtype. Under `torch.autocast`, `x` and dense experts are first cast to the
+        autocast dtype.
+    """
+    check_activation(activation)
+    _check_routes(x, expert_ids, expert_weights)
+    x, first, first_transposed = _experts(x, gate_up, "gate_up")
+    x, second, second_transposed = _experts(x, down, "down")
+    experts = _check_shapes(x.shape[1], gate_up.shape, down.shape, gate_up_bias, down_bias)
+    check_devices(
+        x,
+        "x",
+        gate_up=first[0],
+        down=second[0],
+        expert_ids=expert_ids,
+        expert_weights=expert_weights,
+        gate_up_bias=gate_up_bias,
+        down_bias=down_bias,
+    )
+
+    format = dense_id(x.dtype, "x")
+    y, offsets, rows = sort_routes(x, expert_ids, experts)
+    y = grouped_product(y, first, offsets, gate_up_bias, format, first_transposed)
+    y = gate(y, activation == "gpt_oss")
+    y = grouped_product(y, second, offsets, down_bias, format, second_transposed)
+    return sum_routes(y, rows, expert_weights)
+
+
+def check_activation(activation: str) -> None:
+    """Raises unless `moe` has this activation."""
+    if not isinstance(activation, str) or activation not in _ACTIVATIONS:
+        raise ValueError(f"activation is {activation!r}; it must be one of {list(_ACTIVATIONS)}")
+
+
+def _check_routes(x: Tensor, expert_ids: Tensor, expert_weights: Tensor) -> None:
+    check_is_tensor(x, "x")
+    check_is_tensor(expert_ids, "expert_ids")
+    check_is_tensor(expert_weights, "expert_weights")
+    dense_id(x.dtype, "x")
+    dense_id(expert_weights.dtype, "expert_weights")
+    if expert_ids.dtype not in (torch.int64, torch.int32):
+        raise TypeError(f"expert_ids is {expert_ids.dtype}; it must be torch.int32 or torch.int64")
+    if x.ndim != 2:
+        raise ValueError(f"x has shape {list(x.shape)}; it must be [T, H], a row for each token")
+    shape = expert_ids.shape
+    if len(shape) != 2 or shape[0] != x.shape[0]:
+        raise ValueError(
+            f"expert_ids has shape {list(shape)}; it must be [T, top_k], with x's T = {x.shape[0]}"
+        )
+    if expert_weights.shape != shape:
+        raise ValueError(
+            f"expert_weights has shape {list(expert_weights.shape)}; it must have that of "
+            f"expert_ids, {list(shape)}"
+        )
+
+
+def _experts(x: Tensor, w: Tensor | QTensor, name: str) -> tuple[Tensor, Operand, bool]:
+    """x and w as `grouped_product` takes them, and whether w is transposed."""
+    parts, transposed = stored(w, name)
+    if transposed and isinstance(w, QTensor):
+        raise ValueError(
+            f"{name} is a transposed QTensor, but moe sums along the blocks; quantise each expert "
+            "as [outputs, inputs], and pass that"
+        )
+    left, parts, _ = autocast(operand(x, "x"), parts)
+    if FORMATS[parts[3]].dense and parts[3] != left[3]:
+        raise TypeError(
+            f"x is {x.dtype} but {name} is {parts[0].dtype}; dense experts must have x's dtype"
+        )
+    return left[0], parts, transposed
+
+
+def _check_shapes(
+    hidden: int,
+    gate_up: torch.Size,
+    down: torch.Size,
+    gate_up_bias: Tensor | None,
+    down_bias: Tensor | None,
+) -> int:
+    """Returns the number of experts."""
+    if len(gate_up) != 3 or gate_up[1] % 2 or gate_up[2] != hidden:
+        raise ValueError(
+            f"gate_up has shape {list(gate_up)}; it must be [E, 2I, H], with x's H = {hidden}"
+        )
+    experts, doubled, _ = gate_up
+    if down != (experts, hidden, doubled // 2):
+        raise ValueError(
+            f"down has shape {list(down)}; with gate_up of shape {list(gate_up)} it must be "
+            f"[E, H, I] = {[experts, hidden, doubled // 2]}"
+        )
+    biases = ("gate_up_bias", gate_up_bias, doubled), ("down_bias", down_bias, hidden)
+    for name, bias, outputs in biases:
+        if bias is None:
+            continue
+        check_is_tensor(bias, name)
+        dense_id(bias.dtype, name)
+        if bias.shape != (experts, outputs):
+            raise ValueError(
+                f"{name} has shape {list(bias.shape)}; it must be {[experts, outputs]}, a row for "
+                "each expert"
+            )
+    return experts

@@ -1,0 +1,1 @@
+"""Formats, QTensor and its saved form. The lowest layer: it imports no other."""

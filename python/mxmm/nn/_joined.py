@@ -1,0 +1,256 @@
+"""Layers that read one input, with their weights side by side so that one call serves them all.
+
+The model's code still calls each layer. The first call computes every output, and the others pick
+theirs up if they come with the same, unchanged input during the same forward of their parent.
+In any other case a layer computes alone, from its own rows of the same memory.
+"""
+
+import itertools
+import threading
+from collections.abc import Sequence
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from mxmm._functional.linear import multiply
+from mxmm._ops.autograd import needs_gradient
+from mxmm._ops.call import is_exporting
+from mxmm._ops.invariance import current_invariance
+from mxmm._ops.operands import Operand
+from mxmm._tensor.formats import DENSE_IDS
+
+_JOINED = ("weight_codes", "weight_scales")
+_FEW_ROWS = 16
+_HOOK_KEY = -1
+
+
+class _Forward:
+    """One running forward of a module that has joined layers."""
+
+    def __init__(self, inputs: list[Tensor]) -> None:
+        self.inputs = inputs
+        # A group, its input, what else its outputs depend on, and those not yet picked up.
+        self.launches: list[tuple[Joined, Tensor, tuple[Any, ...], dict[int, Tensor]]] = []
+
+
+class _Thread(threading.local):
+    def __init__(self) -> None:  # runs in each thread; the tracer misreads a class's default
+        self.forward: _Forward | None = None
+
+
+_thread = _Thread()
+
+
+def watch(parent: torch.nn.Module) -> None:
+    """Lets the joined layers of `parent` know when its forward starts and ends."""
+    # register_forward_hook would give each module a key of its own, and torch.compile would then
+    # compile each block of a model anew.
+    parent._forward_pre_hooks[_HOOK_KEY] = open_forward
+    parent._forward_pre_hooks_with_kwargs[_HOOK_KEY] = True
+    parent._forward_hooks[_HOOK_KEY] = close_forward
+    parent._forward_hooks_always_called[_HOOK_KEY] = True
+
+
+def open_forward(
+    _: torch.nn.Module, args: tuple[Any, ...], kwargs: dict[str, Any]
+) -> tuple[tuple[Any, ...], dict[str, Any]]:
+    """The parent's forward pre-hook. Pickled models refer to it by name."""
+    if not torch.is_grad_enabled() and not is_exporting():
+        if not torch.compiler.is_compiling() and torch.is_inference_mode_enabled():
+            aliases: dict[int, Tensor] = {}
+            args = tuple(_versioned(value, aliases) for value in args)
+            kwargs = {name: _versioned(value, aliases) for name, value in kwargs.items()}
+        _thread.forward = _Forward([x for x in (*args, *kwargs.values()) if isinstance(x, Tensor)])
+    return args, kwargs
+
+
+def close_forward(*_: Any) -> None:
+    """The parent's forward hook. Pickled models refer to it by name."""
+    if _thread.forward is not None:
+        _thread.forward = None
+
+
+def _versioned(value: Any, aliases: dict[int, Tensor]) -> Any:
+    """An inference tensor's memory as a tensor that counts the writes to it."""
+    if type(value) is not Tensor or not value.is_inference() or not _is_plain(value):
+        return value
+    if id(value) not in aliases:
+        with torch.inference_mode(False):
+            layout = (value.storage_offset(), value.shape, value.stride())
+            aliases[id(value)] = value.new_empty(0).set_(value.untyped_storage(), *layout)
+    return aliases[id(value)]
+
+
+def _is_plain(x: Tensor) -> bool:
+    return (
+        x.dtype in DENSE_IDS
+        and x.layout == torch.strided
+        and not x.is_nested
+        and not torch._C._are_functorch_transforms_active()
+    )
+
+
+def _identity(x: Tensor) -> tuple[int, int] | None:
+    """What tells a tensor, as it is now, from others and from itself after a write."""
+    if not torch.compiler.is_compiling():
+        return None if x.is_inference() else (id(x), x._version)
+    name, version, _ = torch.ops.mxmm._identity.default(x).shape
+    return (name, version) if name else None
+
+
+# The tracer cannot branch on a tensor's version, but it can on a shape that a fake kernel gives.
+# Nothing uses the result's elements, so the compiler drops the call.
+torch.library.define("mxmm::_identity", "(Tensor x) -> Tensor")
+torch.library.impl("mxmm::_identity", "default", lambda x: x.new_empty(0, 0, 0))
+_names = itertools.count(1)
+
+
+@torch.library.register_fake("mxmm::_identity")
+def _(x: Tensor) -> Tensor:
+    name = vars(x).setdefault("_mxmm_name", next(_names))  # a later trace could reuse its id
+    return x.new_empty((0, 0, 0) if x.is_inference() else (name, x._version, 0))
+
+
+class Joined:
+    """The codes and block scales of some layers in one tensor each, of which theirs are views.
+
+    Global scales and biases stay the layers' own tensors and are read on each call, so that any
+    write to them counts. With `has_query`, the first layer is an attention's query projection.
+    """
+
+    def __init__(self, layers: Sequence[Any], format: int, has_query: bool) -> None:
+        # The layers themselves would make a cycle, and their memory would outlive the model.
+        self.buffers = [layer._buffers for layer in layers]
+        self.parameters = [layer._parameters for layer in layers]
+        self.format, self.has_query = format, has_query
+        self.whole: dict[str, Tensor] = {}
+        self.views: dict[str, list[Tensor]] = {}
+        self.join()
+
+    def join(self) -> None:
+        """Moves the layers' weights side by side, unless they are so already or cannot be."""
+        if self._is_whole():
+            return
+        self.whole, self.views = {}, {}
+        if len({buffers["weight_codes"].device for buffers in self.buffers}) > 1:
+            return  # as in the middle of a move
+        whole, views = {}, {}
+        with torch.inference_mode(False), torch.no_grad():
+            for name in _JOINED:
+                parts = [buffers[name] for buffers in self.buffers]
+                if parts[0] is not None:
+                    whole[name] = torch.cat(parts)
+                    views[name] = [t.detach() for t in whole[name].split(list(map(len, parts)))]
+            # A scale moves with its codes, since other weights may still hold the old ones.
+            factors = [buffers["weight_global_scale"] for buffers in self.buffers]
+            factors = [None if factor is None else factor.clone() for factor in factors]
+        for buffers, factor in zip(self.buffers, factors, strict=True):
+            buffers["weight_global_scale"] = factor
+        for name in whole:
+            for buffers, view in zip(self.buffers, views[name], strict=True):
+                buffers[name] = view
+        self.whole, self.views = whole, views
+
+    def output(self, index: int, codes: Tensor, x: Any, activations: str | None) -> Tensor | None:
+        """The output of the layer at `index`, which holds `codes`, or None if it is to go alone."""
+        if torch.is_grad_enabled() or needs_gradient():
+            return None
+        forward = _thread.forward
+        if forward is None or type(x) is not Tensor or x.ndim == 0 or not _is_plain(x):
+            return None
+        identity = _identity(x)
+        if identity is None or not self.whole or codes is not self.views["weight_codes"][index]:
+            return None
+        autocast = not x.is_meta and torch.is_autocast_enabled(x.device.type)
+        dtype = torch.get_autocast_dtype(x.device.type) if autocast else x.dtype
+        weights = _identity(self.whole["weight_codes"])
+        key = (identity, weights, dtype, activations, current_invariance())
+        for group, their_x, their_key, outputs in forward.launches:
+            if group is self:
+                return outputs.pop(index, None) if their_x is x and their_key == key else None
+
+        # A second sequence among the parent's arguments is what keys and values are made from.
+        crossed = self.has_query and any(
+            other is not x and other.ndim == x.ndim and other.shape[-1] == x.shape[-1]
+            for other in forward.inputs
+        )
+        first = 1 if crossed else 0
+        if index < first or not self._can_launch():
+            return None
+        outputs = dict(enumerate(self._launch(first, x, dtype, activations), first))
+        forward.launches.append((self, x, key, outputs))
+        return outputs.pop(index)
+
+    def _can_launch(self) -> bool:
+        device = self.whole["weight_codes"].device
+        for parameters in self.parameters:  # pruning and offloading supply a bias only when called
+            if "bias" not in parameters:
+                return False
+            if parameters["bias"] is not None and parameters["bias"].device != device:
+                return False
+        return self._is_whole() and not torch._C._get_tracing_state()
+
+    def _is_whole(self) -> bool:
+        """Whether the layers still hold the views, which anyone may have replaced."""
+        for name, whole in self.whole.items():
+            offset = 0
+            for buffers, view in zip(self.buffers, self.views[name], strict=True):
+                if buffers[name] is not view:
+                    return False
+                if not torch.compiler.is_compiling() and not whole.is_meta:
+                    if view.data_ptr() != whole.data_ptr() + offset:
+                        return False
+                    offset += view.nbytes
+        return len(self.whole) > 0
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        vars(self).update(state)
+        self.join()  # pickle parts views from their base, and compiled code could not tell
+
+    def _launch(
+        self, first: int, x: Tensor, dtype: torch.dtype, activations: str | None
+    ) -> list[Tensor]:
+        """The outputs of the layers from `first` on."""
+        codes, scales = (self._rows_from(first, name) for name in _JOINED)
+        assert codes is not None
+        sizes = [view.shape[0] for view in self.views["weight_codes"][first:]]
+        factors = [buffers["weight_global_scale"] for buffers in self.buffers[first:]]
+        biases = [parameters["bias"] for parameters in self.parameters[first:]]
+        if not current_invariance() and _compiling_few_rows(x):
+            # The compiler folds this epilogue into the kernels that read the outputs, whereas
+            # gathering the scales would be a kernel of its own.
+            weight: Operand = (codes, scales, None, self.format)
+            sums = multiply(x, weight, False, None, torch.float32, activations).split(sizes, -1)
+            return [_finish(*each).to(dtype) for each in zip(sums, factors, biases, strict=True)]
+        factor = _per_row(factors, sizes, 1.0)
+        weight = (codes, scales, None if factor is None else factor[:, None], self.format)
+        out = multiply(x, weight, False, _per_row(biases, sizes, 0.0), None, activations)
+        ends = itertools.accumulate(sizes)
+        return [out[..., end - size : end] for end, size in zip(ends, sizes, strict=True)]
+
+    def _rows_from(self, first: int, name: str) -> Tensor | None:
+        whole = self.whole.get(name)
+        return whole[self.views[name][0].shape[0] :] if first and whole is not None else whole
+
+
+def _compiling_few_rows(x: Tensor) -> bool:
+    if not torch.compiler.is_compiling():
+        return False
+    from torch.fx.experimental.symbolic_shapes import statically_known_true  # slow to import
+
+    return statically_known_true(x.numel() <= _FEW_ROWS * x.shape[-1])
+
+
+def _finish(sums: Tensor, factor: Tensor | None, bias: Tensor | None) -> Tensor:
+    scaled = sums if factor is None else sums * factor.reshape(-1)
+    return scaled if bias is None else scaled + bias
+
+
+def _per_row(parts: list[Tensor | None], sizes: list[int], absent: float) -> Tensor | None:
+    """One vector from the layers' global scales or biases, if any of them has one."""
+    given = [part for part in parts if part is not None]
+    if not given:
+        return None
+    filled = [given[0].new_full((), absent) if part is None else part for part in parts]
+    return torch.cat([t.reshape(-1).expand(size) for t, size in zip(filled, sizes, strict=True)])
