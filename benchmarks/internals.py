@@ -6,7 +6,6 @@ from mxmm import _C as native
 from mxmm._functional.explain import grouped_planner_input, planner_input
 from mxmm._functional.grouped import grouped_linear_with_plan
 from mxmm._functional.linear import linear_with_plan
-from mxmm._ops.quantize import recipes_of
 from mxmm._tensor.formats import PACKED
 
 __all__ = [
@@ -17,7 +16,6 @@ __all__ = [
     "linear_with_plan",
     "native",
     "planner_input",
-    "recipes_of",
 ]
 
 

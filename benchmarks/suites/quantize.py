@@ -16,7 +16,7 @@ import mxmm
 from benchmarks import flags
 from benchmarks.checks import Check
 from benchmarks.contest import Entry, duel
-from benchmarks.internals import PACKED, global_scale, recipes_of
+from benchmarks.internals import PACKED, global_scale
 from benchmarks.machine import normal
 from benchmarks.rows import Row
 from benchmarks.timing import Call, copies_needed
@@ -57,7 +57,7 @@ def _passes(inputs: list[Tensor], format: str) -> Iterator[tuple[str, int, Call]
         yield "amax by row", x.nbytes, lambda i: global_scale(inputs[i], format, by_row=True)
     moved = x.nbytes + packed[0].nbytes
     yield "quantise", moved, lambda i: quantize(inputs[i], global_scale=scales[i])
-    if "mse" in recipes_of(PACKED[format]):
+    if "mse" in PACKED[format].recipes:
         yield "mse", moved, lambda i: quantize(inputs[i], global_scale=scales[i], recipe="mse")
     yield "dequantise", moved, lambda i: packed[i].dequantize(x.dtype)
 
@@ -65,7 +65,7 @@ def _passes(inputs: list[Tensor], format: str) -> Iterator[tuple[str, int, Call]
 def _rows(inputs: list[Tensor], format: str) -> Iterator[Row]:
     x, target = inputs[0], torch.empty_like(inputs[0])
     copy = Entry(lambda i: target.copy_(inputs[i]), len(inputs))
-    agrees = all(_agrees_with_cpu(x, format, recipe) for recipe in recipes_of(PACKED[format]))
+    agrees = all(_agrees_with_cpu(x, format, recipe) for recipe in PACKED[format].recipes)
     check = Check(lambda _: float(not agrees), 0)
     for name, moved, call in _passes(inputs, format):
         row: Row = {"pass": name} | duel(Entry(call, len(inputs), check), {"copy": copy}, samples=9)

@@ -14,12 +14,16 @@ from mxmm._functional.scaled_mm import scaled_mm
 from mxmm._ops.invariance import batch_invariant
 from mxmm._ops.quantize import quantize
 from mxmm._tensor.qtensor import QTensor
-from mxmm.integrations.models import quantize_model
+from mxmm.integrations.config import QuantConfig
+from mxmm.integrations.libraries import register
+from mxmm.integrations.models import dequantize_model, quantize_model
 from mxmm.integrations.pretrained import from_pretrained, save_pretrained
 
 __all__ = [
     "QTensor",
+    "QuantConfig",
     "batch_invariant",
+    "dequantize_model",
     "explain",
     "from_blocked",
     "from_pretrained",
@@ -32,6 +36,7 @@ __all__ = [
     "parallel",
     "quantize",
     "quantize_model",
+    "register",
     "save_pretrained",
     "scaled_mm",
     "to_blocked",

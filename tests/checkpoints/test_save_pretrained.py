@@ -264,9 +264,8 @@ def test_pushing_uploads_the_finished_files_under_the_folders_name(tmp_path, mon
         hub.HfApi, "create_repo", lambda _, name, **__: hub.RepoUrl(f"owner/{name}")
     )
     monkeypatch.setattr(hub.HfApi, "upload_folder", upload_folder)
-    monkeypatch.setattr(hub.ModelCard, "load", lambda *_, **__: hub.ModelCard("---\n{}\n---\n"))
     quantized(llama(), "mxfp8_e5m2").save_pretrained(tmp_path / "tiny", push_to_hub=True)
-    files = ["README.md", "config.json", "generation_config.json", "model.safetensors"]
+    files = ["config.json", "generation_config.json", "model.safetensors"]
     assert uploads == [("owner/tiny", files, saved_config(tmp_path / "tiny"))]
 
 

@@ -19,13 +19,16 @@ from mxmm._checkpoints import guards
 from mxmm._checkpoints.dialects import modelopt
 from mxmm._checkpoints.tensors import CONFIG, INDEX, WEIGHTS
 
-_SHARD = re.compile(r"model-\d{5}-of-\d{5}\.safetensors")
+_TRANSFORMERS = WEIGHTS.removesuffix(".safetensors")
 _STAGING_PREFIX = ".mxmm-saving-"
 
 
 @contextlib.contextmanager
-def replacing(folder: Path) -> Iterator[Path]:
-    """Gives an empty folder to write a checkpoint in, and moves that into `folder` at the end."""
+def replacing(folder: Path, stem: str = _TRANSFORMERS) -> Iterator[Path]:
+    """Gives an empty folder to write a checkpoint in, and moves that into `folder` at the end.
+
+    `stem` begins the names of the weights' files. Only transformers can be pointed at staged ones.
+    """
     if folder.exists() and not folder.is_dir():
         raise NotADirectoryError(f"{folder} is a file; a checkpoint needs a folder")
     folder.mkdir(parents=True, exist_ok=True)
@@ -33,7 +36,7 @@ def replacing(folder: Path) -> Iterator[Path]:
     staging = Path(tempfile.mkdtemp(prefix=_STAGING_PREFIX, dir=folder))
     try:
         yield staging
-        _commit(staging, folder)
+        _commit(staging, folder, stem)
         for left in abandoned:  # by killed saves; the config no longer points into any
             shutil.rmtree(left, ignore_errors=True)
     finally:
@@ -41,18 +44,19 @@ def replacing(folder: Path) -> Iterator[Path]:
             shutil.rmtree(staging)
 
 
-def _commit(staging: Path, folder: Path) -> None:
+def _commit(staging: Path, folder: Path, stem: str) -> None:
     # Engines find the weights by the index alone, or else take every file. So an index is the last
     # to go and the first to come, and they never take some shards for the whole.
     files = [file for file in staging.iterdir() if file.name != CONFIG]
-    files.sort(key=lambda file: (file.name != INDEX, file.name))
+    files.sort(key=lambda file: (file.suffix != ".json", file.name))
     for file in (*files, staging / CONFIG):
         _flush(file)
-    occupied = (folder / CONFIG).exists()
+    occupied = stem == _TRANSFORMERS and (folder / CONFIG).exists()
+    weights = re.compile(rf"{stem}(-\d{{5}}-of-\d{{5}})?\.safetensors(\.index\.json)?")
     if occupied:
         _point_at(staging, folder)
-    for old in sorted(folder.iterdir(), key=lambda file: file.name == INDEX):
-        if old.name in (WEIGHTS, INDEX, modelopt.CONFIG) or _SHARD.fullmatch(old.name):
+    for old in sorted(folder.iterdir(), key=lambda file: file.suffix == ".json"):
+        if old.name == modelopt.CONFIG or weights.fullmatch(old.name):
             old.unlink()
     for file in files:
         (_twin(file) if occupied else file).replace(folder / file.name)

@@ -12,6 +12,8 @@ from mxmm._tensor.qtensor import QTensor
 
 VERSION = 2  # of saved folders; those of version 1 lack _KEY
 
+SAVED = "saved"  # stands for the setting that each layer was saved with
+
 _KEY = "mxmm"
 # In fp32, 1 / (1 / g) is often g's neighbour, so a dialect that stores reciprocals needs these.
 _SCALES_KEY = "mxmm_global_scales"

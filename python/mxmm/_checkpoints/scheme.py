@@ -11,7 +11,7 @@ from mxmm._checkpoints.tensors import Tensors
 from mxmm._tensor.checks import broadcasts_to
 from mxmm._tensor.formats import PACKED
 from mxmm._tensor.qtensor import QTensor
-from mxmm.nn._layer import SAVED_CODE_DTYPES
+from mxmm._tensor.state import saved_code_dtype
 
 STATE_DICT_CODES = "weight_codes"
 
@@ -48,7 +48,7 @@ class Scheme:
         """The dtypes that the codes may have; the first is the one to write."""
         format = PACKED[self.format]
         if self.codes.endswith("_codes"):
-            return (SAVED_CODE_DTYPES.get(self.format, torch.uint8),)
+            return (saved_code_dtype(self.format),)
         if format.code_bits == 8:  # plain bytes would be integer weights
             return (format.code_dtype,)
         return tuple(dict.fromkeys([torch.uint8, torch.int8, format.code_dtype]))

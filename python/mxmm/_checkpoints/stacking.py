@@ -11,6 +11,7 @@ from mxmm._checkpoints.scheme import Scheme
 from mxmm._checkpoints.tensors import Tensors
 from mxmm._tensor.formats import PACKED
 from mxmm._tensor.qtensor import QTensor
+from mxmm._tensor.state import saved_code_dtype
 
 
 class Piece(NamedTuple):
@@ -36,6 +37,7 @@ class Deferred:
     tensors: Tensors
     keys: list[str]
     shape: tuple[int, ...]
+    saved_as: torch.dtype
 
     def get_dtype(self) -> str:
         """As safetensors names it."""
@@ -43,13 +45,13 @@ class Deferred:
 
     def __getitem__(self, index: Any) -> Tensor:
         if self.tensors.is_trial:
-            return torch.empty(self.shape, dtype=torch.uint8, device="meta")[index]
+            return torch.empty(self.shape, dtype=self.saved_as, device="meta")[index]
         joined = torch.empty(math.prod(self.shape), dtype=torch.uint8, device="cpu")
         for place, tensor in zip(
             joined.chunk(len(self.keys)), self.tensors.read(self.keys), strict=True
         ):
             place.copy_(tensor.view(torch.uint8).flatten())
-        return joined.view(self.shape)[index]
+        return joined.view(self.shape).view(self.saved_as)[index]
 
 
 def with_one_scale(matrix: QTensor) -> QTensor:
@@ -77,7 +79,8 @@ def stack(tensors: Tensors, pieces: list[Piece], experts: int) -> tuple[QTensor,
     shape = (experts, rows * len(pieces) // experts, first.shape[1])
 
     def deferred(part: str, shape: tuple[int, ...]) -> Deferred:
-        return Deferred(tensors, [piece.key(part) for piece in pieces], shape)
+        dtype = saved_code_dtype(format.name) if part == "codes" else torch.uint8
+        return Deferred(tensors, [piece.key(part) for piece in pieces], shape, dtype)
 
     parts: dict[str, Any] = {"codes": deferred("codes", format.codes_shape(shape))}
     if format.scale_bits == 8:

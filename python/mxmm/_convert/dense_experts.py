@@ -1,22 +1,18 @@
-"""Recognises transformers' dense experts, and swaps those that it can for packed ones."""
+"""Recognises transformers' dense experts, and what keeps them from being packed."""
 
-import copy
-import warnings
-from collections.abc import Callable
 from typing import Any
 
 import torch
 import torch.nn.functional as F
 from torch import Tensor
-from torch.nn import Module, Parameter
+from torch.nn import Module
 
 from mxmm._convert.dense_linear import has_hooks, parameter_obstacle
 from mxmm._tensor.formats import Format
 from mxmm._tensor.qtensor import QTensor
-from mxmm.nn._experts import PROJECTIONS, Experts, with_row_scales
-from mxmm.nn._layer import PackedLayer
+from mxmm.nn._dense import shell_of
+from mxmm.nn._experts import PROJECTIONS, Experts
 
-_INTERFACE = "transformers.integrations.moe"
 _WEIGHTS = [f"{name}_proj" for name in PROJECTIONS]
 # On both sides of every limit at which a model might clamp.
 _PROBES = (-6e4, -20.0, -7.5, -6.5, -2.0, -0.3, 0.4, 1.0, 3.0, 6.5, 7.5, 20.0, 6e4)
@@ -79,87 +75,20 @@ def activation_of(experts: Any) -> str | None:
     return None
 
 
-def standing_in(
-    dense: Module, gate_up: QTensor, down: QTensor, kind: type[Experts] = Experts
-) -> Experts:
+def standing_in(dense: Module, gate_up: QTensor, down: QTensor) -> Experts:
     """The module that replaces `dense`, with these weights and its biases."""
     biases = {f"{name}_bias": dense._parameters.get(f"{name}_proj_bias") for name in PROJECTIONS}
-    return kind(gate_up, down, **biases, activation=str(activation_of(dense))).train(dense.training)
-
-
-def pack_experts(model: Module, names: list[str], quantize: Callable[[Tensor], QTensor]) -> None:
-    """Swaps the experts that `model` holds under these names."""
-    dense = model.get_submodule(names[0])
-    gate_up, down = (quantize(dense_projection(dense, name)) for name in PROJECTIONS)
-    gate_up = with_row_scales(gate_up)
-    packed = standing_in(dense, gate_up, down)
-    shell = copy.copy(dense)
-    shell._parameters = {
-        name: Parameter(p.new_empty(0), p.requires_grad) for name, p in dense.named_parameters()
-    }
-    vars(packed)["_shell"] = shell  # no child, as it is no part of the model
-    for name in names:
-        model.set_submodule(name, packed)
-        parts = name.split(".")
-        for depth in range(len(parts)):  # a state dict may be loaded into any part of the model
-            ancestor = model.get_submodule(".".join(parts[:depth]))
-            hooks = ancestor._load_state_dict_pre_hooks.values()
-            if all(getattr(hook, "hook", None) is not restore_dense_experts for hook in hooks):
-                ancestor.register_load_state_dict_pre_hook(restore_dense_experts)
-
-
-def restore_dense_experts(model: Module, state: dict[str, Any], prefix: str, *_: Any) -> None:
-    """Lets a model load what it saved when `quantize_model` packed linear layers only.
-
-    Pickled models refer to this hook by name.
-    """
-    if _may_be_unquantised(model, state, prefix):
-        return
-    restored: dict[Module, Module] = {}
-    for name, packed in list(model.named_modules(remove_duplicate=False)):
-        if isinstance(packed, Experts) and packed._shell is not None:
-            dense = restored.get(packed) or _refilled(packed._shell, packed, state, prefix + name)
-            if dense is not None:
-                restored[packed] = dense
-                model.set_submodule(name, dense)
-    if restored:
-        warnings.warn(
-            "the state dict has dense experts, so the model's experts are dense again, in new "
-            "memory; quantize_model(..., skip='experts') leaves them so from the start, and "
-            "calling it now packs them",
-            stacklevel=2,
-        )
-
-
-def _may_be_unquantised(model: Module, state: dict[str, Any], prefix: str) -> bool:
-    """Whether `state` may be a dense model's, whose load is to fail with the experts kept."""
-    if prefix:  # the hook sees only this module's share of the keys
-        return not any(key.endswith("weight_codes") for key in state)
-    return any(
-        f"{name}.weight" in state and f"{name}.weight_scale" not in state
-        for name, layer in model.named_modules()
-        if isinstance(layer, PackedLayer)
-    )
-
-
-def _refilled(shell: Module, packed: Experts, state: dict[str, Any], name: str) -> Module | None:
-    """`shell` with room for its weights, if `state` has them in the right shapes."""
-    parameters: dict[str, Parameter | None] = {}
-    for projection, key in zip(PROJECTIONS, _WEIGHTS, strict=True):
-        weight, empty = packed._weight(projection), shell.get_parameter(key)
-        shape = weight.mT.shape if shell.is_transposed else weight.shape
-        if getattr(state.get(f"{name}.{key}"), "shape", None) != shape:
-            return None
-        parameters[key] = Parameter(
-            empty.new_empty(shape, device=weight.device), empty.requires_grad
-        )
-        if shell.has_bias:
-            parameters[f"{key}_bias"] = packed.get_parameter(f"{projection}_bias")
-    dense = copy.copy(shell)
-    dense._parameters = parameters
-    return dense.train(packed.training)
+    packed = Experts(gate_up, down, **biases, activation=str(activation_of(dense)))
+    vars(packed).update(_shell=shell_of(dense), _dtype=dense_projection(dense, "down").dtype)
+    return packed.train(dense.training)
 
 
 def _uses_interface(module: Module) -> bool:
-    # A subclass with a forward of its own has the interface's attributes, but may ignore them.
-    return getattr(type(module).forward, "__globals__", {}).get("__name__") == _INTERFACE
+    """Whether the forward that `module` runs is that of transformers' interface.
+
+    Its decorator wraps both these methods. A subclass with a forward of its own has the interface's
+    attributes, but may ignore them.
+    """
+    owner = vars(next(base for base in type(module).__mro__ if "forward" in vars(base)))
+    is_wrapped = all(hasattr(owner.get(name), "__wrapped__") for name in ("__init__", "forward"))
+    return is_wrapped and "is_transposed" in vars(module)

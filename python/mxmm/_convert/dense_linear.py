@@ -3,7 +3,7 @@
 import dis
 import functools
 import inspect
-import itertools
+from collections import defaultdict
 
 import torch
 from torch import Tensor
@@ -14,6 +14,10 @@ from mxmm.nn._dense import dense_weight, linear_base
 
 # What a subclass may redefine and still compute the same thing.
 _HARMLESS_METHODS = {"__init__", "__repr__", "extra_repr", "reset_parameters"}
+_DESCRIBING = {"dtype", "device"}
+_VIEW_HAS = {*_DESCRIBING, "shape", "size", "linear", "T", "mT", "t", "transpose", "chunk", "split"}
+_PRODUCTS = {"linear", "matmul", "mm", "addmm", "multi_head_attention_forward", "@"}
+_PRODUCTS.add("BINARY_MATRIX_MULTIPLY")  # @ in Python 3.10
 _HOOKS = ("_forward_hooks", "_forward_pre_hooks", "_backward_hooks", "_backward_pre_hooks")
 
 
@@ -50,17 +54,36 @@ def parameter_obstacle(module: Module, name: str, k: int, format: Format | None)
     return None if format is None else format.misfit(k)
 
 
-@functools.cache
-def children_read_directly(parent: type) -> set[str]:
-    """Each `child` for which a forward method of `parent` mentions `child.weight`.
+def parent_obstacle(parent: Module, child: str) -> str | None:
+    """Why `parent` might not work if that linear layer were packed, or None if it should.
 
-    Such code, as in `torch.nn.MultiheadAttention`, expects a dense tensor there. Finding out by
-    running the model would be too late, with the dense weight gone.
+    Finding out by running the model would be too late, with the dense weight gone.
     """
-    children = set()
+    if type(parent) is torch.nn.TransformerEncoderLayer:  # only its fused path reads any
+        return None
+    uses = _uses_of_weights(type(parent)).get(child, set())
+    # The view of a Conv1D's weight is its transpose.
+    known = _VIEW_HAS if linear_base(getattr(parent, child)) is torch.nn.Linear else _DESCRIBING
+    if uses <= known:
+        return None
+    return f"its parent, a {type(parent).__name__}, reads .weight for more than a product"
+
+
+@functools.cache
+def _uses_of_weights(parent: type) -> dict[str, set[str]]:
+    """For each `child.weight` that a forward method mentions, the attributes that it then reads.
+
+    A weight that is passed on whole counts as "linear" if the method has a product to give it to.
+    """
+    uses = defaultdict(set)
     for name, method in inspect.getmembers(parent, inspect.isfunction):
         if "forward" in name:
-            for first, second in itertools.pairwise(dis.get_instructions(inspect.unwrap(method))):
-                if first.opname == second.opname == "LOAD_ATTR" and second.argval == "weight":
-                    children.add(first.argval)
-    return children
+            code = list(dis.get_instructions(inspect.unwrap(method)))
+            names = {str(each.argval) for each in code} | {each.argrepr for each in code}
+            names |= {each.opname for each in code}
+            whole = "linear" if names & _PRODUCTS and "einsum" not in names else "unknown"
+            for owner, weight, after in zip(code, code[1:], code[2:], strict=False):
+                if owner.opname == weight.opname == "LOAD_ATTR" and weight.argval == "weight":
+                    is_attribute = after.opname in ("LOAD_ATTR", "LOAD_METHOD")
+                    uses[owner.argval].add(after.argval if is_attribute else whole)
+    return uses

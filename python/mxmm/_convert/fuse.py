@@ -27,7 +27,7 @@ def fuse_projections(model: Model) -> Model:
         raise TypeError(f"model is a {type(model).__name__}; it must be a torch.nn.Module")
     modules = dict(model.named_modules())
     holders = Counter(
-        id(layer.weight_codes)
+        _memory(layer)
         for parent in modules.values()
         for layer in parent._modules.values()
         if isinstance(layer, PackedLayer)
@@ -41,7 +41,7 @@ def fuse_projections(model: Model) -> Model:
                 continue
             alike = defaultdict(list)
             for name, layer in layers.items():
-                if holders[id(layer.weight_codes)] <= 1:  # joining would cut a tie
+                if holders[_memory(layer)] <= 1:  # joining would cut a tie
                     alike[layer.format, layer.in_features, layer.activations].append(name)
             chosen = max(alike.values(), key=len, default=[])
             if _can_join([layers[name] for name in chosen]):
@@ -56,6 +56,12 @@ def fuse_projections(model: Model) -> Model:
             stacklevel=2,
         )
     return model
+
+
+def _memory(layer: PackedLayer) -> object:
+    """The same for layers that are tied."""
+    codes = layer.weight_codes
+    return id(codes) if codes.is_meta or not codes.numel() else (codes.device, codes.data_ptr())
 
 
 def _packed(module: Any) -> PackedLayer | None:

@@ -1,230 +1,142 @@
-"""`quantize_model`: swaps a model's dense linear layers and experts for packed ones."""
+"""Swaps a model's dense linear layers and experts for packed ones."""
 
 import warnings
-from collections import defaultdict
-from collections.abc import Iterable
-from fnmatch import fnmatchcase
+from collections.abc import Collection
 from functools import partial
-from typing import Literal, TypeVar
+from typing import Any, TypeVar
 
 import torch
 from torch import Tensor
 from torch.nn import Module, TransformerEncoder, TransformerEncoderLayer
 from tqdm.auto import tqdm
 
-from mxmm._convert.dense_experts import (
-    dense_projection,
-    experts_obstacle,
-    is_dense_experts,
-    pack_experts,
-)
-from mxmm._convert.dense_linear import children_read_directly, obstacle
+from mxmm._convert.dense_experts import dense_projection, is_dense_experts, standing_in
 from mxmm._convert.joins import joined_layers
-from mxmm._ops.quantize import quantize
-from mxmm._tensor.formats import Format, packed_format
+from mxmm._convert.survey import survey
+from mxmm._ops.quantize import needs_global_scale, quantize
+from mxmm._tensor.formats import Format
+from mxmm._tensor.qtensor import PARTS, QTensor
+from mxmm._tensor.settings import Settings
 from mxmm.nn import Linear
 from mxmm.nn._dense import dense_weight, linear_base
+from mxmm.nn._experts import PROJECTIONS, with_row_scales
 
 Model = TypeVar("Model", bound=Module)
+# What is packed at one go: one module's experts, or the weights that share a global scale. Each
+# is given by all the names that it has.
+Batch = list[list[str]]
 
-_WRAPPED_BY_PEFT = ("base_layer", "original_module", "base_model", "model")
 # The least that a typical weight may be, in units of a shared global scale. Below this, e4m3 codes
 # and block scales are subnormal, and lose bits.
 _LEAST_TYPICAL = 2.0**-4
 
 
-def pack_model(
-    model: Module,
-    format: str,
-    skip: str | Iterable[str],
-    recipe: str | None,
-    global_scale: Literal["tensor", "row"],
-    activations: str | None,
-    progress: bool,
-) -> None:
+def pack_model(model: Module, settings: Settings, progress: bool) -> None:
     """`quantize_model`, for a model of no library in particular."""
-    traits = packed_format(format)
-    formats = (
-        [traits] if activations is None else [traits, packed_format(activations, "activations")]
-    )
-    strictest = max(formats, key=lambda each: each.k_multiple)
-    if not isinstance(model, Module) or linear_base(model):
+    if not isinstance(model, Module) or isinstance(model, torch.nn.Linear) or linear_base(model):
         raise TypeError(
             f"model is a {type(model).__name__}; it must be a torch.nn.Module that contains the "
             "layers (mxmm.nn.Linear.from_linear converts a single one)"
         )
-    if not isinstance(global_scale, str):
-        raise TypeError(
-            f"global_scale is a {type(global_scale).__name__}; it must be 'tensor' or 'row'"
+    packer = Packer(model, settings)
+    # A trial run finds a device that this build cannot serve.
+    first = (model.get_submodule(batch[0][0]) for batch in packer.batches)
+    for device in {next(module.parameters()).device for module in first}:
+        packer.quantize(
+            torch.ones(1, settings.traits.k_multiple, dtype=torch.float32, device=device)
         )
-    skipped = _skipped(model, skip) | _adapter_parts(model)
-    groups, refused = _survey(model, strictest, skipped)
-    experts = _survey_experts(model, traits, skipped, refused)
-    pack = partial(quantize, format=format, recipe=recipe, global_scale=global_scale)
-    # A trial run finds a bad option, or a device that this build cannot serve.
-    devices = {dense_weight(model.get_submodule(names[0])).device for names in groups}
-    devices |= {dense_projection(model.get_submodule(names[0]), "down").device for names in experts}
-    for device in devices | {torch.device("cpu")}:
-        pack(torch.ones(1, traits.k_multiple, dtype=torch.float32, device=device))
-    if refused:
-        warnings.warn(_warning(refused), stacklevel=3)
+    if packer.survey.refused:
+        warnings.warn(packer.survey.warning(), stacklevel=3)
+    for name in packer.survey.reserved:
+        hook = partial(_expand_saved_weight, settings.format)
+        model.get_submodule(name).register_load_state_dict_pre_hook(hook)
+    for batch in tqdm(packer.batches, f"Quantising to {settings.format}", disable=not progress):
+        packer.pack(batch)
 
-    _leave_fused_paths(model, {name for group in groups for name in group})
-    features = {names[0]: dense_weight(model.get_submodule(names[0])).shape[1] for names in groups}
-    partners = {name: group for group in joined_layers(features) for name in group}
-    shared: dict[str, Tensor] = {}
-    for names in tqdm(
-        groups + experts, f"Quantising to {format}", unit="layer", disable=not progress
-    ):
-        if names in experts:
-            pack_experts(model, names, pack)
-            continue
-        if names[0] in partners and global_scale == "tensor":
-            group = partners[names[0]]
-            shared |= _shared_scales(
-                {n: dense_weight(model.get_submodule(n)) for n in group}, traits
-            )
-            for name in group:
-                del partners[name]
-        layers = {name: model.get_submodule(name) for name in names}
-        scale = shared.pop(names[0], global_scale)
-        weight = pack(dense_weight(layers[names[0]]), global_scale=scale)
-        packed = {
-            layer: Linear(weight, layer._parameters["bias"], activations=activations).train(
-                layer.training
-            )
-            for layer in layers.values()
-        }
+
+class Packer:
+    """Plans from a model's shapes alone, so the weights may arrive later, a batch at a time."""
+
+    def __init__(self, model: Module, settings: Settings, skipped: Collection[Module] = ()) -> None:
+        self.model, self.settings, self.survey = model, settings, survey(model, settings, skipped)
+        self.quantize = partial(
+            quantize,
+            format=settings.format,
+            recipe=settings.recipe,
+            global_scale=settings.global_scale,
+        )
+        self.is_narrow = any(p.itemsize == 2 for p in model.parameters())
+        ties = {names[0]: names for names in self.survey.linears}
+        features = {name: dense_weight(model.get_submodule(name)).shape[1] for name in ties}
+        shares = settings.global_scale == "tensor" and needs_global_scale(settings.traits)
+        groups = joined_layers(features) if shares else []
+        self.batches: list[Batch] = [[ties.pop(name) for name in group] for group in groups]
+        self.batches += [[names] for names in (*ties.values(), *self.survey.experts)]
+
+    def pack(self, batch: Batch) -> None:
+        """Swaps the modules. Each dense weight is released as soon as its own is swapped."""
+        if is_dense_experts(self.model.get_submodule(batch[0][0])):
+            self._pack_experts(batch[0])
+            return
+        weights = [dense_weight(self.model.get_submodule(names[0])) for names in batch]
+        scale = _shared_scale(weights, self.settings.traits) if len(batch) > 1 else None
+        del weights
+        for names in batch:
+            self._pack_linears(names, scale)
+
+    def _pack_linears(self, names: list[str], scale: Tensor | None) -> None:
+        layers = {name: self.model.get_submodule(name) for name in names}
+        dense = dense_weight(layers[names[0]])
+        given: Any = {} if scale is None else {"global_scale": scale.to(dense.device)}
+        weight, packed = self.quantize(dense, **given), {}
+        for layer in layers.values():
+            bias = layer._parameters["bias"]
+            packed[layer] = Linear._in_place_of(layer, weight, bias, self.settings.activations)
+            if self.is_narrow and dense.dtype == torch.float32:
+                packed[layer]._casts_input = True
         for name, layer in layers.items():
-            model.set_submodule(name, packed[layer])
+            place(self.model, name, packed[layer])
+
+    def _pack_experts(self, names: list[str]) -> None:
+        dense = self.model.get_submodule(names[0])
+        gate_up, down = (self.quantize(dense_projection(dense, name)) for name in PROJECTIONS)
+        gate_up = with_row_scales(gate_up)
+        packed = standing_in(dense, gate_up, down)
+        for name in names:
+            self.model.set_submodule(name, packed)
 
 
-def _shared_scales(weights: dict[str, Tensor], format: Format) -> dict[str, Tensor]:
+def place(model: Module, name: str, layer: Linear) -> None:
+    """Also takes the modules above it off torch's fused encoder kernel, which needs dense weights."""
+    model.set_submodule(name, layer)
+    parts = name.split(".")
+    for depth in range(len(parts)):
+        ancestor = model.get_submodule(".".join(parts[:depth]))
+        if isinstance(ancestor, TransformerEncoderLayer):
+            ancestor.activation_relu_or_gelu = 0
+        elif isinstance(ancestor, TransformerEncoder):
+            ancestor.use_nested_tensor = False
+
+
+def _shared_scale(weights: list[Tensor], format: Format) -> Tensor | None:
     """One global scale for all these weights, unless the largest would drown another."""
-    if format.scale_dtype not in (None, torch.float8_e4m3fn):
-        return {}
-    real = {name: weight.detach() for name, weight in weights.items() if not weight.is_meta}
-    own = [torch.ops.mxmm._global_scale(weight, format.id, False).cpu() for weight in real.values()]
-    if not own:
-        return {}
+    if any(weight.is_meta for weight in weights):
+        return None
+    weights = [weight.detach() for weight in weights]
+    own = [torch.ops.mxmm._global_scale(weight, format.id, False).cpu() for weight in weights]
     scale = torch.stack(own).max()
-    for weight, alone in zip(real.values(), own, strict=True):
-        rows = torch.linalg.vector_norm(weight, dim=1, dtype=torch.float32)
-        typical = rows.square().mean().div(weight.shape[1]).sqrt().cpu()
-        if scale > 2 * alone and 0 < typical < _LEAST_TYPICAL * scale:
-            return {}
-    return {name: scale.to(weight.device, copy=True) for name, weight in real.items()}
+    for weight, alone in zip(weights, own, strict=True):
+        if scale > 2 * alone:
+            sample = weight[:: max(len(weight) // 256, 1)].double()  # the whole would be a copy
+            if 0 < sample.square().mean().sqrt().cpu() < _LEAST_TYPICAL * scale:
+                return None
+    return scale
 
 
-def _adapter_parts(model: Module) -> set[Module]:
-    """The modules that peft added. They are there to be trained, or merged at full precision."""
-    parts: set[Module] = set()
-    for module in filter(_is_peft, model.modules()):
-        for name, child in module.named_children():
-            if name not in _WRAPPED_BY_PEFT:
-                parts.update(child.modules())
-    return parts
-
-
-def _is_peft(module: Module) -> bool:
-    return any(base.__module__.startswith("peft.") for base in type(module).__mro__)
-
-
-def _skipped(model: Module, skip: str | Iterable[str]) -> set[Module]:
-    patterns = list(skip) if isinstance(skip, Iterable) and not isinstance(skip, str) else [skip]
-    return {module for pattern in patterns for module in matching(model, pattern, "skip").values()}
-
-
-def matching(model: Module, pattern: object, argument: str) -> dict[str, Module]:
-    """The modules, by name, that a pattern from the user's `argument` matches. There are some."""
-    if not isinstance(pattern, str):
-        raise TypeError(f"{argument} holds a {type(pattern).__name__}; it takes names and patterns")
-    modules = dict(model.named_modules(remove_duplicate=False))
-    names = [name for name in modules if name and fnmatchcase(f".{name}.", f"*.{pattern}.*")]
-    if not names:
-        examples = [name for name, m in modules.items() if linear_base(m) or isinstance(m, Linear)]
-        raise ValueError(
-            f"{argument} pattern {pattern!r} matches no module; the last linear layers are named "
-            f"{examples[-3:]}"
-        )
-    return {name: modules[name] for name in names}
-
-
-def _survey(
-    model: Module, format: Format, skipped: set[Module]
-) -> tuple[list[list[str]], dict[str, str]]:
-    """The names of the layers to swap, grouped by shared weight, and why others must stay."""
-    modules = dict(model.named_modules(remove_duplicate=False))
-    holders: dict[int, list[str]] = defaultdict(list)  # the modules that hold each parameter
-    for name, parameter in model.named_parameters(remove_duplicate=False):
-        holders[id(parameter)].append(name.rpartition(".")[0])
-
-    wanted = [
-        name for name, layer in modules.items() if linear_base(layer) and layer not in skipped
-    ]
-    refused = {}
-    for name in wanted:
-        parent_name, _, child = name.rpartition(".")
-        parent: type = type(modules[parent_name])
-        if parent is not TransformerEncoderLayer and child in children_read_directly(parent):
-            refused[name] = f"its parent, a {parent.__name__}, reads .weight directly"
-        elif reason := obstacle(modules[name], format):
-            refused[name] = reason
-
-    # A packed copy beside a weight that stays dense would only add memory, and break the tie.
-    able = set(wanted) - set(refused)
-    groups: dict[tuple[int, type | None], list[str]] = defaultdict(list)
-    for name in filter(able.__contains__, wanted):
-        weight = id(modules[name].weight)
-        if others := [holder for holder in holders[weight] if holder not in able]:
-            refused[name] = f"its weight is tied to {others[0] or 'the model'}, which stays dense"
-        else:
-            groups[weight, linear_base(modules[name])].append(name)
-    return list(groups.values()), refused
-
-
-def _survey_experts(
-    model: Module, format: Format, skipped: set[Module], refused: dict[str, str]
-) -> list[list[str]]:
-    """The names of each experts module to swap. Adds those that must stay to `refused`."""
-    found = defaultdict(list)
-    holders = defaultdict(set)
-    for name, module in model.named_modules(remove_duplicate=False):
-        if is_dense_experts(module) and module not in skipped:
-            found[module].append(name)
-        for parameter in module.parameters(recurse=False):
-            holders[id(parameter)].add(module)
-    groups = []
-    for module, names in found.items():
-        reason = experts_obstacle(module, format)
-        if any(len(holders[id(each)]) > 1 for each in module.parameters(recurse=False)):
-            reason = "its weights are tied to another module's"
-        if any(_is_peft(model.get_submodule(name.rpartition(".")[0])) for name in names):
-            reason = "an adapter wraps them, and packed experts take none"
-        if module is model:
-            reason = "only the experts inside a model can be swapped"
-        if reason:
-            refused.update({name or "the model": reason for name in names})
-        else:
-            groups.append(names)
-    return groups
-
-
-def _warning(refused: dict[str, str]) -> str:
-    by_reason = defaultdict(list)
-    for name, reason in refused.items():
-        by_reason[reason].append(name)
-    lines = [f"  {', '.join(names)}: {reason}" for reason, names in by_reason.items()]
-    return "\n".join(["quantize_model leaves these layers dense (skip= silences this):", *lines])
-
-
-def _leave_fused_paths(model: Module, swapped: set[str]) -> None:
-    """Turns off torch's fused encoder kernel, which takes dense weights, above swapped layers."""
-    for name in swapped:
-        parts = name.split(".")
-        for depth in range(len(parts)):
-            ancestor = model.get_submodule(".".join(parts[:depth]))
-            if isinstance(ancestor, TransformerEncoderLayer):
-                ancestor.activation_relu_or_gelu = 0
-            elif isinstance(ancestor, TransformerEncoder):
-                ancestor.use_nested_tensor = False
+def _expand_saved_weight(
+    format: str, layer: Module, state: dict[str, Any], prefix: str, *_: Any
+) -> None:
+    """Version 1 of state dicts has the layers packed that `quantize_model` now reserves."""
+    if f"{prefix}weight_codes" in state:
+        parts: Any = [state.pop(f"{prefix}weight_{part}", None) for part in PARTS]
+        state[f"{prefix}weight"] = QTensor(format, *parts).dequantize()

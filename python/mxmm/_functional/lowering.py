@@ -70,15 +70,17 @@ def lower(
     x, w, default_id = autocast(_matrix(x), _matrix(w))
     x_across = isinstance(a, QTensor) and a.transposed
     w_across = isinstance(b, QTensor) and not b.transposed and not b_vector
-    if isinstance(b, Tensor) and not b_vector:
+    if not isinstance(b, QTensor) and not b_vector:
         w = (w[0].mT, None, None, w[3])
     invariance = current_invariance()
     if invariance:
         # Sizes can't be asked which operand holds the tokens, so either may.
-        swapped = isinstance(a, QTensor) and (isinstance(b, Tensor) or _known(n == 1))
+        swapped = isinstance(a, QTensor) and (not isinstance(b, QTensor) or _known(n == 1))
         invariance = ROWS_AND_COLUMNS if swapped else invariance
     else:
-        swapped = isinstance(a, QTensor) and _is_weight(m, n, a_shape[-1], isinstance(b, Tensor))
+        swapped = isinstance(a, QTensor) and _is_weight(
+            m, n, a_shape[-1], not isinstance(b, QTensor)
+        )
     if swapped:
         x, w, x_across, w_across = w, x, w_across, x_across
     if FORMATS[w[3]].dense:
@@ -136,7 +138,7 @@ def checked_shapes(a: Tensor | QTensor, b: Tensor | QTensor) -> tuple[torch.Size
     if not torch.compiler.is_compiling() and a_shape[-1] != b_shape[-2 if len(b_shape) > 1 else 0]:
         raise _shape_error(a_shape, b_shape, "the last dimension of a must match the rows of b")
     check_devices(left[0], "a", b=right[0])
-    dense = isinstance(a, Tensor) and isinstance(b, Tensor)
+    dense = not isinstance(a, QTensor) and not isinstance(b, QTensor)
     if dense and left[3] != right[3] and not _autocasts(left[0]):
         raise TypeError(
             f"a is {left[0].dtype} but b is {right[0].dtype}; two dense operands must share a dtype"

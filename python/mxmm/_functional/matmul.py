@@ -80,7 +80,7 @@ def matmul(
         c is None
         and out_format is None
         and out_global_scale is None
-        and isinstance(a, Tensor)
+        and not isinstance(a, QTensor)
         and isinstance(alpha, (int, float))
         and isinstance(beta, (int, float))
         and alpha == 1

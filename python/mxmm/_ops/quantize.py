@@ -50,7 +50,7 @@ def quantized_parts(
 ) -> tuple[Tensor, Tensor | None, Tensor | None]:
     """The codes and block scales of `quantize`, and the global scale if it computes one."""
     traits = packed_format(format)
-    recipe_id = _recipe_id(recipe, traits)
+    recipe_id = _RECIPES.index(traits.checked_recipe(recipe))
     _check_input(x, traits)
     batch = x.detach()
     if x.ndim > 3:  # the ops take one batch dimension
@@ -80,20 +80,6 @@ def quantized_parts(
 def needs_global_scale(format: Format) -> bool:
     """Whether `quantize` computes one. The other formats' block scales span fp32's range."""
     return format.scale_dtype in (None, torch.float8_e4m3fn)
-
-
-def recipes_of(format: Format) -> tuple[str, ...]:
-    """The recipes that a format takes, its default first."""
-    if format.scale_dtype == torch.float8_e8m0fnu:
-        return ("even", "floor", "rceil", "mse")
-    return ("amax", "mse") if format.scale_bits == 8 else ("amax",)
-
-
-def _recipe_id(recipe: str | None, format: Format) -> int:
-    allowed = recipes_of(format)
-    if recipe is not None and recipe not in allowed:
-        raise ValueError(f"recipe is {recipe!r}; {format.name} takes one of {list(allowed)}")
-    return _RECIPES.index(recipe or allowed[0])
 
 
 def _check_input(x: Tensor, format: Format) -> None:

@@ -7,7 +7,10 @@ from torch import Tensor
 
 def check_is_tensor(value: object, name: str, *, optional: bool = False) -> None:
     """Raises unless `value` is a dense tensor, or None where that is `optional`."""
-    if not isinstance(value, Tensor) and not (optional and value is None):
+    is_dense = isinstance(value, Tensor) and not hasattr(
+        type(value), "transposed"
+    )  # as a weight is
+    if not is_dense and not (optional and value is None):
         needed = "a dense tensor or None" if optional else "a dense tensor"
         raise TypeError(f"{name} is a {type(value).__name__}; it must be {needed}")
 

@@ -43,6 +43,24 @@ class Format(NamedTuple):
         """K, given the last dimension of the codes."""
         return code_columns if self.dense else code_columns * 8 // self.code_bits
 
+    @property
+    def bits(self) -> float:
+        """What one value takes, with its share of the block's scale."""
+        return self.code_bits + self.scale_bits / (self.block * self.block_rows or 1)
+
+    @property
+    def recipes(self) -> tuple[str, ...]:
+        """The ways to choose its scales, the default first."""
+        if self.scale_dtype == torch.float8_e8m0fnu:
+            return ("even", "floor", "rceil", "mse")
+        return ("amax", "mse") if self.scale_bits == 8 else ("amax",)
+
+    def checked_recipe(self, recipe: str | None) -> str:
+        """The one that a user named, or the default."""
+        if recipe is not None and recipe not in self.recipes:
+            raise ValueError(f"recipe is {recipe!r}; {self.name} takes one of {list(self.recipes)}")
+        return recipe or self.recipes[0]
+
     def misfit(self, k: int) -> str | None:
         """Why a layer with `k` input features cannot have this format, or None if it can."""
         if k % self.k_multiple == 0:

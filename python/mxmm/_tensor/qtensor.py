@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Iterable
 from dataclasses import dataclass, field
-from typing import Any, ClassVar, NoReturn
+from typing import Any, ClassVar
 
 import torch
 from torch import Tensor
@@ -20,10 +20,6 @@ PARTS = ("codes", "scales", "global_scale")
 
 # A format whose blocks span rows, and the one that has the same scales for each row.
 _ROW_WISE = {"fp8_block": "fp8_group"}
-
-
-class _NotDenseError(TypeError, AttributeError):
-    """An AttributeError too, so that `hasattr` still answers."""
 
 
 @dataclass(frozen=True, eq=False, repr=False)
@@ -48,7 +44,7 @@ class QTensor:
     global_scale: Tensor | None = None
     transposed: bool = field(default=False, kw_only=True)
     # Notes for copy_, which few instances have. They are no fields.
-    _base: ClassVar[QTensor | None] = None  # of which this is a view, in all its parts
+    _parent: ClassVar[QTensor | None] = None  # of which this is a view, in all its parts
     _cut_from: ClassVar[tuple[QTensor, Any] | None] = (
         None  # the fp8_block that has its codes, where
     )
@@ -110,17 +106,8 @@ class QTensor:
 
     @property
     def dtype(self) -> torch.dtype:
-        """fp32, which `dequantize` gives by default. peft makes its adapters in this dtype."""
+        """fp32, which `dequantize` gives by default."""
         return torch.float32
-
-    @property
-    def data(self) -> NoReturn:
-        """Raises, for the sake of code that would change a dense weight through it."""
-        raise _NotDenseError(
-            f"{self} is packed, so it has no dense .data to add to, and an adapter cannot be "
-            "merged into it. Keep the adapter apart, or merge it into a dense model and quantise "
-            "that. dequantize() gives the values, and copy_() overwrites them."
-        )
 
     @property
     def nbytes(self) -> int:
@@ -133,7 +120,7 @@ class QTensor:
         parts = (self.codes, self.scales, self.global_scale)
         if self.codes.ndim < 2:
             return QTensor(self.format, *parts, transposed=True)  # which refuses a vector
-        return assembled(self.format, *parts, transposed=not self.transposed, base=self)
+        return assembled(self.format, *parts, transposed=not self.transposed, parent=self)
 
     def to(self, device: torch.device | str | int, *, non_blocking: bool = False) -> QTensor:
         """The same values on `device`. Nothing is copied if they are there already."""
@@ -193,9 +180,9 @@ class QTensor:
         is_cut = format != self.format and not copies
         if is_cut and torch.compiler.is_compiling():  # copy_ would not learn of the result
             codes, global_scale, is_cut, copies = codes.clone(), _cloned(global_scale), False, True
-        base = None if copies or is_cut else self
+        parent = None if copies or is_cut else self
         picked = assembled(
-            format, codes, scales, global_scale, transposed=self.transposed, base=base
+            format, codes, scales, global_scale, transposed=self.transposed, parent=parent
         )
         if is_cut:
             vars(picked)["_cut_from"] = (self, rows)
@@ -238,8 +225,8 @@ class QTensor:
 
     def _root(self) -> QTensor:
         root = self
-        while root._base is not None:
-            root = root._base
+        while root._parent is not None:
+            root = root._parent
         return root
 
     def _row_scales(self, rows: Any) -> Tensor:
@@ -271,24 +258,24 @@ def assembled(
     global_scale: Tensor | None,
     *,
     transposed: bool = False,
-    base: QTensor | None = None,
+    parent: QTensor | None = None,
 ) -> QTensor:
     """A QTensor of parts that are known to fit. Checking them would take as long as the op.
 
-    With `base`, they are views of its parts.
+    With `parent`, they are views of its parts.
     """
     if torch.compiler.is_compiling():
         tensor = QTensor(format, codes, scales, global_scale, transposed=transposed)
-        object.__setattr__(tensor, "_base", base)
+        object.__setattr__(tensor, "_parent", parent)
         return tensor
     tensor = object.__new__(QTensor)
     fields = tensor.__dict__
     fields["format"], fields["transposed"] = format, transposed
     fields["codes"], fields["scales"], fields["global_scale"] = codes, scales, global_scale
-    if base is None:
+    if parent is None:
         announce(tensor)
     else:  # which stands for its views
-        fields["_base"] = base._base or base
+        fields["_parent"] = parent._parent or parent
     return tensor
 
 

@@ -123,8 +123,15 @@ def _is_real(weight: QTensor) -> bool:
     """Tracers and tree_map also fill QTensors with things that have no memory."""
     try:
         return weight.codes is not None and all(
-            type(part) in (Tensor, torch.nn.Parameter) and not part.is_meta and part.data_ptr() >= 0
+            (type(part) is Tensor or _is_plain_parameter(part))
+            and not part.is_meta
+            and part.data_ptr() >= 0
             for part in weight._parts().values()
         )
     except RuntimeError:  # torch.func's wrappers have no address
         return False
+
+
+def _is_plain_parameter(part: object) -> bool:
+    """FSDP's shards pass for parameters too, but not by their class."""
+    return issubclass(type(part), torch.nn.Parameter)

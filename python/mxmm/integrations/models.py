@@ -1,13 +1,16 @@
 """Converting a model in place, and telling the library that it comes from."""
 
-import sys
-from collections.abc import Iterable
+import contextlib
+from collections.abc import Iterable, Iterator
 from typing import Literal
 
+import torch
 from torch.nn import Module
 
+from mxmm._convert.dequantize import unpack_model
 from mxmm._convert.pack import Model, pack_model
-from mxmm.integrations.pretrained import has_transformers
+from mxmm._tensor.settings import Settings
+from mxmm.integrations.libraries import in_use
 
 
 def quantize_model(
@@ -37,12 +40,31 @@ def quantize_model(
         activations: As in `mxmm.linear`. Experts keep the model's dtype.
         progress: Whether to show a progress bar.
     """
-    try:
-        pack_model(model, format, skip, recipe, global_scale, activations, progress)
-    finally:  # an interrupted call leaves some layers packed
-        if "transformers" in sys.modules and has_transformers() and isinstance(model, Module):
-            from mxmm.integrations.transformers.methods import adopt, adopt_parents
-
-            adopt(model)
-            adopt_parents(model)
+    settings = Settings(
+        format, skip=skip, recipe=recipe, global_scale=global_scale, activations=activations
+    )
+    with _converting(model):
+        pack_model(model, settings, progress)
     return model
+
+
+def dequantize_model(model: Model, dtype: torch.dtype | None = None) -> Model:
+    """Swaps packed modules for dense ones of the same values, in place, inside adapters too.
+
+    Args:
+        model: The model, which is also returned.
+        dtype: Of the new modules. The default is each layer's own, which follows `model.float()`.
+            Only fp32 holds the values of every format exactly.
+    """
+    with _converting(model):
+        unpack_model(model, dtype)
+    return model
+
+
+@contextlib.contextmanager
+def _converting(model: Module) -> Iterator[None]:
+    try:
+        yield
+    finally:  # an interrupted call leaves some layers swapped
+        for library in in_use("adoption") if isinstance(model, Module) else ():
+            library.converted(model)

@@ -2,17 +2,24 @@
 
 from typing import Any
 
+from mxmm.integrations.adoption import holds_packed
 from mxmm.nn import Experts
 
 
-def refuse_adapted_experts(model: Any) -> None:
-    """Raises if one of the model's adapters is meant to cover experts that are packed."""
+def check_adapters(model: Any) -> None:
+    """Raises if one of the model's adapters is meant to cover weights that are packed."""
     for adapter, config in model.peft_config.items():
         targets = tuple(f".{each}" for each in getattr(config, "target_parameters", None) or ())
-        for name, module in model.named_modules() if targets else ():
+        for name, module in model.named_modules():
             weights = (f".{name}.gate_up_proj", f".{name}.down_proj")
             if isinstance(module, Experts) and any(each.endswith(targets) for each in weights):
                 raise ValueError(
                     f"the adapter {adapter!r} covers {name}, but packed experts take no adapters; "
                     "quantise with skip='experts', or target other layers only"
+                )
+            path, is_copy, _ = name.partition(f".modules_to_save.{adapter}")
+            if is_copy and holds_packed(module):
+                raise ValueError(
+                    f"the adapter {adapter!r} is to train {path} whole, but packed weights are "
+                    f"frozen; quantise with skip={path!r}"
                 )

@@ -1,14 +1,15 @@
-"""`from_pretrained` and `save_pretrained`. transformers is imported by the first call."""
+"""`from_pretrained` and `save_pretrained`. A library is imported by the first call that needs it."""
 
 import os
 from typing import Any
 
-from packaging.version import Version
 from torch.nn import Module
 
+from mxmm._checkpoints.notes import SAVED
+from mxmm._convert.fuse import fuse_projections
 from mxmm._tensor.formats import packed_format
-
-SAVED = "saved"
+from mxmm.integrations.libraries import integration
+from mxmm.nn import Linear
 
 
 def from_pretrained(
@@ -18,7 +19,7 @@ def from_pretrained(
     fuse: bool = False,
     **kwargs: Any,
 ) -> Any:
-    """Loads a quantised transformers checkpoint, with its weights still packed.
+    """Loads a quantised transformers or diffusers model, with its weights still packed.
 
     It reads what ModelOpt, compressed-tensors, Quark and `save_pretrained` write, block FP8, and
     gpt-oss's MXFP4.
@@ -30,6 +31,7 @@ def from_pretrained(
             of activations is not applied.
         fuse: Whether to call `fuse_projections` on the model.
         **kwargs: As in transformers' `from_pretrained`: `dtype`, `device_map`, `revision`, ...
+            With a `QuantConfig` as `quantization_config`, a dense checkpoint is packed as it loads.
 
     Returns:
         The model that the config's `architectures` names, with an `mxmm.nn.Linear` for each
@@ -37,10 +39,23 @@ def from_pretrained(
     """
     if activations not in (None, SAVED):
         packed_format(activations, "activations")
-    _require_transformers()
-    from mxmm.integrations.transformers.load import load
-
-    return load(os.fspath(name_or_path), activations, fuse, kwargs)
+    name, wants_report = os.fspath(name_or_path), kwargs.pop("output_loading_info", False)
+    files = integration("transformers", "source")
+    source = files.Source(
+        name, {key: kwargs.pop(key) for key in files.HUB_OPTIONS if key in kwargs}
+    )
+    if source.config["_class_name"] and not source.config["architectures"]:
+        options = {**source.options, **kwargs, "output_loading_info": True}
+        model, report = integration("diffusers", "pretrained").load(name, source.config, options)
+    else:
+        model, report = integration("transformers", "load").load(source, activations, fuse, kwargs)
+    if activations != SAVED:
+        for layer in model.modules():
+            if isinstance(layer, Linear):
+                layer.activations = activations
+    if fuse:
+        fuse_projections(model)
+    return (model, report) if wants_report else model
 
 
 def save_pretrained(
@@ -50,7 +65,7 @@ def save_pretrained(
     keep_unused: bool = True,
     **kwargs: Any,
 ) -> None:
-    """Saves a transformers model with packed layers, so that `from_pretrained` gives the same bits.
+    """Saves a transformers or diffusers model with packed layers. It loads back bit for bit.
 
     transformers, vLLM and SGLang get the same values from the folder, or raise. A checkpoint that
     is already in it stays whole until the new one is written and has been seen to load.
@@ -64,23 +79,10 @@ def save_pretrained(
             compressed-tensors wherever that has the formats.
         **kwargs: As in transformers' `save_pretrained`: `max_shard_size`, `state_dict`, ...
     """
-    _require_transformers()
-    from mxmm.integrations.transformers.save import save
-
-    save(model, os.fspath(save_directory), keep_unused, kwargs)
-
-
-def has_transformers() -> bool:
-    """Whether a release of transformers that has the interfaces used here is installed."""
-    try:
-        import transformers
-    except ImportError:
-        return False
-    return Version(transformers.__version__).release >= (5, 17)
-
-
-def _require_transformers() -> None:
-    if not has_transformers():
-        raise ImportError(
-            "checkpoints need transformers 5.17 or later: pip install 'mxmm[transformers]'"
+    folder, classes = os.fspath(save_directory), type(getattr(model, "_orig_mod", model)).__mro__
+    if any(base.__module__ == "diffusers.models.modeling_utils" for base in classes):
+        integration("diffusers", "pretrained").save(
+            getattr(model, "_orig_mod", model), folder, kwargs
         )
+    else:
+        integration("transformers", "save").save(model, folder, keep_unused, kwargs)

@@ -1,23 +1,32 @@
 """Recognises the dense layers that `Linear` stands in for."""
 
+import copy
+
 import torch
 from torch import Tensor
 from torch.nn import Module
 
-from mxmm._tensor.qtensor import QTensor
+from mxmm.nn._module import PackedModule
 
 
 def linear_base(module: object) -> type | None:
-    """`torch.nn.Linear` or transformers' `Conv1D`, if `module` is an instance of either."""
-    if isinstance(getattr(type(module), "weight", None), property) and isinstance(
-        module.weight, QTensor
-    ):
+    """`torch.nn.Linear` or transformers' `Conv1D`, if `module` is a dense one of either."""
+    if isinstance(module, PackedModule):
         return None
     for base in type(module).__mro__:
         package = base.__module__.partition(".")[0]
         if base is torch.nn.Linear or (package, base.__name__) == ("transformers", "Conv1D"):
             return base
     return None
+
+
+def shell_of(dense: Module) -> Module | None:
+    """What it takes to make `dense` again, given its parameters. A plain Linear takes nothing."""
+    if type(dense) is torch.nn.Linear:
+        return None
+    shell = copy.copy(dense)
+    shell._parameters = dict.fromkeys(dense._parameters)
+    return shell
 
 
 def dense_weight(linear: Module) -> Tensor:

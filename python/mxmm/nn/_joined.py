@@ -19,6 +19,8 @@ from mxmm._ops.call import is_exporting
 from mxmm._ops.invariance import current_invariance
 from mxmm._ops.operands import Operand
 from mxmm._tensor.formats import DENSE_IDS
+from mxmm._tensor.rows import per_row
+from mxmm.nn._module import Frozen
 
 _JOINED = ("weight_codes", "weight_scales")
 _FEW_ROWS = 16
@@ -52,10 +54,21 @@ def watch(parent: torch.nn.Module) -> None:
     parent._forward_hooks_always_called[_HOOK_KEY] = True
 
 
+def unwatch(parent: torch.nn.Module) -> None:
+    """Undoes `watch`, if that was called."""
+    for hooks in (
+        parent._forward_pre_hooks,
+        parent._forward_pre_hooks_with_kwargs,
+        parent._forward_hooks,
+        parent._forward_hooks_always_called,
+    ):
+        hooks.pop(_HOOK_KEY, None)
+
+
 def open_forward(
     _: torch.nn.Module, args: tuple[Any, ...], kwargs: dict[str, Any]
 ) -> tuple[tuple[Any, ...], dict[str, Any]]:
-    """The parent's forward pre-hook. Pickled models refer to it by name."""
+    """The parent's forward pre-hook."""
     if not torch.is_grad_enabled() and not is_exporting():
         if not torch.compiler.is_compiling() and torch.is_inference_mode_enabled():
             aliases: dict[int, Tensor] = {}
@@ -66,7 +79,7 @@ def open_forward(
 
 
 def close_forward(*_: Any) -> None:
-    """The parent's forward hook. Pickled models refer to it by name."""
+    """The parent's forward hook."""
     if _thread.forward is not None:
         _thread.forward = None
 
@@ -133,24 +146,32 @@ class Joined:
         if self._is_whole():
             return
         self.whole, self.views = {}, {}
-        if len({buffers["weight_codes"].device for buffers in self.buffers}) > 1:
+        codes = [parameters["weight_codes"] for parameters in self.parameters]
+        if len({each.device for each in codes}) > 1:
             return  # as in the middle of a move
+        if not all(issubclass(type(each), torch.nn.Parameter) for each in codes):
+            return  # FSDP has sharded them
         whole, views = {}, {}
         with torch.inference_mode(False), torch.no_grad():
             for name in _JOINED:
-                parts = [buffers[name] for buffers in self.buffers]
+                parts = [held[name] for held in self._holders(name)]
                 if parts[0] is not None:
                     whole[name] = torch.cat(parts)
-                    views[name] = [t.detach() for t in whole[name].split(list(map(len, parts)))]
+                    pieces = whole[name].split(list(map(len, parts)))
+                    views[name] = [Frozen(t) if t.itemsize == 1 else t.detach() for t in pieces]
             # A scale moves with its codes, since other weights may still hold the old ones.
             factors = [buffers["weight_global_scale"] for buffers in self.buffers]
             factors = [None if factor is None else factor.clone() for factor in factors]
         for buffers, factor in zip(self.buffers, factors, strict=True):
             buffers["weight_global_scale"] = factor
         for name in whole:
-            for buffers, view in zip(self.buffers, views[name], strict=True):
-                buffers[name] = view
+            for held, view in zip(self._holders(name), views[name], strict=True):
+                held[name] = view
+        whole["weight_codes"] = whole["weight_codes"].view(torch.uint8)
         self.whole, self.views = whole, views
+
+    def _holders(self, name: str) -> list[dict[str, Any]]:
+        return self.buffers if name in self.buffers[0] else self.parameters
 
     def output(self, index: int, codes: Tensor, x: Any, activations: str | None) -> Tensor | None:
         """The output of the layer at `index`, which holds `codes`, or None if it is to go alone."""
@@ -195,8 +216,8 @@ class Joined:
         """Whether the layers still hold the views, which anyone may have replaced."""
         for name, whole in self.whole.items():
             offset = 0
-            for buffers, view in zip(self.buffers, self.views[name], strict=True):
-                if buffers[name] is not view:
+            for held, view in zip(self._holders(name), self.views[name], strict=True):
+                if held[name] is not view:
                     return False
                 if not torch.compiler.is_compiling() and not whole.is_meta:
                     if view.data_ptr() != whole.data_ptr() + offset:
@@ -223,9 +244,9 @@ class Joined:
             weight: Operand = (codes, scales, None, self.format)
             sums = multiply(x, weight, False, None, torch.float32, activations).split(sizes, -1)
             return [_finish(*each).to(dtype) for each in zip(sums, factors, biases, strict=True)]
-        factor = _per_row(factors, sizes, 1.0)
+        factor = per_row(factors, sizes, 1.0)
         weight = (codes, scales, None if factor is None else factor[:, None], self.format)
-        out = multiply(x, weight, False, _per_row(biases, sizes, 0.0), None, activations)
+        out = multiply(x, weight, False, per_row(biases, sizes, 0.0), None, activations)
         ends = itertools.accumulate(sizes)
         return [out[..., end - size : end] for end, size in zip(ends, sizes, strict=True)]
 
@@ -245,12 +266,3 @@ def _compiling_few_rows(x: Tensor) -> bool:
 def _finish(sums: Tensor, factor: Tensor | None, bias: Tensor | None) -> Tensor:
     scaled = sums if factor is None else sums * factor.reshape(-1)
     return scaled if bias is None else scaled + bias
-
-
-def _per_row(parts: list[Tensor | None], sizes: list[int], absent: float) -> Tensor | None:
-    """One vector from the layers' global scales or biases, if any of them has one."""
-    given = [part for part in parts if part is not None]
-    if not given:
-        return None
-    filled = [given[0].new_full((), absent) if part is None else part for part in parts]
-    return torch.cat([t.reshape(-1).expand(size) for t, size in zip(filled, sizes, strict=True)])

@@ -1,32 +1,30 @@
-"""Modules that hold packed weights."""
+"""`nn.Linear`."""
 
 from __future__ import annotations
 
-import sys
 from typing import Literal
 
 import torch
 from torch import Tensor
 
 from mxmm._ops.quantize import quantize
-from mxmm.nn._dense import dense_weight
-from mxmm.nn._experts import Experts
+from mxmm._tensor.qtensor import QTensor
+from mxmm.nn._dense import dense_weight, shell_of
 from mxmm.nn._layer import PackedLayer
 
-__all__ = ["Experts", "Linear"]
 
+class Linear(PackedLayer, torch.nn.Linear):  # type: ignore[misc]
+    """A `torch.nn.Linear` with a packed, frozen weight.
 
-class Linear(PackedLayer):
-    """`torch.nn.Linear` with a packed, frozen weight.
-
-    The weight lives in the buffers `weight_codes`, `weight_scales` and `weight_global_scale`, which
-    follow the module between devices but keep their dtypes.
+    The weight lives in `weight_codes`, `weight_scales` and `weight_global_scale`, which follow the
+    module between devices but keep their dtypes. `weight` is a view of those.
 
     Args:
         weight: `[out_features, in_features]`. Its tensors are held, not copied, unless it shares
             scales with other rows, which loading this layer would then change.
         bias: `[out_features]`. A plain tensor becomes a parameter that needs no gradient.
         activations: As in `mxmm.linear`. It is a setting, and no part of the state dict.
+        dtype: What `weight.dtype` is to say. The default is the bias's, or else the weight's.
     """
 
     @classmethod
@@ -50,17 +48,12 @@ class Linear(PackedLayer):
         bias = None
         if isinstance(linear.bias, Tensor):
             bias = torch.nn.Parameter(linear.bias.detach().clone(), linear.bias.requires_grad)
-        return cls(weight, bias, activations=activations).train(linear.training)
+        return cls._in_place_of(linear, weight, bias, activations)
 
-    # A workaround, and no part of the interface. peft adapts only what isinstance takes for a
-    # torch.nn.Linear, and registers other layers only on each LoraConfig. Deriving from that class
-    # would break the programs that use isinstance to find the layers that are still dense.
-    @property
-    def __class__(self) -> type:
-        caller = sys._getframe().f_back
-        in_peft = caller is not None and caller.f_globals.get("__name__", "").startswith("peft.")
-        return torch.nn.Linear if in_peft else type(self)
-
-    @__class__.setter
-    def __class__(self, value: type) -> None:
-        vars(object)["__class__"].__set__(self, value)
+    @classmethod
+    def _in_place_of(
+        cls, dense: torch.nn.Module, weight: QTensor, bias: Tensor | None, activations: str | None
+    ) -> Linear:
+        layer = cls(weight, bias, activations=activations, dtype=dense_weight(dense).dtype)
+        vars(layer)["_shell"] = shell_of(dense)  # no child, as it is no part of the model
+        return layer.train(dense.training)

@@ -10,12 +10,16 @@ from torch import Tensor
 from torch.distributed.device_mesh import DeviceMesh
 
 from mxmm._convert.dense_linear import has_hooks
-from mxmm._convert.pack import Model, matching
+from mxmm._convert.pack import Model
+from mxmm._convert.survey import matching
 from mxmm._ops.autograd import needs_gradient
 from mxmm._tensor.formats import PACKED, dense_id
-from mxmm._tensor.qtensor import QTensor
+from mxmm._tensor.qtensor import PARTS, QTensor
+from mxmm._tensor.state import saved_parts
 from mxmm.nn import Linear
-from mxmm.nn._layer import BUFFERS, PackedLayer, check_bias
+from mxmm.nn._layer import PackedLayer
+from mxmm.nn._module import check_bias
+from mxmm.nn._weight import plain
 from mxmm.parallel._collectives import Exchange, ShardedProduct
 
 __all__ = ["ColumnParallelLinear", "RowParallelLinear", "parallelize"]
@@ -39,16 +43,17 @@ class _Shard(PackedLayer):
         sizes: Sequence[int] | None,
         activations: str | None,
     ) -> None:
-        PackedLayer(weight, bias, activations=activations)  # checks them
+        dtype = PackedLayer(weight, bias, activations=activations)._dtype  # checks them
+        weight = plain(weight)
         _check_mesh(mesh)
         self.sizes = _sizes(weight, self._dim, mesh.size(), sizes, activations)
         self.mesh, self._rank = mesh, mesh.get_local_rank()
-        self._whole_format, self._whole_shape = weight.format, tuple(weight.shape)
+        self._whole = weight.to("meta")
         device = "meta" if weight.codes.is_meta else mesh.device_type
         with torch.inference_mode(False):  # or backward could not use the shard
             if bias is not None:
                 bias = torch.nn.Parameter(_own(self._cut_bias(bias), device), bias.requires_grad)
-            super().__init__(self._cut(weight, device), bias, activations=activations)
+            super().__init__(self._cut(weight, device), bias, activations=activations, dtype=dtype)
 
     def extra_repr(self) -> str:
         return f"{super().extra_repr()}, rank={self._rank}, sizes={self.sizes}"
@@ -70,7 +75,8 @@ class _Shard(PackedLayer):
     def _product(self, x: Tensor) -> Tensor:
         if not x.is_meta and torch.is_autocast_enabled(x.device.type):
             x = x.to(torch.get_autocast_dtype(x.device.type))
-        parts = (self.weight_codes, self.weight_scales, self.weight_global_scale)
+        weight = self._weight("weight")
+        parts = (weight.codes, weight.scales, weight.global_scale)
         options = (self.format, self.activations, self._dim == 1, self.mesh.get_group())
         apply: Callable[..., Tensor] = ShardedProduct.apply
         return apply(x, self.bias, *parts, *options)
@@ -89,35 +95,28 @@ class _Shard(PackedLayer):
         # The ranks' shards look alike, so nothing else would keep one from loading another's.
         destination[prefix + _SHARD_KEY] = torch.tensor(self._shard_id(), device="cpu")
 
-    def _load_from_state_dict(self, state_dict: dict[str, Any], prefix: str, *rest: Any) -> None:
-        state = dict(state_dict)
+    def _describe_keys(self, prefix: str) -> str:
+        return f"{prefix}weight_* as {self._whole.format}"
+
+    def _respell(self, state: dict[str, Any], prefix: str, assigns: bool) -> None:
+        """Replaces an unsharded layer's tensors by this rank's parts of them."""
         shard = state.pop(prefix + _SHARD_KEY, None)
-        try:
-            if shard is None:
-                self._cut_state(state, prefix, rest[0].get("assign_to_params_buffers", False))
-            elif shard.tolist() != self._shard_id():
+        if shard is not None:
+            if shard.tolist() != self._shard_id():
                 raise ValueError(
                     f"it is the shard {shard.tolist()} (dimension, start, stop), but this rank "
                     f"holds {self._shard_id()}; load this rank's own state dict, or a whole one"
                 )
-        except (TypeError, ValueError) as error:
-            rest[-1].append(f"cannot load {prefix}weight_* as {self._whole_format}: {error}")
             return
-        super()._load_from_state_dict(state, prefix, *rest)
-
-    def _cut_state(self, state: dict[str, Any], prefix: str, assigns: bool) -> None:
-        """Replaces an unsharded layer's tensors by this rank's parts of them."""
+        super()._respell(state, prefix, assigns)
         if f"{prefix}bias" in state:
             bias = state[f"{prefix}bias"]
-            check_bias(bias, self._whole_shape[0])
+            check_bias(bias, self._whole.shape[:1])
             state[f"{prefix}bias"] = _own(self._cut_bias(bias), self._device_for(bias, assigns))
-        if saved := self._take_parts(state, prefix):
-            whole = self._saved_weight(saved, prefix, (self._whole_format, self._whole_shape))
+        if any(f"{prefix}weight_{part}" in state for part in PARTS):
+            whole = self._take("weight", state, prefix, self._whole)
             part = self._cut(whole, self._device_for(whole.codes, assigns))
-            tensors = (part.codes.view(saved["weight_codes"].dtype), part.scales, part.global_scale)
-            for name, tensor in zip(BUFFERS, tensors, strict=True):
-                if tensor is not None:
-                    state[prefix + name] = tensor
+            state |= saved_parts(part, f"{prefix}weight")
 
     def _device_for(self, saved: Tensor, assigns: bool) -> torch.device | str:
         return self.mesh.device_type if assigns and not saved.is_meta else saved.device
@@ -191,7 +190,7 @@ class RowParallelLinear(_Shard):
         if not isinstance(input, Tensor):
             raise TypeError(f"input is a {type(input).__name__}; it must be a dense tensor")
         dense_id(input.dtype, "input")
-        features = self._whole_shape[1] if self.split_input else self.in_features
+        features = self._whole.shape[1] if self.split_input else self.in_features
         if input.shape[-1:] != (features,):
             raise ValueError(
                 f"input has shape {list(input.shape)}; with split_input={self.split_input} and "

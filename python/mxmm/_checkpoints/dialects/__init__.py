@@ -17,6 +17,7 @@ _READERS: dict[str, Callable[[Entry], Rules]] = {
     gpt_oss.METHOD: gpt_oss.rules,
     native.METHOD: native.rules,
 }
+METHODS = tuple(_READERS)
 
 
 def find_config(config: Entry) -> Entry:

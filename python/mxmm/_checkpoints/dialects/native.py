@@ -9,6 +9,7 @@ from mxmm._checkpoints.entry import Entry
 from mxmm._checkpoints.scheme import STATE_DICT_CODES, Group, Matcher, Rules, Scheme
 from mxmm._tensor.formats import PACKED
 from mxmm._tensor.qtensor import QTensor
+from mxmm._tensor.state import saved_parts
 
 METHOD = "mxmm"
 
@@ -44,8 +45,7 @@ def scheme_of(weight: QTensor) -> Scheme:
 
 def write(scheme: Scheme, weight: QTensor) -> dict[str, Tensor]:
     """A weight's tensors by suffix."""
-    parts = {f"weight_{name}": part for name, part in weight._parts().items()}
-    return {**parts, scheme.codes: weight.codes.view(scheme.code_dtypes[0])}
+    return saved_parts(weight, "weight")
 
 
 def describe(groups: list[Group], dense: list[str]) -> dict[str, Any]:

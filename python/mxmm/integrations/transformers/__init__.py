@@ -1,6 +1,7 @@
 """Loading and saving transformers models.
 
 `source` finds a checkpoint's files, `experts` and `matching` pair its tensors with a model's
-layers, and `quantizer` has transformers place them. `load` runs those steps. `save` goes the other
+layers, and `job` swaps those. `quantizer` is how transformers calls a job: that of `load`, or
+`feeding`'s after `register`, or `packing`'s for a QuantConfig. `save` goes the other
 way, in the dialect that `layout` picks, and `readers` says who would misread the result.
 """

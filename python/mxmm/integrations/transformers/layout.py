@@ -16,7 +16,7 @@ from mxmm._checkpoints.dialects import compressed_tensors, gpt_oss, native, quar
 from mxmm._checkpoints.origin import Origin
 from mxmm._checkpoints.scheme import Group, Scheme
 from mxmm._tensor.formats import PACKED
-from mxmm._tensor.qtensor import PARTS, QTensor
+from mxmm._tensor.qtensor import QTensor
 from mxmm.integrations.transformers.experts.reading import SPELLINGS
 from mxmm.integrations.transformers.experts.writing import Writer
 from mxmm.integrations.transformers.names import Names
@@ -33,9 +33,7 @@ class Contents:
         self.activations: dict[str, str | None] = {}
         for name, layer in model.named_modules(remove_duplicate=False):
             if isinstance(layer, PackedLayer):
-                keys = [f"{name}.weight_{part}" for part in PARTS]
-                saved = {key.rpartition(".")[2]: state.pop(key) for key in keys if key in state}
-                self.linears[name] = layer._saved_weight(saved, f"{name}.")
+                self.linears[name] = layer._take_weights(state, f"{name}.")["weight"]
                 self.activations[name] = layer.activations
         self.experts = Writer(model, state)
         for key in model._keys_to_ignore_on_save or ():

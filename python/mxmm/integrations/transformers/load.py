@@ -13,24 +13,20 @@ from huggingface_hub.errors import StrictDataclassError
 from transformers import GenerationConfig, PreTrainedConfig, PreTrainedModel
 from transformers.dynamic_module_utils import get_class_from_dynamic_module
 
-from mxmm._checkpoints import guards, notes
-from mxmm._checkpoints.dialects import CONFIG_KEYS, read_rules
 from mxmm._checkpoints.entry import Entry
-from mxmm._checkpoints.origin import Origin
+from mxmm._checkpoints.notes import SAVED
 from mxmm._checkpoints.tensors import Tensors
-from mxmm._convert.dense_linear import children_read_directly
-from mxmm._convert.fuse import fuse_projections
 from mxmm._tensor.formats import DENSE_IDS
-from mxmm.integrations.pretrained import SAVED
+from mxmm._tensor.settings import Settings
+from mxmm.integrations.adoption import holds_packed
 from mxmm.integrations.transformers.experts.reading import refuse_before_download
-from mxmm.integrations.transformers.methods import ORIGIN, adopt
-from mxmm.integrations.transformers.quantizer import Job, PackedConfig
-from mxmm.integrations.transformers.source import HUB_OPTIONS, Checkpoint, Source
-from mxmm.nn import Experts, Linear
+from mxmm.integrations.transformers.job import Job
+from mxmm.integrations.transformers.quantizer import PackedConfig
+from mxmm.integrations.transformers.source import Source, forget_files
 
 _SHARDED = "load the model whole, then shard its layers"
 _REFUSED_OPTIONS = {
-    "quantization_config": "the checkpoint's own is used, and quantize_model packs a dense model",
+    "quantization_config": "the checkpoint's own is used, and only a QuantConfig packs a dense one",
     "state_dict": "the weights come from the checkpoint",
     "gguf_file": "it reads only safetensors files",
     "variant": "it reads only a checkpoint's main weights",
@@ -41,8 +37,6 @@ _REFUSED_OPTIONS = {
     "tp_plan": _SHARDED,
     "tp_size": _SHARDED,
 }
-# What a config says about its files, which is untrue of the loaded model.
-_FILE_KEYS = (*CONFIG_KEYS, *notes.CONFIG_KEYS, guards.WEIGHTS_KEY)
 # Far more than any model has. Building one takes time for each, before any tensor can be compared.
 _COUNTS = {
     re.compile(r"(num|n|encoder|decoder)(_\w+)?_layers?|depth"): 1024,
@@ -50,32 +44,35 @@ _COUNTS = {
 }
 
 
-def load(name: str, activations: str | None, fuse: bool, options: dict[str, Any]) -> Any:
-    """`from_pretrained`. It consumes `options`."""
+def load(source: Source, activations: str | None, fuse: bool, options: dict[str, Any]) -> Any:
+    """`from_pretrained`. It consumes `options`, and returns transformers' report too."""
+    if isinstance(options.get("quantization_config"), Settings):
+        return _load_dense(source, options)
     for option, reason in _REFUSED_OPTIONS.items():
         if options.pop(option, None) not in (None, False):
             raise TypeError(f"mxmm.from_pretrained does not take {option}; {reason}")
-    wants_report = options.pop("output_loading_info", False)
     if fuse and str(options.get("device_map") or torch.get_default_device()) == "cpu":
         # Fusing copies the weights, and a mapped file's pages would stay beside the copies.
         options.setdefault("disable_mmap", True)
-    source = Source(name, {key: options.pop(key) for key in HUB_OPTIONS if key in options})
     model, report, job = _load(source, None, activations, options)
     for key in sorted(report["missing_keys"]):
         job.checkpoint.tensors.refuse(key, f"is missing; {type(model).__name__} needs it")
-    for message in _caveats(model, source, job.foreign):
+    for message in _remarks(model, source, job.found.foreign):
         warnings.warn(message, stacklevel=3)
-    model.name_or_path = model.config.name_or_path = name
-    report["unexpected_keys"] = set(job.foreign)
-    vars(model)[ORIGIN] = job.checkpoint.origin
-    adopt(model)
+    model.name_or_path = model.config.name_or_path = source.name
+    report["unexpected_keys"] = set(job.found.foreign)
     if adapter := source.find("adapter_config.json"):  # transformers applies it too
         for file in ("adapter_model.safetensors", "adapter_model.bin"):
             source.find(file)  # downloads it
         model.load_adapter(str(adapter.parent))
-    if fuse:
-        fuse_projections(model)
-    return (model, report) if wants_report else model
+    return model, report
+
+
+def _load_dense(source: Source, options: dict[str, Any]) -> Any:
+    _check_counts(source.config)
+    model_class = _model_class(source, bool(options.get("trust_remote_code")))
+    options = {**source.options, **options, "output_loading_info": True, "use_safetensors": True}
+    return model_class.from_pretrained(source.name, **options)
 
 
 def check_loads(folder: Path, saved: PreTrainedModel) -> None:
@@ -94,8 +91,7 @@ def _load(
     options: dict[str, Any],
 ) -> tuple[PreTrainedModel, dict[str, Any], Job]:
     """The model, transformers' report and the finished job. A `trial` brings its own class."""
-    own, noted = source.beside_weights(), notes.Notes(source.config)
-    rules = read_rules(source.config, own)
+    source.open(Tensors(Path(source.name), mapped=False))  # refuses a config before any download
     _check_counts(source.config)
     model_class = trial or _model_class(source, bool(options.pop("trust_remote_code", False)))
     dtype = options.pop("dtype", None) or options.pop("torch_dtype", None) or "auto"
@@ -110,9 +106,7 @@ def _load(
     if model_class.can_generate() and options.get("generation_config") is None:
         options["generation_config"] = _generation_config(source)
 
-    checkpoint = Checkpoint(tensors, rules, noted, Origin.of(source.config, own, noted))
-    job = Job(checkpoint, activations, options.pop("key_mapping", None))
-    options.setdefault("offload_buffers", True)  # packed weights are buffers
+    job = Job(source.open(tensors), activations, options.pop("key_mapping", None))
     result: Any = model_class.from_pretrained(
         None,
         config=config,
@@ -123,12 +117,7 @@ def _load(
         output_loading_info=True,
         **options,
     )
-    model, report = result
-    for key, tensor in model.state_dict().items():  # those that transformers joined from several
-        if tensor.shape != job.shapes[key]:
-            shapes = f"{list(tensor.shape)}; the model needs {list(job.shapes[key])}"
-            tensors.refuse(key, f"is joined from tensors that give it the shape {shapes}")
-    return model, report, job
+    return result[0], result[1], job
 
 
 def _check_counts(config: Entry) -> None:
@@ -138,16 +127,6 @@ def _check_counts(config: Entry) -> None:
         for pattern, limit in _COUNTS.items():
             if isinstance(member.value, int) and member.value > limit and pattern.fullmatch(key):
                 member.refuse(f"no model has more than {limit}")
-
-
-def forget_files(config: PreTrainedConfig) -> PreTrainedConfig:
-    """Removes what `config` says about its files, at any depth, and returns it."""
-    for key in _FILE_KEYS:
-        vars(config).pop(key, None)
-    for part in vars(config).values():
-        if isinstance(part, PreTrainedConfig):
-            forget_files(part)
-    return config
 
 
 def _model_class(source: Source, trust_remote_code: bool) -> type[PreTrainedModel]:
@@ -208,23 +187,14 @@ def _commonest_dtype(tensors: Tensors) -> torch.dtype:
     return sizes.most_common(1)[0][0]
 
 
-def _caveats(model: PreTrainedModel, source: Source, foreign: list[str]) -> list[str]:
+def _remarks(model: PreTrainedModel, source: Source, foreign: list[str]) -> list[str]:
     """What is not wrong, but may not be what the caller expects."""
     messages = []
-    packed = [name for name, module in model.named_modules() if isinstance(module, Linear)]
-    if not packed and not any(isinstance(module, Experts) for module in model.modules()):
-        messages.append(f"{source.name} has no packed weights; mxmm.quantize_model packs a model")
+    if not holds_packed(model):
+        messages.append(f"{source.name} has no packed weights; pass a QuantConfig to pack them")
     if foreign:
         messages.append(
             f"{type(model).__name__} lacks the parts that {len(foreign)} tensors of {source.name} "
             f"belong to, such as {foreign[0]}, so they are only kept for saving"
         )
-    for name in packed:
-        parent, _, child = name.rpartition(".")
-        parent_class: type = type(model.get_submodule(parent))
-        if child in children_read_directly(parent_class):
-            messages.append(
-                f"{parent_class.__name__} reads {child}.weight directly, which will raise if it "
-                "needs a dense tensor there"
-            )
-    return list(dict.fromkeys(messages))
+    return messages

@@ -34,6 +34,7 @@ class Match:
 
     packed: dict[str, QTensor] = field(default_factory=dict)  # by the model's name for the layer
     dense: dict[str, Tensor] = field(default_factory=dict)  # by the key to give transformers
+    keys: set[str] = field(default_factory=set)  # those of `dense`, as the files have them
     foreign: list[str] = field(default_factory=list)  # keys of parts that the model lacks
 
 
@@ -44,7 +45,6 @@ def match(model: PreTrainedModel, checkpoint: Checkpoint, names: Names) -> Match
     unwanted = [*_COMPUTED, *(model._keys_to_ignore_on_load_unexpected or ())]
     parts = {key.partition(".")[0] for key in state}
     parts |= {key.partition(".")[0] for key in model.base_model.state_dict()}
-    parts.add(model.base_model_prefix)
     suffixes = {suffix for scheme in rules.schemes for suffix in scheme.suffixes} - {"weight"}
 
     # Such a model widens some tensors, which must not pass through a narrower range first.
@@ -89,6 +89,7 @@ def match(model: PreTrainedModel, checkpoint: Checkpoint, names: Names) -> Match
                 slot = renamed if converted else final
                 if slot in result.dense:
                     tensors.refuse(key, f"is a second tensor for {final}")
+                result.keys.add(key)
                 if not converted:
                     origin.keys[final] = key
                 dtype = state[final].dtype
@@ -99,7 +100,7 @@ def match(model: PreTrainedModel, checkpoint: Checkpoint, names: Names) -> Match
                 re.search(pattern, name) for pattern in unwanted for name in (key, final)
             ):
                 unused.append(key)
-            elif final.partition(".")[0] not in parts:
+            elif final.removeprefix(f"{model.base_model_prefix}.").partition(".")[0] not in parts:
                 result.foreign.append(key)
             else:
                 tensors.refuse(

@@ -1,127 +1,139 @@
-"""The quantiser through which transformers builds a model around packed layers and places them.
+"""The quantiser through which transformers builds a model around packed layers, and places them.
 
 Importing this module registers it under the name "mxmm", and changes nothing else.
 """
 
-import dataclasses
 from typing import Any
 
 import torch
 from torch import Tensor
-from transformers import PreTrainedModel
-from transformers.quantizers.auto import register_quantization_config, register_quantizer
+from transformers import PreTrainedConfig, PreTrainedModel
+from transformers.quantizers.auto import (
+    AUTO_QUANTIZATION_CONFIG_MAPPING,
+    register_quantization_config,
+    register_quantizer,
+)
 from transformers.quantizers.base import HfQuantizer
 from transformers.utils.quantization_config import QuantizationConfigMixin
 
-from mxmm._checkpoints.dialects import native
-from mxmm._checkpoints.scheme import Group
-from mxmm._convert.dense_experts import standing_in
+from mxmm._checkpoints import guards
+from mxmm._checkpoints.dialects import METHODS, native, read_rules
+from mxmm._checkpoints.entry import Entry
 from mxmm._tensor.formats import dense_id
-from mxmm._tensor.qtensor import QTensor
-from mxmm.integrations.pretrained import SAVED
-from mxmm.integrations.transformers.experts.reading import Reader
-from mxmm.integrations.transformers.matching import match
-from mxmm.integrations.transformers.names import Names, spellings
-from mxmm.integrations.transformers.source import Checkpoint
-from mxmm.nn import Experts, Linear
-
-
-@dataclasses.dataclass
-class Job:
-    """One load. transformers is given `state` empty, as only the model shows how to fill it."""
-
-    checkpoint: Checkpoint
-    activations: str | None  # or SAVED
-    key_mapping: dict[str, str] | None
-    state: dict[str, Tensor] = dataclasses.field(default_factory=dict)
-    shapes: dict[str, torch.Size] = dataclasses.field(default_factory=dict)  # that the model needs
-    foreign: list[str] = dataclasses.field(default_factory=list)
+from mxmm._tensor.settings import Settings
+from mxmm.integrations.adoption import describe
+from mxmm.integrations.transformers.adoption import adopt
+from mxmm.integrations.transformers.feeding import FedJob
+from mxmm.integrations.transformers.job import Job
+from mxmm.integrations.transformers.packing import PackingJob
+from mxmm.nn._module import PackedModule
 
 
 @register_quantization_config(native.METHOD)
 class PackedConfig(QuantizationConfigMixin):
-    """Describes the loaded model's state dict. On the way in, it carries the `job`."""
+    """Describes the loaded model's state dict. On the way in, it may carry the `job`."""
 
     def __init__(self, job: Job | None = None, **members: Any) -> None:
-        vars(self).update(members, quant_method=native.METHOD, job=job)
+        vars(self).update(members, quant_method=native.METHOD)
+        if isinstance(job, Job):
+            self.job = job
 
 
-class _Loading(Linear):
-    """A packed layer while it loads. Models initialise their children's `.weight` regardless."""
+class _Claim:
+    """Stands in for a dialect's config class, and leaves to that what mxmm cannot read."""
 
-    @property
-    def weight(self) -> Tensor:  # type: ignore[override]
-        return torch.empty(self.out_features, self.in_features, device="meta")
+    def __init__(self, displaced: Any) -> None:
+        self.displaced = displaced
+
+    def __call__(self, *args: Any, **kwargs: Any) -> Any:
+        return self.displaced(*args, **kwargs)
+
+    def from_dict(self, members: dict[str, Any], **kwargs: Any) -> Any:
+        try:
+            config = Entry({"quantization_config": members}, "config.json")
+            if read_rules(config, Entry(None, "")).schemes:
+                return PackedConfig()
+            reason = ValueError("the checkpoint's config describes no quantised weight")
+        except ValueError as error:
+            reason = error
+        if self.displaced is None:
+            raise reason
+        return self.displaced.from_dict(members, **kwargs)
 
 
-class _LoadingExperts(Experts):
-    """Likewise."""
+def claim_dialects() -> None:
+    """`register`. The quantisers of transformers stay, for what its own classes still describe."""
+    configs: dict[str, Any] = AUTO_QUANTIZATION_CONFIG_MAPPING
+    for method in METHODS:
+        if method != native.METHOD and not isinstance(configs.get(method), _Claim):
+            configs[method] = _Claim(configs.get(method))
 
-    gate_up_proj = down_proj = torch.empty(0, device="meta")
+
+def of_packed_model() -> HfQuantizer:
+    """For a model that was packed after it was loaded."""
+    quantizer = PackedQuantizer(PackedConfig())
+    del quantizer.job
+    return quantizer
 
 
 @register_quantizer(native.METHOD)
 class PackedQuantizer(HfQuantizer):
-    """Swaps the layers on the meta device, so that `device_map` sees their packed sizes."""
+    """Hands each step of loading to a job. The model keeps its quantiser, but not the job."""
 
-    def __init__(self, quantization_config: PackedConfig, **kwargs: Any) -> None:
-        super().__init__(quantization_config, pre_quantized=True)
-        # transformers copies and saves the config.
-        self.job: Job | None = vars(quantization_config).pop("job", None)
-
-    def validate_environment(self, *args: Any, **kwargs: Any) -> None:
-        if not isinstance(self.job, Job):
-            raise ValueError("this checkpoint is in mxmm's dialect; use mxmm.from_pretrained")
+    def __init__(self, quantization_config: Any, **kwargs: Any) -> None:
+        self.job: Job | PackingJob
+        if isinstance(quantization_config, Settings):
+            self.job = PackingJob(quantization_config)
+        else:  # transformers copies and saves the config
+            self.job = vars(quantization_config).pop("job", None) or FedJob()
+        super().__init__(quantization_config, pre_quantized=isinstance(self.job, Job))
 
     def update_dtype(self, dtype: torch.dtype) -> torch.dtype:
         dense_id(dtype, "dtype")
         return dtype
 
-    def _process_model_before_weight_loading(self, model: PreTrainedModel, **kwargs: Any) -> None:
-        job = self.job
-        assert job is not None
-        self.names = Names.for_loading(model, job.key_mapping)
-        schemes: dict[Any, list[str]] = {}
-        with torch.device("cpu"):
-            for name, experts in Reader(model, job.checkpoint, self.names).take_all().items():
-                dense, (gate_up, down) = model.get_submodule(name), experts.weights.values()
-                model.set_submodule(name, standing_in(dense, gate_up, down, _LoadingExperts))
-                job.state.update({f"{name}.{key}": part for key, part in experts.state.items()})
-                for projection, weight in experts.weights.items():
-                    schemes.setdefault(native.scheme_of(weight), []).append(f"{name}.{projection}")
-                _untie(model, {f"{name}.{key}" for key in dense.state_dict()})
-            found = match(model, job.checkpoint, self.names)
-        job.state.update(found.dense)
-        job.foreign = found.foreign
-        for name, weight in found.packed.items():
-            bias = model.get_submodule(name)._parameters["bias"]
-            activations = job.activations
-            if activations == SAVED:
-                activations = job.checkpoint.notes.activations(spellings(model, name))
-            try:
-                layer = _Loading(weight.to("meta"), bias, activations=activations)
-            except ValueError as error:
-                raise ValueError(f"{name}: {error}") from None
-            model.set_submodule(name, layer)
-            job.state.update(_buffers(name, weight))
-            schemes.setdefault(native.scheme_of(weight), []).append(name)
-        _untie(model, {f"{name}.weight" for name in found.packed})
-        job.shapes = {key: tensor.shape for key, tensor in model.state_dict().items()}
-        vars(self.quantization_config).update(
-            native.describe([Group(*each) for each in schemes.items()], [])
-        )
+    def update_attn_implementation(self, config: PreTrainedConfig) -> PreTrainedConfig:
+        """The hook that sees the config before the files are looked for. It lifts our guard."""
+        weights = guards.named_weights(Entry(vars(config), "config.json"))
+        vars(config).pop(guards.WEIGHTS_KEY, None)
+        if weights:
+            vars(config)[guards.WEIGHTS_KEY] = weights
+        return config
+
+    update_tp_plan = update_attn_implementation  # that hook, before transformers 5.27
+
+    def preprocess_model(self, model: PreTrainedModel, dtype: Any = None, **kwargs: Any) -> None:
+        if getattr(model.config, "distributed_config", None) is not None:
+            raise TypeError(
+                "load the model whole, then shard its layers with mxmm.parallel or FSDP"
+            )
+        super().preprocess_model(model, dtype, **kwargs)
+        self.job.prepare(model, dtype, kwargs.get("checkpoint_files") or [])
 
     def update_weight_conversions(self, weight_conversions: list[Any], *_: Any) -> list[Any]:
-        return self.names.converters  # the keys in the job's state have been renamed
+        return self.job.conversions(weight_conversions)
+
+    def param_needs_quantization(self, model: Any, param_name: str, **kwargs: Any) -> bool:
+        return isinstance(self.job, PackingJob) and param_name in self.job.arrivals.keys
+
+    def param_element_size(self, model: Any, param_name: str, param: Tensor) -> float:
+        if isinstance(self.job, PackingJob) and param_name in self.job.arrivals.keys:
+            return self.job.settings.traits.bits / 8
+        return param.element_size()
+
+    def get_quantize_ops(self) -> Any:
+        return self.job
 
     def _process_model_after_weight_loading(self, model: PreTrainedModel, **kwargs: Any) -> None:
         for module in model.modules():
-            if type(module) in (_Loading, _LoadingExperts):
-                module.__class__ = type(module).__bases__[0]
-        # Saving undoes these, so that the files keep the names that they came with.
-        vars(model)["_weight_conversions"] = [t for t in self.names.transforms if t.was_used()]
-        self.job = None
-        del self.names  # the model keeps its quantiser, which must not keep the files
+            if isinstance(module, PackedModule):
+                module._end_loading()
+        self.job.finish(model)
+        del self.job
+        self.quantization_config = PackedConfig(**describe(model))
+        model.config.quantization_config = self.quantization_config
+        vars(model)["quantization_method"] = native.METHOD
+        adopt(model)
 
     def is_serializable(self) -> bool:
         return True
@@ -133,24 +145,3 @@ class PackedQuantizer(HfQuantizer):
     @property
     def is_compileable(self) -> bool:
         return True
-
-
-def _buffers(layer: str, weight: QTensor) -> dict[str, Tensor]:
-    return {f"{layer}.weight_{name}": part for name, part in weight._parts().items()}
-
-
-def _untie(model: PreTrainedModel, keys: set[str]) -> None:
-    """Ends the ties of weights that the checkpoint holds packed, as an output layer's may be."""
-    ties = model.all_tied_weights_keys
-    cut = {target for target, source in ties.items() if target in keys or source in keys}
-    if not cut:
-        return
-    for name, module in model.named_modules():
-        if isinstance(module, PreTrainedModel):
-            own = {target.removeprefix(f"{name}.") for target in cut}
-            for attribute in ("all_tied_weights_keys", "_tied_weights_keys"):
-                held = getattr(module, attribute) or {}
-                vars(module)[attribute] = {k: v for k, v in held.items() if k not in own}
-    if not model.all_tied_weights_keys:
-        for config in (model.config, model.config.get_text_config()):
-            config.tie_word_embeddings = False

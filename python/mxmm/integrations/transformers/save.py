@@ -6,27 +6,27 @@ import warnings
 from pathlib import Path
 from typing import Any
 
-import huggingface_hub
 import torch
 from torch import Tensor
+from torch.distributed.tensor import DTensor
 from torch.nn import Module
 from transformers import PreTrainedModel
-from transformers.utils.hub import create_and_tag_model_card
 
 from mxmm._checkpoints import guards, notes
 from mxmm._checkpoints.commit import replacing
 from mxmm._checkpoints.dialects import compressed_tensors, modelopt
 from mxmm._checkpoints.origin import Origin
 from mxmm._checkpoints.tensors import CONFIG, is_dense
+from mxmm.integrations.hub import take_upload
+from mxmm.integrations.transformers.adoption import ORIGIN
 from mxmm.integrations.transformers.layout import Contents, Layout, anew, as_loaded
-from mxmm.integrations.transformers.load import check_loads, forget_files
-from mxmm.integrations.transformers.methods import ORIGIN
+from mxmm.integrations.transformers.load import check_loads
 from mxmm.integrations.transformers.readers import engines_misread, transformers_misreads
+from mxmm.integrations.transformers.source import forget_files
 from mxmm.nn import Experts, Linear
-from mxmm.nn._layer import PackedLayer
+from mxmm.nn._module import PackedModule
 
 _OTHER_LAYOUTS = ("variant", "distributed_checkpoint")
-_HUB_OPTIONS = ("repo_id", "token", "private", "commit_message", "create_pr")
 
 
 def save(model: Module, folder: str, keep_unused: bool, options: dict[str, Any]) -> None:
@@ -52,8 +52,7 @@ def save(model: Module, folder: str, keep_unused: bool, options: dict[str, Any])
 
     origin = vars(model).get(ORIGIN) if keep_unused else None
     layout = _lay_out(contents, origin, options.pop("save_original_format", True))
-    pushes = options.pop("push_to_hub", False)
-    hub = {key: options.pop(key) for key in _HUB_OPTIONS if key in options}
+    upload = take_upload(options, folder)
     with replacing(Path(folder)) as staging:
         tensors = _unshared(layout.tensors)
         inherited(twin, staging, state_dict=tensors, save_original_format=False, **options)
@@ -64,26 +63,41 @@ def save(model: Module, folder: str, keep_unused: bool, options: dict[str, Any])
             reason = str(error).replace(f"{staging}/", "")
             raise ValueError(f"nothing was saved, as it would not load: {reason}") from None
         files = [file.name for file in staging.iterdir()]
-    if pushes:
-        _push(model, Path(folder), files, **hub)
+    if upload:
+        upload(files)
 
 
 def _twin(model: PreTrainedModel) -> PreTrainedModel:
     """The same layers under a config of their own, so that saving changes nothing in `model`."""
     twin = copy.copy(model)
     vars(twin).update(config=forget_files(copy.deepcopy(model.config)), hf_quantizer=None)
+    vars(twin).pop("hf_device_map", None)  # the state that it is given is whole
     return twin
 
 
 def _state(model: Module, given: dict[str, Tensor] | None) -> dict[str, Tensor]:
     for name, layer in model.named_modules():
-        if isinstance(layer, PackedLayer) and not isinstance(layer, Linear | Experts):
+        if isinstance(layer, PackedModule) and not isinstance(layer, Linear | Experts):
             raise ValueError(f"{name} is sharded; load it whole")
     state = dict(model.state_dict() if given is None else given)
     for key, tensor in state.items():
         if isinstance(tensor, Tensor) and tensor.is_meta:
-            raise ValueError(f"{key} is offloaded or on the meta device; load it whole")
+            state[key] = _offloaded(model, key)
+        elif isinstance(tensor, DTensor):
+            raise ValueError(f"{key} is sharded; pass a full state dict as state_dict")
     return state
+
+
+def _offloaded(model: Module, key: str) -> Tensor:
+    """The tensor that accelerate keeps for `key`, on the CPU or in a map of its file."""
+    parts = key.split(".")
+    for depth in reversed(range(len(parts))):
+        hook = getattr(model.get_submodule(".".join(parts[:depth])), "_hf_hook", None)
+        for each in getattr(hook, "hooks", [hook]):
+            if getattr(each, "offload", False):
+                tensor: Tensor = each.weights_map[".".join(parts[depth:])]
+                return tensor
+    raise ValueError(f"{key} is on the meta device")
 
 
 def _lay_out(contents: Contents, origin: Origin | None, original: bool) -> Layout:
@@ -157,20 +171,3 @@ def _describe(folder: Path, layout: Layout, contents: Contents, origin: Origin |
     for name, content in ((CONFIG, config), (modelopt.CONFIG, layout.own)):
         if content:
             (folder / name).write_text(json.dumps(content, indent=2) + "\n", encoding="utf-8")
-
-
-def _push(
-    model: PreTrainedModel,
-    folder: Path,
-    files: list[str],
-    repo_id: str | None = None,
-    token: str | None = None,
-    private: bool | None = None,
-    **commit: Any,
-) -> None:
-    """transformers' own upload would come before the config is complete."""
-    hub = huggingface_hub.HfApi(token=token)
-    repo_id = hub.create_repo(repo_id or folder.name, private=private, exist_ok=True).repo_id
-    create_and_tag_model_card(repo_id, model.model_tags, token=token).save(folder / "README.md")
-    files = [*files, "README.md"]
-    hub.upload_folder(repo_id=repo_id, folder_path=folder, allow_patterns=files, **commit)

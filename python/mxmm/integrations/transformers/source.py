@@ -4,16 +4,19 @@ from dataclasses import dataclass
 from pathlib import Path, PurePosixPath
 from typing import Any
 
+from transformers import PreTrainedConfig
 from transformers.utils.hub import cached_file, cached_files, extract_commit_hash
 
-from mxmm._checkpoints import guards
-from mxmm._checkpoints.dialects import modelopt
+from mxmm._checkpoints import guards, notes
+from mxmm._checkpoints.dialects import CONFIG_KEYS, modelopt, read_rules
 from mxmm._checkpoints.entry import Entry
 from mxmm._checkpoints.notes import Notes
 from mxmm._checkpoints.origin import Origin
 from mxmm._checkpoints.scheme import Rules
 from mxmm._checkpoints.tensors import CONFIG, INDEX, WEIGHTS, Tensors
 
+# What a config says about its files, which is untrue of the loaded model.
+_FILE_KEYS = (*CONFIG_KEYS, *notes.CONFIG_KEYS, guards.WEIGHTS_KEY)
 HUB_OPTIONS = (
     "cache_dir",
     "force_download",
@@ -103,3 +106,19 @@ class Source:
             if key not in tensors.values:
                 raise ValueError(f"{files[name]}: {key} is missing, though {listing.name} lists it")
         return tensors
+
+    def open(self, tensors: Tensors) -> Checkpoint:
+        """The checkpoint that has these tensors."""
+        own, noted = self.beside_weights(), Notes(self.config)
+        origin = Origin.of(self.config, own, noted)
+        return Checkpoint(tensors, read_rules(self.config, own), noted, origin)
+
+
+def forget_files(config: PreTrainedConfig) -> PreTrainedConfig:
+    """Removes what `config` says about its files, at any depth, and returns it."""
+    for key in _FILE_KEYS:
+        vars(config).pop(key, None)
+    for part in vars(config).values():
+        if isinstance(part, PreTrainedConfig):
+            forget_files(part)
+    return config

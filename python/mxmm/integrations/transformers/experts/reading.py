@@ -23,6 +23,7 @@ from mxmm._convert.dense_experts import (
     is_dense_experts,
 )
 from mxmm._tensor.qtensor import QTensor
+from mxmm._tensor.state import saved_parts
 from mxmm.integrations.transformers.matching import check_dense
 from mxmm.integrations.transformers.names import Names, spellings
 from mxmm.integrations.transformers.source import Checkpoint
@@ -108,9 +109,9 @@ class Reader:
         dense = self.model.get_submodule(name)
         if reason := experts_obstacle(dense):
             self.tensors.refuse(key, _unfit(reason))
-        parts = PER_EXPERT.fullmatch(key)
-        spelling = next((each for each in SPELLINGS if parts and parts["projection"] in each), None)
-        if parts and (spelling is None or dense.has_bias or activation_of(dense) != "swiglu"):
+        one = PER_EXPERT.fullmatch(key)
+        spelling = next((each for each in SPELLINGS if one and one["projection"] in each), None)
+        if one and (spelling is None or dense.has_bias or activation_of(dense) != "swiglu"):
             self.tensors.refuse(
                 key,
                 "belongs to one expert; mxmm reads those only as gate_proj, up_proj and down_proj, "
@@ -121,12 +122,13 @@ class Reader:
             shape = dense_projection(dense, projection).shape
             if spelling:
                 roles = spelling[:2] if projection == "gate_up" else spelling[2:]
-                weight, filling = self._per_expert(prefix, name, roles, shape)
+                weight, parts = self._per_expert(prefix, name, roles, shape)
+                filling = {f"{projection}_{part}": value for part, value in parts.items()}
             else:
                 weight = self._stacked(prefix, name, projection, shape, key)
-                weight, filling = weight.to("meta"), weight._parts()
+                weight, filling = weight.to("meta"), saved_parts(weight, projection)
             found.weights[projection] = weight
-            found.state |= {f"{projection}_{part}": value for part, value in filling.items()}
+            found.state |= filling
             if dense.has_bias:
                 found.state[f"{projection}_bias"] = self._bias(prefix, name, projection, key)
         return found

@@ -1,0 +1,82 @@
+"""Packs a model's weights as a library's loader hands them over, one tensor at a time."""
+
+import ctypes
+from collections.abc import Collection, Iterable
+from pathlib import Path
+
+from torch import Tensor
+from torch.nn import Module, Parameter
+
+from mxmm._checkpoints.tensors import Tensors, is_dense
+from mxmm._convert.dense_experts import is_dense_experts
+from mxmm._convert.pack import Batch, Packer
+from mxmm._tensor.settings import Settings
+from mxmm.nn._module import PackedModule
+
+_MADV_PAGEOUT = 21
+
+
+class Arrivals:
+    """`model` is dense, and on the meta device. Layers that share a scale wait for each other."""
+
+    def __init__(
+        self, model: Module, settings: Settings, files: Iterable[str], skipped: Collection[Module]
+    ) -> None:
+        self.files = {str(Path(file).resolve()) for file in files}
+        _check_dense(self.files)
+        self.model, self.packer = model, Packer(model, settings, skipped)
+        self.awaited: dict[str, tuple[Batch, set[str]]] = {}
+        for batch in self.packer.batches:
+            keys = {key for names in batch for key in self._keys(names[0])}
+            self.awaited |= dict.fromkeys(keys, (batch, keys))
+        self.keys = frozenset(self.awaited)
+
+    def _keys(self, name: str) -> list[str]:
+        """Packed experts name their biases otherwise, so those must come before the swap too."""
+        module = self.model.get_submodule(name)
+        held = dict(module.named_parameters()) if is_dense_experts(module) else ["weight"]
+        return [f"{name}.{key}" for key in held]
+
+    def receive(self, key: str, tensor: Tensor) -> dict[str, PackedModule]:
+        """Takes the tensor for one of `keys`, and returns the modules that are packed now."""
+        name, _, attribute = key.rpartition(".")
+        module = self.model.get_submodule(name)
+        if tensor.shape != (needed := getattr(module, attribute).shape):
+            raise ValueError(
+                f"{key} has shape {list(tensor.shape)}; the model needs {list(needed)}"
+            )
+        parameter = module._parameters[attribute] = Parameter(tensor)
+        vars(parameter)["_is_hf_initialized"] = True  # in case its partners never come
+        del module, parameter, tensor
+        batch, missing = self.awaited.pop(key)
+        missing.remove(key)
+        if missing:
+            return {}
+        self.packer.pack(batch)
+        self._release_pages()
+        packed = {names[0]: self.model.get_submodule(names[0]) for names in batch}
+        return {name: each for name, each in packed.items() if isinstance(each, PackedModule)}
+
+    def _release_pages(self) -> None:
+        """The loader maps the files, whose pages would all stay in this process until it ends.
+
+        This advice changes no content, so it is safe for whatever else is in those maps.
+        """
+        advise = ctypes.CDLL(None).madvise
+        advise.argtypes = ctypes.c_void_p, ctypes.c_size_t, ctypes.c_int
+        for line in Path("/proc/self/maps").read_text(errors="surrogateescape").splitlines():
+            addresses, *_, path = line.split(maxsplit=5)
+            if path in self.files:
+                start, end = (int(each, 16) for each in addresses.split("-"))
+                advise(start, end - start, _MADV_PAGEOUT)
+
+
+def _check_dense(files: Iterable[str]) -> None:
+    """A loader that doesn't know a checkpoint's quantisation would cast its codes as values."""
+    for file in map(Path, files):
+        if file.suffix == ".safetensors":
+            tensors = Tensors(file, mapped=True)
+            tensors.add(file)
+            for key, tensor in tensors.values.items():
+                if key.endswith((".weight", "_packed", "_codes")) and not is_dense(tensor):
+                    tensors.refuse(key, "is quantised already; load it without a QuantConfig")

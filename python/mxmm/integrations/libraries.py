@@ -1,0 +1,48 @@
+"""Which model libraries are there, and telling them about mxmm."""
+
+import importlib
+import importlib.metadata
+import sys
+from types import ModuleType
+
+from packaging.version import Version
+
+_OLDEST = {"transformers": "5.17", "diffusers": "0.43"}
+
+
+def is_usable(library: str) -> bool:
+    """Whether a release that has the interfaces used here is installed."""
+    try:
+        installed = Version(importlib.metadata.version(library))
+    except importlib.metadata.PackageNotFoundError:
+        return False
+    return installed.release >= Version(_OLDEST[library]).release
+
+
+def integration(library: str, module: str) -> ModuleType:
+    """One of our modules for that library. Importing any teaches it the method "mxmm"."""
+    if not is_usable(library):
+        raise ImportError(
+            f"this needs {library} {_OLDEST[library]} or later: pip install 'mxmm[{library}]'"
+        )
+    return importlib.import_module(f"mxmm.integrations.{library}.{module}")
+
+
+def in_use(module: str) -> list[ModuleType]:
+    """That module of ours, for each library that the program has imported."""
+    return [
+        integration(each, module) for each in _OLDEST if each in sys.modules and is_usable(each)
+    ]
+
+
+def register() -> None:
+    """Has transformers' and diffusers' own loaders keep quantised checkpoints packed.
+
+    From then on their `from_pretrained`, and so `pipeline`, peft's auto classes and
+    sentence-transformers, load through mxmm every checkpoint whose config it can read. Others load
+    as before. Calling it again changes nothing.
+    """
+    if is_usable("diffusers"):
+        integration("diffusers", "quantizer")
+    if is_usable("transformers") or not is_usable("diffusers"):
+        integration("transformers", "quantizer").claim_dialects()

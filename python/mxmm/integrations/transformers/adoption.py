@@ -1,0 +1,107 @@
+"""Makes a transformers model with packed layers behave as a quantised one, and undoes that."""
+
+import os
+import weakref
+from typing import Any
+
+import torch
+from torch.nn import Module
+from transformers import PreTrainedModel
+
+from mxmm._checkpoints.dialects import native
+from mxmm._convert.dequantize import unpack_model
+from mxmm.integrations.adoption import bind, holds_packed, models_around, unbind
+from mxmm.integrations.libraries import integration
+from mxmm.integrations.peft import check_adapters
+
+ORIGIN = "_mxmm_origin"
+_HOOK_KEY = -2  # one for all models, so that adopting one again replaces its hook
+
+
+def converted(root: Module) -> None:
+    """To be called when `root`, which may be only a part of a model, has other layers now."""
+    adopt(root)
+    for model in models_around(root, PreTrainedModel):
+        if holds_packed(model):
+            bind(model, save_pretrained=_save)
+        else:
+            _release(model)
+
+
+def adopt(root: Module) -> None:
+    """Changes each transformers model in `root`, and not its class."""
+    models = [each for each in root.modules() if isinstance(each, PreTrainedModel)]
+    inner = {part for model in models for part in model.modules() if part is not model}
+    for model in models:
+        if not holds_packed(model):
+            _release(model)
+            continue
+        # The inherited method would write packed tensors under a config that calls them dense.
+        bind(model, save_pretrained=_save)
+        if model not in inner:
+            _declare_quantised(model)
+
+
+def _declare_quantised(model: PreTrainedModel) -> None:
+    """Trainer then refuses to train it without an adapter, which would leave most of it frozen."""
+    if getattr(model, "hf_quantizer", None) is None:
+        quantizer = integration("transformers", "quantizer").of_packed_model()
+        vars(model).update(hf_quantizer=quantizer, quantization_method=native.METHOD)
+    vars(model)["is_quantized"] = True
+    # transformers refuses to cast such a model, but packed layers keep their dtypes.
+    bind(model, half=Module.half, float=Module.float, dequantize=_dequantize)
+    # peft calls the outer model's forward directly, past its hooks.
+    model.base_model._forward_pre_hooks[_HOOK_KEY] = _AdapterCheck(model)
+
+
+def _release(model: PreTrainedModel) -> None:
+    """For a model that has no packed layer, or none any more."""
+    unbind(model)
+    model.base_model._forward_pre_hooks.pop(_HOOK_KEY, None)
+    if vars(model).get("quantization_method") == native.METHOD:
+        for name in ("hf_quantizer", "quantization_method", "is_quantized"):
+            vars(model).pop(name, None)
+        vars(model.config).pop("quantization_config", None)
+    origin = vars(model).get(ORIGIN)
+    if origin is not None and origin.unused:
+        bind(model, save_pretrained=_save)
+
+
+def _save(
+    model: Module,
+    save_directory: str | os.PathLike[str],
+    is_main_process: bool = True,
+    keep_unused: bool = True,
+    **kwargs: Any,
+) -> None:
+    options = {"is_main_process": is_main_process, **kwargs}
+    integration("transformers", "save").save(model, os.fspath(save_directory), keep_unused, options)
+
+
+def _dequantize(model: Module, dtype: torch.dtype | None = None) -> Module:
+    """The inherited method would take the config's dtype, which no cast of the model updates."""
+    unpack_model(model, dtype)
+    converted(model)
+    return model
+
+
+class _AdapterCheck:
+    """A forward hook. peft passes over what it cannot adapt, and has no earlier hook."""
+
+    def __init__(self, model: Module) -> None:
+        self.__setstate__((model,))
+
+    def __getstate__(self) -> tuple[Module]:
+        model = self.model()
+        return (Module() if model is None else model,)
+
+    def __setstate__(self, state: tuple[Module]) -> None:
+        self.model, self.checked = weakref.ref(state[0]), {}
+
+    def __call__(self, *_: Any) -> None:
+        if not torch.compiler.is_compiling():
+            model = self.model()
+            adapters = getattr(model, "peft_config", {})
+            if adapters and (ids := {k: id(v) for k, v in adapters.items()}) != self.checked:
+                check_adapters(model)
+                self.checked = ids

@@ -1,0 +1,56 @@
+"""Quantises a dense checkpoint while transformers loads it."""
+
+from typing import Any
+
+import torch
+from torch import Tensor
+from transformers import PreTrainedModel
+from transformers.core_model_loading import ConversionOps
+
+from mxmm._convert.pack import pack_model
+from mxmm._tensor.settings import Settings
+from mxmm.integrations.arrivals import Arrivals
+
+
+class PackingJob(ConversionOps):
+    """One load. It is also the operation that transformers applies to each tensor to be packed."""
+
+    def __init__(self, settings: Settings) -> None:
+        self.settings = settings
+
+    def __deepcopy__(self, memo: dict[int, Any]) -> "PackingJob":
+        return self
+
+    def prepare(self, model: PreTrainedModel, dtype: torch.dtype, files: list[str]) -> None:
+        """Only the files show whether weights are really tied, so those wait for `finish`."""
+        ties = model.all_tied_weights_keys
+        names = {key.rpartition(".")[0] for key in (*ties, *ties.values())}
+        self.arrivals = Arrivals(model, self.settings, files, set(map(model.get_submodule, names)))
+
+    def conversions(self, usual: list[Any]) -> list[Any]:
+        """Those for transformers to apply."""
+        return usual
+
+    def convert(  # type: ignore[override, unused-ignore]
+        self, input_dict: dict[str, Any], missing_keys: set[str], **kwargs: Any
+    ) -> dict[str, Tensor]:
+        """The tensors for transformers to place, which it may also do on a disk."""
+        results = {}
+        for key in list(input_dict):
+            value = input_dict.pop(key)
+            if key not in self.arrivals.keys:
+                results[key] = value
+                continue
+            missing_keys.discard(key)
+            packed = self.arrivals.receive(key, value.pop() if isinstance(value, list) else value)
+            for name, module in packed.items():
+                state = module._begin_loading().state_dict(prefix=f"{name}.")
+                state.pop(f"{name}.bias", None)  # which comes as any dense tensor does
+                results |= state
+                for weight in module._formats:
+                    module._hold(weight, module._weight(weight).to("meta"))
+        return results
+
+    def finish(self, model: PreTrainedModel) -> None:
+        """Packs what was tied or is not in the files, and names the layers that stay dense."""
+        pack_model(model, self.settings, progress=False)
