@@ -19,7 +19,8 @@ from setuptools import Extension, setup
 from setuptools.command.build_ext import build_ext
 
 SOURCE = Path("csrc")
-DEFAULT_ARCHS = "8.0 8.9 9.0+PTX 12.0"
+# Orin (8.7) loads no sm_80 code before CUDA 13.2, so it needs that target's PTX.
+DEFAULT_ARCHS = "8.0+PTX 8.9 9.0+PTX 12.0"
 OLDEST_ARCH = 80
 HOPPER = "sm_90a"
 BLACKWELL = {"sm_120a", "sm_120f", "sm_121a", "sm_121f"}

@@ -4,10 +4,12 @@
 #include <pybind11/stl.h>
 
 #include <stdexcept>
+#include <string>
 #include <vector>
 
-#include "cpu/linear.h"
+#include "cpu/instruction_set.h"
 #include "formats/formats.h"
+#include "ops/cpu_linear.h"
 #include "ops/native.h"
 #include "plan/choose.h"
 #include "plan/remembered.h"
@@ -59,14 +61,18 @@ void bind_planner(py::module_& module) {
       .def_readwrite("invariant", &Problem::invariant)
       .def_readwrite("invariant_in_n", &Problem::invariant_in_n);
   py::class_<Device>(module, "Device")
-      .def(py::init<int, int, int, int, bool, bool>(), "arch"_a, "sms"_a, "shared_bytes"_a,
-           "shared_bytes_per_sm"_a, "has_wgmma"_a = false, "block_scaled_mma"_a = false)
+      .def(py::init<int, int, int, int, bool, bool, int, int>(), "arch"_a, "sms"_a,
+           "shared_bytes"_a, "shared_bytes_per_sm"_a, "has_wgmma"_a = false,
+           "block_scaled_mma"_a = false, "idle_sms"_a = 0,
+           "largest_cluster"_a = Device{}.largest_cluster)
       .def_readonly("arch", &Device::arch)
       .def_readonly("sms", &Device::sms)
       .def_readonly("shared_bytes", &Device::shared_bytes)
       .def_readonly("shared_bytes_per_sm", &Device::shared_bytes_per_sm)
       .def_readonly("has_wgmma", &Device::has_wgmma)
-      .def_readonly("block_scaled_mma", &Device::block_scaled_mma);
+      .def_readonly("block_scaled_mma", &Device::block_scaled_mma)
+      .def_readonly("idle_sms", &Device::idle_sms)
+      .def_readonly("largest_cluster", &Device::largest_cluster);
   py::enum_<Kernel>(module, "Kernel")
       .value("general", Kernel::kGeneral)
       .value("decode", Kernel::kDecode)
@@ -117,6 +123,15 @@ void bind_native(py::module_& module) {
   module.attr("blackwell_model") = ops::blackwell_is_modelled();
 }
 
+// These are worked out when they are first read, since importing must not run the CPU's check.
+void bind_cpu(py::module_& module) {
+  module.def("__getattr__", [](const std::string& name) -> std::string {
+    if (name == "cpu_instruction_set") return ops::announced_instruction_set();
+    if (name == "cpu_finding") return cpu::instruction_set().finding;
+    throw py::attribute_error("module 'mxmm._C' has no attribute '" + name + "'");
+  });
+}
+
 }  // namespace
 }  // namespace mxmm
 
@@ -124,6 +139,6 @@ PYBIND11_MODULE(_C, module) {
   mxmm::bind_formats(module);
   mxmm::bind_planner(module);
   mxmm::bind_native(module);
+  mxmm::bind_cpu(module);
   module.attr("cuda_targets") = MXMM_CUDA_TARGETS;
-  module.attr("cpu_instruction_set") = mxmm::cpu::instruction_set();
 }

@@ -1,7 +1,7 @@
 """Small calls that between them reach every kernel, for sanitize.py to run under a sanitizer.
 
 Inputs are made on the CPU, so the library's kernels are the only ones that run. Each ends where its
-allocation does, except for the scales of a product; see `extend_scales`.
+allocation does.
 """
 
 import functools
@@ -31,17 +31,6 @@ def shifted(tensor):
     return tensor.new_zeros(tensor.numel() + 1)[1:].view(tensor.shape).copy_(tensor)
 
 
-def extend_scales(operand):
-    """Extends the memory of block scales to a multiple of 16 bytes.
-
-    A cp.async of the last scales is told to read only those that exist, but memcheck takes it to
-    read all of its 16 bytes.
-    """
-    if getattr(operand, "scales", None) is not None:
-        memory = operand.scales.untyped_storage()
-        memory.resize_(-(-memory.nbytes() // 16) * 16)
-
-
 def products():
     def matmul(x_format, w_format, shape, batch=(), across=False, scale="row", **options):
         m, n, k = shape
@@ -63,7 +52,8 @@ def products():
     yield matmul("bf16", "nvfp4", (37, 160, 601), across=True)
     yield matmul("fp8", "fp8", EVEN)
     yield grouped("mxfp4")
-    yield matmul("bf16", "nvfp4", (37, 160, 1024), out_format="nvfp4")
+    packed = {"out_format": "nvfp4", "out_global_scale": torch.ones(())}
+    yield matmul("bf16", "nvfp4", (37, 160, 1024), **packed)
     yield matmul("fp8_group", "fp8_block", ODD)
     yield linear(
         exact_activations("bf16", (m, k)), exact_operand("mxfp4", (n, k)), activations="fp8"
@@ -82,6 +72,12 @@ def products():
     w = QTensor("nvfp4", w.codes, shifted(w.scales))
     yield linear(column_major(exact_operand("bf16", (m, k))), w)
     yield matmul("fp32", "mxfp6_e2m3", (5, 33, 96))
+    # A lone row of scales is aligned, however short.
+    yield matmul("bf16", "nvfp4", (m, 1, k))
+    yield matmul("mxfp8", "mxfp8", (1, n, k))
+    yield matmul("bf16", "fp8_group", ODD)
+    yield matmul("bf16", "mxfp4", (m, 1056, 137), across=True)
+    yield linear(exact_operand("bf16", (1, k)).expand(m, k), exact_operand("fp8", (n, k)))
 
 
 def some_plans(found, turn):
@@ -151,8 +147,6 @@ def calls(family, device):
             moved = pytree.tree_map_only(torch.Tensor, move, arguments)
             yield name, " ".join(shown), functools.partial(function, *moved), None
     for turn, case in enumerate(products()):
-        for operand in case.operands:
-            extend_scales(operand)
         there = case.map(move)
         found = there.planner_input()
         for plan in some_plans(found, turn):

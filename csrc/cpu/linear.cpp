@@ -1,16 +1,14 @@
-// Chooses the instruction set, cuts the output into tiles and hands them to threads.
+// Cuts the output into tiles and hands them to threads.
 #include "cpu/linear.h"
 
 #include <algorithm>
 #include <atomic>
 #include <cmath>
-#include <cstdlib>
 #include <memory>
 #include <new>
-#include <string_view>
 #include <vector>
 
-#include "cpu/tile.h"
+#include "cpu/instruction_set.h"
 
 namespace mxmm::cpu {
 namespace {
@@ -18,31 +16,6 @@ namespace {
 // Both measured on Zen 3.
 constexpr int kMaxRowsForDot = 12;
 constexpr double kProductsPerThread = 1 << 16;  // less work isn't worth waking a thread for
-
-struct InstructionSet {
-  const char* name;
-  TileKernel* kernel;
-};
-
-InstructionSet detect() {
-#ifdef __x86_64__
-  const char* setting = std::getenv("ATEN_CPU_CAPABILITY");
-  const std::string_view limit = setting ? setting : "";
-  if (limit != "default" && __builtin_cpu_supports("avx2") && __builtin_cpu_supports("fma")) {
-    if (limit != "avx2" && __builtin_cpu_supports("avx512f") &&
-        __builtin_cpu_supports("avx512bw")) {
-      return {"avx512", kAvx512Kernel};
-    }
-    return {"avx2", kAvx2Kernel};  // every processor with AVX2 has F16C
-  }
-#endif
-  return {"portable", kPortableKernel};
-}
-
-const InstructionSet& chosen() {
-  static const InstructionSet set = detect();
-  return set;
-}
 
 // The size of the pieces when `extent` is cut evenly into about `pieces`.
 int piece_size(int64_t extent, int64_t pieces, int64_t multiple) {
@@ -148,7 +121,7 @@ void run(const std::vector<LinearParams>& products, const Threads& threads, bool
     const auto share = static_cast<int>(std::ceil(work_of(params) / work * workers));
     count += tilings.emplace_back(params.out, limits_of(params, invariant), share).count();
   }
-  TileKernel* const kernel = chosen().kernel;
+  TileKernel* const kernel = instruction_set().kernel;
 
   // Threads take tiles as they become free, so a slow or busy core holds nobody up.
   std::atomic<int64_t> next{0};
@@ -166,8 +139,6 @@ void run(const std::vector<LinearParams>& products, const Threads& threads, bool
 }
 
 }  // namespace
-
-const char* instruction_set() { return chosen().name; }
 
 void linear(const LinearParams& params, const Threads& threads, bool invariant) {
   run(params.grouped() ? split_groups(params) : std::vector{params}, threads, invariant);

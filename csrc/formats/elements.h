@@ -16,9 +16,15 @@ namespace mxmm {
 template <typename To, typename From>
 MXMM_INLINE To bit_cast(From from) {
   static_assert(sizeof(To) == sizeof(From));
+#ifdef __CUDA_ARCH__
+  // Under _FORTIFY_SOURCE, which Ubuntu's compiler sets, memcpy is a checked call. nvcc sees
+  // through that too late to keep arrays in registers.
+  return *reinterpret_cast<const To*>(&from);
+#else
   To to;
   memcpy(&to, &from, sizeof(To));
   return to;
+#endif
 }
 
 template <typename T>

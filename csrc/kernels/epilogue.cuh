@@ -50,10 +50,11 @@ __device__ __forceinline__ float with_c(const LinearParams& params, int batch, i
   return with_c(params, element_of(params.c, batch, token, column), value);
 }
 
-// `token_scale` includes alpha.
+// `token_scale` includes alpha. A sum of zero takes its sign from where partial sums started and
+// joined, and from the padding of K that a tile ran through. Adding +0 drops that sign, at no cost.
 __device__ __forceinline__ float finish_sum(float sum, float row_scale, float token_scale,
                                             float bias) {
-  return __fmaf_rn(sum * row_scale, token_scale, bias);
+  return __fmaf_rn(__fmaf_rn(sum, row_scale, 0.0F), token_scale, bias);
 }
 
 // What the outputs of one weight row share.

@@ -17,6 +17,9 @@ constexpr int kMaxDevices = 128;  // torch's device index is an int8
 // Throws unless the call succeeded.
 void check(cudaError_t status);
 
+// Whether a call that asked about a kernel found an image of it for the current device.
+bool has_loaded(cudaError_t status);
+
 struct Grid {
   int64_t blocks;
   int threads;

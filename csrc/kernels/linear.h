@@ -18,6 +18,9 @@ void linear(const Queue& queue, const LinearParams& params, const Problem& probl
 // fp8_group, each row gets its block's.
 void copy_scales(const Queue& queue, const Matrix& from, const Matrix& to, bool overlap);
 
+// Copies rows of codes that are whole aligned chunks to `to`, which has no gaps between them.
+void copy_codes(const Queue& queue, const Matrix& from, const View& to, bool overlap);
+
 void launch_general(const Queue& queue, const LinearParams& params, const Problem& problem,
                     const Plan& plan);
 

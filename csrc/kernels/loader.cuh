@@ -5,6 +5,7 @@
 #include <algorithm>
 #include <cstdint>
 #include <numeric>
+#include <type_traits>
 
 #include "kernels/scheduler.cuh"
 #include "plan/geometry.h"
@@ -135,7 +136,8 @@ struct ScaleRows {
 };
 
 // Copies the aligned chunks that cover each row's scales, and nothing past the row's end: the next
-// row's scale could be a NaN, which zero codes would not cancel.
+// row's scale could be a NaN, which zero codes would not cancel. The op sees to it that the last
+// chunk lies within the scales' memory.
 template <typename W, int Rows, int Threads>
 class ScaleLoader {
   using Source = ScaleRows<W>;
@@ -178,6 +180,43 @@ class ScaleLoader {
   uint32_t to_;
   int bytes_left_ = 0;
   int chunks_left_ = 0;
+};
+
+// fp32 scales land in the same places, but a thread copies just one, so no copy spans a row's end.
+template <typename W, int Rows, int StageK, int Threads>
+class FloatScaleLoader {
+  using Source = ScaleRows<W>;
+  static constexpr int kThreadsPerRow = Threads / Rows;
+  static constexpr int kIdle = INT32_MIN;  // a flag would take a register
+  static constexpr int kScales = ceil_div(StageK, W::kBlock);
+  static_assert(kScales <= kThreadsPerRow && kChunkBytes % (kScales * Source::kBytes) == 0);
+
+ public:
+  __device__ explicit FloatScaleLoader(const Stage& /*layout*/) {}
+
+  __device__ void aim(const Matrix& w, const Stage& layout, int batch, int first_row,
+                      int live_rows) {
+    const int row = threadIdx.x / kThreadsPerRow;
+    const int index = threadIdx.x % kThreadsPerRow;
+    const uint8_t* start = Source::start(w, batch, first_row + row);
+    from_ = start + index * Source::kBytes;
+    to_ = layout.scales_offset + row * layout.scale_pitch + Source::misalignment(start) +
+          index * Source::kBytes;
+    const bool copies =
+        index < kScales && row < live_rows && Source::holder(w, first_row, row) == row;
+    end_k_ = copies ? static_cast<int>(w.columns) - index * W::kBlock : kIdle;
+  }
+
+  __device__ void fetch(uint32_t stage, int first_k) const {
+    const int at = Source::byte_of(first_k);
+    ptx::copy_word(stage + to_ + at % kChunkBytes, from_ + at, end_k_ != kIdle,
+                   (first_k & -W::kBlock) >= end_k_);
+  }
+
+ private:
+  const uint8_t* from_ = nullptr;
+  uint32_t to_ = 0;
+  int end_k_ = 0;
 };
 
 // All that a stage holds: Tokens of x and Rows of the weight, StageK columns at a time.
@@ -225,7 +264,9 @@ class StageLoader {
  private:
   RowLoader<typename Mma::XLayout, Tokens, Threads> x_;
   RowLoader<typename Mma::CodeLayout, Rows, Threads> codes_;
-  ScaleLoader<W, Rows, Threads> scales_;
+  std::conditional_t<W::Scale::kBits == 32, FloatScaleLoader<W, Rows, StageK, Threads>,
+                     ScaleLoader<W, Rows, Threads>>
+      scales_;
   uint32_t k_ = 0;
 };
 

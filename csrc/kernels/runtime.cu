@@ -1,5 +1,6 @@
 #include <cudaTypedefs.h>
 
+#include <algorithm>
 #include <array>
 #include <mutex>
 #include <stdexcept>
@@ -22,20 +23,36 @@ int attribute(cudaDeviceAttr which, int index) {
   return value;
 }
 
+int driver_version() {
+  int version = 0;
+  check(cudaDriverGetVersion(&version));
+  return version;
+}
+
+std::string release_name(int version) {
+  return "CUDA " + std::to_string(version / 1000) + "." + std::to_string(version % 1000 / 10);
+}
+
+[[noreturn]] void refuse(int index, cudaError_t status) {
+  const int major = attribute(cudaDevAttrComputeCapabilityMajor, index);
+  const std::string capability =
+      std::to_string(major) + "." +
+      std::to_string(attribute(cudaDevAttrComputeCapabilityMinor, index));
+  const std::string rebuild = "reinstall mxmm with TORCH_CUDA_ARCH_LIST=" + capability;
+  std::string remedy = major < 8 ? "It needs 8.0 or later" : "To build them for it, " + rebuild;
+  if (status == cudaErrorUnsupportedPtxVersion) {
+    remedy = "This build has only PTX for it, which is from " + release_name(CUDART_VERSION) +
+             " and too new for the driver's " + release_name(driver_version()) +
+             ". Update the driver, or " + rebuild;
+  }
+  throw std::runtime_error("mxmm cannot load its kernels on this GPU of compute capability " +
+                           capability + " (" + cudaGetErrorString(status) + "). " + remedy);
+}
+
 Device describe(int index) {
   cudaFuncAttributes image{};
   const cudaError_t status = cudaFuncGetAttributes(&image, witness);
-  if (status != cudaSuccess) {
-    cudaGetLastError();
-    const std::string capability =
-        std::to_string(attribute(cudaDevAttrComputeCapabilityMajor, index)) + "." +
-        std::to_string(attribute(cudaDevAttrComputeCapabilityMinor, index));
-    throw std::runtime_error("mxmm cannot load its kernels on this GPU of compute capability " +
-                             capability + " (" + cudaGetErrorString(status) +
-                             "). It needs 8.0 or later; if the GPU has that, reinstall mxmm with "
-                             "TORCH_CUDA_ARCH_LIST=" +
-                             capability);
-  }
+  if (!has_loaded(status)) refuse(index, status);
   bool has_wgmma = false;
   if constexpr (hopper::kBuilt) has_wgmma = image.ptxVersion == 90 && hopper::can_load();
   return {image.ptxVersion, attribute(cudaDevAttrMultiProcessorCount, index),
@@ -55,10 +72,10 @@ bool has_context_on(int index) {
 
 }  // namespace
 
-void* driver_function(const char* name) {
+void* driver_function(const char* name, [[maybe_unused]] int version) {
   void* function = nullptr;
 #if CUDART_VERSION >= 12050
-  check(cudaGetDriverEntryPointByVersion(name, &function, 12000, cudaEnableDefault));
+  check(cudaGetDriverEntryPointByVersion(name, &function, version, cudaEnableDefault));
 #else
   check(cudaGetDriverEntryPoint(name, &function, cudaEnableDefault));
 #endif
@@ -69,11 +86,19 @@ void* driver_function(const char* name) {
 void check(cudaError_t status) {
   if (status == cudaSuccess) return;
   cudaGetLastError();  // or the next launch would report it again
+  if (status == cudaErrorMemoryAllocation) throw OutOfMemory();
   std::string message = std::string("mxmm: CUDA error: ") + cudaGetErrorString(status);
   if (status == cudaErrorInsufficientDriver) {
     message += ". Update the driver, or reinstall mxmm with the nvcc of an older CUDA Toolkit";
   }
   throw std::runtime_error(message);
+}
+
+bool has_loaded(cudaError_t status) {
+  cudaGetLastError();
+  // A full card says nothing about the build, and the answer is kept for good.
+  if (status == cudaErrorMemoryAllocation) throw OutOfMemory();
+  return status == cudaSuccess;
 }
 
 const Device& use_device(int index) {
@@ -84,6 +109,34 @@ const Device& use_device(int index) {
   const std::scoped_lock lock(mutex);
   Device& device = devices.at(index);
   if (device.arch == 0) device = describe(index);
+  return device;
+}
+
+Device share_of(Device device, [[maybe_unused]] void* stream) {
+#if CUDA_VERSION >= 12040
+  constexpr int kVersion = 12040;  // the first with green contexts
+  static const bool may_be_green = driver_version() >= kVersion;
+  if (!may_be_green) return device;
+  static const auto get_green = reinterpret_cast<PFN_cuStreamGetGreenCtx_v12040>(
+      driver_function("cuStreamGetGreenCtx", kVersion));
+  static const auto get_resource = reinterpret_cast<PFN_cuGreenCtxGetDevResource_v12040>(
+      driver_function("cuGreenCtxGetDevResource", kVersion));
+  CUgreenCtx green = nullptr;
+  if (get_green(static_cast<CUstream>(stream), &green) != CUDA_SUCCESS || green == nullptr) {
+    return device;
+  }
+  CUdevResource resource{};
+  if (get_resource(green, &resource, CU_DEV_RESOURCE_TYPE_SM) != CUDA_SUCCESS) return device;
+  const auto sms = static_cast<int>(resource.sm.smCount);
+#if CUDA_VERSION >= 13000
+  const auto together = static_cast<int>(resource.sm.smCoscheduledAlignment);
+#else
+  const int together = sms;
+#endif
+  device.idle_sms = device.sms - sms;
+  device.sms = sms;
+  device.largest_cluster = std::clamp(together, 1, device.largest_cluster);
+#endif
   return device;
 }
 

@@ -41,7 +41,10 @@ cpu::Threads cpu_threads() {
 CudaScope::CudaScope(const Tensor& tensor) : guard_(usable_device(tensor)) {
   if constexpr (kWithCuda) {
     const int32_t index = tensor.get_device_index();
-    queue_ = {&introduce(cuda::use_device(index), index), index, current_stream(index)};
+    const Device& card = introduce(cuda::use_device(index), index);
+    void* const stream = current_stream(index);
+    device_ = cuda::share_of(card, stream);
+    queue_ = {&device_, index, stream};
   }
 }
 

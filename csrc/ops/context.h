@@ -27,6 +27,7 @@ class CudaScope {
 
  private:
   torch::stable::accelerator::DeviceGuard guard_;
+  Device device_;
   cuda::Queue queue_;
 };
 

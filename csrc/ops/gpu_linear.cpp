@@ -1,7 +1,5 @@
 #include "ops/gpu_linear.h"
 
-#include <torch/csrc/stable/ops.h>
-
 #include <utility>
 
 #include "kernels/blackwell/launch.h"
@@ -10,6 +8,7 @@
 #include "kernels/quantize/dequantize.h"
 #include "kernels/quantize/quantize.h"
 #include "ops/context.h"
+#include "ops/memory.h"
 #include "ops/native.h"
 #include "plan/hopper.h"
 #include "plan/remembered.h"
@@ -35,28 +34,71 @@ bool has_scale_rows(const Matrix& w) {
          rows_start_aligned(w.scales, ceil_div(slab_k(format.code_bits) / 4, format.block));
 }
 
+bool has_aligned_scales(const Matrix& matrix) {
+  const View& scales = matrix.scales;
+  return scales.data == nullptr || (scales.column_stride == 1 && rows_start_aligned(scales));
+}
+
 // These copy fp32 scales one at a time.
 bool takes_any_scales(const Problem& problem, const Plan& plan) {
   return info(problem.w_format).scale_bits == 32 &&
          (plan.kernel == Kernel::kHopper || plan.kernel == Kernel::kFp8Tile);
 }
 
+// The aligned pieces in which a kernel copies rows of byte scales. It is told where a row ends and
+// takes nothing more, but the access to a last piece still spans all of it.
+int scale_piece_bytes(const Problem& problem, const Plan& plan) {
+  if (plan.kernel == Kernel::kHopper) {
+    return problem.scales_aligned ? hopper::shape_of(problem, plan).scale_bytes() : 4;
+  }
+  return plan.kernel == Kernel::kTransposed || plan.tokens == tile::kLargeTokens ? 1 : kChunkBytes;
+}
+
+// How far the last such piece reaches past the operand's last scale.
+int64_t overhang(const Matrix& matrix, int piece_bytes) {
+  const FormatInfo& format = info(matrix.format);
+  if (format.scale_bits != 8) return 0;
+  const uint8_t* last_row = matrix.scales.row(matrix.batches - 1, matrix.rows - 1);
+  return -reinterpret_cast<intptr_t>(last_row + matrix.columns / format.block) & (piece_bytes - 1);
+}
+
 // Rewrites the operands, step by step, into what a plan's kernel reads. It owns the workspaces, so
 // it must live until that kernel is launched.
 class Stager {
  public:
-  Stager(const cuda::Queue& queue, const Tensor& codes, LinearParams& params)
-      : queue_(queue), codes_(codes), x_(params.x), w_(params.w) {}
+  Stager(const cuda::Queue& queue, const Tensor& codes, const OptionalTensor& w_scales,
+         LinearParams& params)
+      : queue_(queue), codes_(codes), w_scales_(w_scales), x_(params.x), w_(params.w) {}
 
   void stage(const Problem& problem, const Plan& plan) {
+    stage_formats(problem, plan);
+    if (plan.kernel != Kernel::kHopper) return;
+    separate_rows(w_, plan.overlap);
+    if (!plan.reorders_x) separate_rows(x_, plan.overlap);
+  }
+
+  View workspace(int64_t batches, int64_t rows, int64_t row_bytes, int item_bytes) {
+    const Tensor& tensor =
+        workspaces_.emplace_back(new_tensor(codes_, {batches, rows, row_bytes}, ScalarType::Byte));
+    return {static_cast<uint8_t*>(tensor.mutable_data_ptr()), batches > 1 ? rows * row_bytes : 0,
+            row_bytes, item_bytes};
+  }
+
+ private:
+  void stage_formats(const Problem& problem, const Plan& plan) {
     if (problem.quantizes_x) quantize(x_layout_of(problem, plan), plan.overlap);
     if (plan.kernel == Kernel::kGeneral) return;
-    if (!has_scale_rows(w_) && !takes_any_scales(problem, plan))
+    if (has_scale_rows(w_) ? overruns_storage(problem, plan) : !takes_any_scales(problem, plan)) {
       copy_scales(w_, w_.format, plan.overlap);
+    }
     const Format format = x_format_of(problem, plan);
     if (is_blackwell(plan.kernel)) {
-      if (plan.kernel == Kernel::kBlackwellTile) align_scales(w_, plan.overlap);
-      align_scales(x_, plan.overlap);
+      if (plan.kernel == Kernel::kBlackwellTile && !has_aligned_scales(w_)) {
+        copy_scales(w_, w_.format, plan.overlap);
+      }
+      if (!has_aligned_scales(x_) || overhang(x_, kChunkBytes) > 0) {
+        copy_scales(x_, x_.format, plan.overlap);
+      }
       if (format != x_.format) widen_codes(format, plan.overlap);
     }
     if (!info(format).dense()) {
@@ -72,36 +114,45 @@ class Stager {
     }
   }
 
-  View workspace(int64_t batches, int64_t rows, int64_t row_bytes, int item_bytes) {
-    const Tensor& tensor =
-        workspaces_.emplace_back(new_tensor(codes_, {batches, rows, row_bytes}, ScalarType::Byte));
-    return {static_cast<uint8_t*>(tensor.mutable_data_ptr()), batches > 1 ? rows * row_bytes : 0,
-            row_bytes, item_bytes};
-  }
-
- private:
   // Room for `planes` rows of `row_bytes` for each row of x.
   View allocate(int64_t row_bytes, int item_bytes, int planes = 1) {
     return workspace(x_.batches, planes * x_.rows, row_bytes, item_bytes);
   }
 
-  // Into aligned rows, as `format` has them.
+  // Into aligned rows, as `format` has them. What is broadcast stays so.
   void copy_scales(Matrix& matrix, Format format, bool overlap) {
     const FormatInfo& to = info(format);
     const int item_bytes = to.scale_bits / 8;
     const int64_t bytes = ceil_div<int64_t>(matrix.columns, to.block) * item_bytes;
     Matrix copy = matrix;
     copy.format = format;
-    copy.scales = workspace(matrix.batches, ceil_div<int64_t>(matrix.rows, to.block_rows),
+    if (matrix.scales.batch_stride == 0) copy.batches = 1;
+    if (matrix.scales.row_stride == 0) copy.rows = 1;
+    copy.scales = workspace(copy.batches, ceil_div<int64_t>(copy.rows, to.block_rows),
                             row_bytes(RowLayout::kPlain, bytes), item_bytes);
     if constexpr (kWithCuda) cuda::copy_scales(queue_, matrix, copy, overlap);
-    matrix = copy;
+    if (copy.rows == 1) copy.scales.row_stride = 0;
+    matrix.format = format;
+    matrix.scales = copy.scales;
   }
 
-  void align_scales(Matrix& matrix, bool overlap) {
-    const View& scales = matrix.scales;
-    if (scales.data == nullptr || (scales.column_stride == 1 && rows_start_aligned(scales))) return;
-    copy_scales(matrix, matrix.format, overlap);
+  // That takes a number of scales that is no multiple of 16. Finding the end in the kernels instead
+  // would cost every other weight instructions and registers in the main loop.
+  bool overruns_storage(const Problem& problem, const Plan& plan) const {
+    const int64_t bytes = overhang(w_, scale_piece_bytes(problem, plan));
+    return bytes > 0 && w_scales_ && bytes > spare_elements(*w_scales_);
+  }
+
+  // The copy engine is given no rows that overlap, as those of an expanded tensor do.
+  void separate_rows(Matrix& matrix, bool overlap) {
+    const int64_t bytes = matrix.columns * info(matrix.format).code_bits / 8;
+    if (matrix.rows == 1 || matrix.codes.row_stride >= bytes) return;
+    Matrix distinct = matrix;
+    if (matrix.codes.batch_stride == 0) distinct.batches = 1;
+    const View copy = workspace(distinct.batches, matrix.rows, bytes,
+                                static_cast<int>(matrix.codes.column_stride));
+    if constexpr (kWithCuda) cuda::copy_codes(queue_, distinct, copy, overlap);
+    matrix.codes = copy;
   }
 
   // From FP4 or FP6 to FP8, under the same scales.
@@ -126,8 +177,7 @@ class Stager {
 
   // For packed codes. Their scales stay where they are.
   void copy_codes() {
-    Tensor& copy = workspaces_.emplace_back(new_tensor(codes_, codes_.sizes()));
-    torch::stable::copy_(copy, codes_);
+    const Tensor& copy = workspaces_.emplace_back(contiguous_copy(codes_));
     const int64_t bytes = x_.columns * info(x_.format).code_bits / 8;
     x_.codes = {static_cast<uint8_t*>(copy.mutable_data_ptr()), x_.rows * bytes, bytes, 1};
   }
@@ -148,6 +198,7 @@ class Stager {
 
   const cuda::Queue& queue_;
   const Tensor& codes_;
+  const OptionalTensor& w_scales_;
   Matrix& x_;
   Matrix& w_;
   std::vector<Tensor> workspaces_;
@@ -171,8 +222,9 @@ Problem problem_of(const LinearParams& params, bool fp8_activations) {
           params.grouped()};
 }
 
-void run_on_gpu(LinearParams& params, const Tensor& x_codes, bool fp8_activations,
-                const std::optional<Integers>& forced, Invariance invariance) {
+void run_on_gpu(LinearParams& params, const Tensor& x_codes, const OptionalTensor& w_scales,
+                bool fp8_activations, const std::optional<Integers>& forced,
+                Invariance invariance) {
   const CudaScope scope(x_codes);
   Problem problem = problem_of(params, fp8_activations);
   problem.invariant = invariance != Invariance::kNone;
@@ -182,7 +234,7 @@ void run_on_gpu(LinearParams& params, const Tensor& x_codes, bool fp8_activation
   if (const char* reason = forced ? obstacle(problem, device, plan) : nullptr) {
     STD_TORCH_CHECK(false, "plan cannot run this problem: ", reason);
   }
-  Stager stager(scope.queue(), x_codes, params);
+  Stager stager(scope.queue(), x_codes, w_scales, params);
   stager.stage(problem, plan);
   const int64_t own_bytes = hopper::workspace_bytes(problem, plan);
   void* workspace = own_bytes > 0 ? stager.workspace(1, 1, own_bytes, 1).data : nullptr;

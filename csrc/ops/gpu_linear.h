@@ -26,8 +26,9 @@ constexpr Recipe output_recipe(Format format) {
 // With `fp8_activations` x must be dense, and is multiplied as if quantised to fp8 row by row.
 Problem problem_of(const LinearParams& params, bool fp8_activations);
 
-// `x_codes` is the tensor that params.x views. There must be outputs.
-void run_on_gpu(LinearParams& params, const Tensor& x_codes, bool fp8_activations,
-                const std::optional<Integers>& forced, Invariance invariance = Invariance::kNone);
+// `x_codes` and `w_scales` are tensors that `params` views. There must be outputs.
+void run_on_gpu(LinearParams& params, const Tensor& x_codes, const OptionalTensor& w_scales,
+                bool fp8_activations, const std::optional<Integers>& forced,
+                Invariance invariance = Invariance::kNone);
 
 }  // namespace mxmm::ops

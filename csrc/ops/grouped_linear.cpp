@@ -4,10 +4,11 @@
 
 #include <utility>
 
-#include "cpu/linear.h"
 #include "ops/context.h"
+#include "ops/cpu_linear.h"
 #include "ops/gpu_linear.h"
 #include "ops/linear.h"
+#include "ops/memory.h"
 #include "ops/operand.h"
 
 namespace mxmm::ops {
@@ -72,9 +73,9 @@ Tensor grouped_linear(const Tensor& x, Tensor w_codes, OptionalTensor w_scales,
   params.out = fresh_matrix(out, out_format, 1, params.x.rows, params.n());
   params.out.codes.batch_stride = 0;
   if (x.is_cuda()) {
-    run_on_gpu(params, x, false, plan, invariance);
+    run_on_gpu(params, x, w.scales, false, plan, invariance);
   } else {
-    cpu::linear(params, cpu_threads(), invariance != Invariance::kNone);
+    multiply_on_cpu(params, invariance != Invariance::kNone);
   }
   return out;
 }
@@ -89,9 +90,9 @@ PlannerFields grouped_planner_input(const Tensor& x, Tensor w_codes, OptionalTen
 }
 
 void register_kernels(torch::stable::detail::StableLibrary& library) {
-  library.impl("_grouped_linear", TORCH_BOX(&grouped_linear));
-  library.impl("_grouped_linear_forward", TORCH_BOX(&grouped_linear));
-  library.impl("_grouped_planner_input", TORCH_BOX(&grouped_planner_input));
+  library.impl("_grouped_linear", MXMM_BOX(grouped_linear));
+  library.impl("_grouped_linear_forward", MXMM_BOX(grouped_linear));
+  library.impl("_grouped_planner_input", MXMM_BOX(grouped_planner_input));
 }
 
 }  // namespace

@@ -9,10 +9,11 @@
 #include <utility>
 #include <vector>
 
-#include "cpu/linear.h"
 #include "cpu/quantize.h"
 #include "ops/context.h"
+#include "ops/cpu_linear.h"
 #include "ops/gpu_linear.h"
+#include "ops/memory.h"
 #include "ops/native.h"
 #include "ops/operand.h"
 
@@ -31,6 +32,7 @@ LinearParams checked_operands(Operand& x, const Operand& w, bool transposed, boo
   if (w_rank == 2 && x_rank > 2) {
     STD_TORCH_CHECK(info(x.format).dense(), "x.codes has shape ", to_text(x.codes.sizes()),
                     "; a packed x must be a matrix or a row");
+    check_dtype(x);
     x.codes = as_rows(x.codes, "x");
   }
   LinearParams params;
@@ -89,7 +91,7 @@ void run_on_cpu(LinearParams& params, const Tensor& x_values, bool fp8_activatio
   const cpu::Threads threads = cpu_threads();
   const bool invariant = invariance != Invariance::kNone;
   if (!fp8_activations) {
-    cpu::linear(params, threads, invariant);
+    multiply_on_cpu(params, invariant);
     return;
   }
   const Matrix x = params.x;
@@ -99,14 +101,14 @@ void run_on_cpu(LinearParams& params, const Tensor& x_values, bool fp8_activatio
   cpu::global_scale(x, global_range(Format::kFp8), true,
                     static_cast<float*>(scales.mutable_data_ptr()), threads);
   cpu::quantize(x, params.x, Recipe::kAmax, threads);
-  cpu::linear(params, threads, invariant);
+  multiply_on_cpu(params, invariant);
 }
 
 // Fills params.out, which must not be empty.
-void run(LinearParams& params, const Tensor& x_codes, bool fp8_activations,
-         const std::optional<Integers>& plan, Invariance invariance) {
+void run(LinearParams& params, const Tensor& x_codes, const OptionalTensor& w_scales,
+         bool fp8_activations, const std::optional<Integers>& plan, Invariance invariance) {
   if (x_codes.is_cuda()) {
-    run_on_gpu(params, x_codes, fp8_activations, plan, invariance);
+    run_on_gpu(params, x_codes, w_scales, fp8_activations, plan, invariance);
     return;
   }
   STD_TORCH_CHECK(!plan, "plan names a GPU kernel, but the operands are on the CPU");
@@ -141,7 +143,7 @@ Tensor linear(Tensor x_codes, OptionalTensor x_scales, OptionalTensor x_global_s
   Tensor out = new_tensor(x.codes, shape, dense_dtype(out_format));
   if (out.numel() == 0) return out;
   params.out = fresh_matrix(out, out_format, params.w.batches, params.x.rows, params.n());
-  run(params, x.codes, fp8_activations, plan, invariance);
+  run(params, x.codes, w.scales, fp8_activations, plan, invariance);
   return out;
 }
 
@@ -181,7 +183,7 @@ std::tuple<Tensor, Tensor> matmul(Tensor x_codes, OptionalTensor x_scales,
   auto out = info(out_format).dense()
                  ? dense_output()
                  : packed_output(params, w.codes, shape, out_format, out_global_scale);
-  if (std::get<0>(out).numel() > 0) run(params, x.codes, false, plan, invariance);
+  if (std::get<0>(out).numel() > 0) run(params, x.codes, w.scales, false, plan, invariance);
   return out;
 }
 
@@ -200,11 +202,11 @@ PlannerFields planner_input(Tensor x_codes, OptionalTensor x_scales, OptionalTen
 }
 
 void register_kernels(torch::stable::detail::StableLibrary& library) {
-  library.impl("_linear", TORCH_BOX(&linear));
-  library.impl("_linear_forward", TORCH_BOX(&linear));
-  library.impl("_matmul", TORCH_BOX(&matmul));
-  library.impl("_matmul_forward", TORCH_BOX(&matmul));
-  library.impl("_planner_input", TORCH_BOX(&planner_input));
+  library.impl("_linear", MXMM_BOX(linear));
+  library.impl("_linear_forward", MXMM_BOX(linear));
+  library.impl("_matmul", MXMM_BOX(matmul));
+  library.impl("_matmul_forward", MXMM_BOX(matmul));
+  library.impl("_planner_input", MXMM_BOX(planner_input));
 }
 
 }  // namespace
@@ -235,7 +237,7 @@ PlannerFields planner_fields(const Problem& problem, const Tensor& operand) {
            problem.k, id(problem.w_aligned), id(problem.scales_aligned), id(problem.transposed),
            id(problem.w_row_scales), id(problem.quantizes_x), id(problem.grouped)},
           {d.arch, d.sms, d.shared_bytes, d.shared_bytes_per_sm, id(d.has_wgmma),
-           id(d.block_scaled_mma)}};
+           id(d.block_scaled_mma), d.idle_sms, d.largest_cluster}};
 }
 
 #define MXMM_OPERANDS                                                            \

@@ -8,6 +8,7 @@
 
 #include "kernels/moe/moe.h"
 #include "ops/context.h"
+#include "ops/memory.h"
 #include "ops/operand.h"
 
 namespace mxmm::ops {
@@ -105,9 +106,9 @@ Tensor sum_routes(const Tensor& y, const Tensor& rows, const Tensor& expert_weig
 }
 
 void implement(torch::stable::detail::StableLibrary& library) {
-  library.impl("_sort_routes", TORCH_BOX(&sort_routes));
-  library.impl("_gate", TORCH_BOX(&gate));
-  library.impl("_sum_routes", TORCH_BOX(&sum_routes));
+  library.impl("_sort_routes", MXMM_BOX(sort_routes));
+  library.impl("_gate", MXMM_BOX(gate));
+  library.impl("_sum_routes", MXMM_BOX(sum_routes));
 }
 
 }  // namespace

@@ -1,17 +1,15 @@
 #include "ops/native.h"
 
-#include <pybind11/pybind11.h>
-
 #include <array>
 #include <atomic>
 #include <cstdlib>
 #include <mutex>
-#include <stdexcept>
 #include <string_view>
 
 #include "kernels/blackwell/launch.h"
 #include "kernels/blackwell/trial.h"
 #include "ops/native_check.h"
+#include "ops/python.h"
 #include "plan/blackwell_geometry.h"
 
 namespace mxmm::ops {
@@ -51,14 +49,6 @@ void meet(Card& card, const Device& device) {
 // A program that has no use for the native kernels never launches one, not even to try it.
 bool could_be_native(const Problem& problem) {
   return blackwell::takes(problem.x_format, problem.w_format);
-}
-
-// torch would only print an op's warning, where Python's filters cannot reach it.
-void warn(const std::string& message) {
-  const pybind11::gil_scoped_acquire gil;
-  if (PyErr_WarnEx(PyExc_RuntimeWarning, message.c_str(), 1) == 0) return;
-  PyErr_Clear();  // a filter has made it an error
-  throw std::runtime_error(message);
 }
 
 // Other threads wait for the outcome. Returns whether the check failed in this call.

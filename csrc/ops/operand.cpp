@@ -5,26 +5,23 @@
 
 #include <algorithm>
 #include <array>
-#include <stdexcept>
+
+#include "ops/memory.h"
 
 namespace mxmm::ops {
 namespace {
 
-// A view can outlive its bytes: FSDP and offloading hooks shrink a storage in place.
-void check_storage(const Tensor& tensor, const char* name, const char* part) {
-  const Shape sizes = tensor.sizes();
-  const Shape strides = tensor.strides();
-  if (tensor.numel() == 0) return;
+int64_t storage_bytes(const Tensor& tensor) {
   int64_t bytes = 0;
   TORCH_ERROR_CODE_CHECK(aoti_torch_get_storage_size(tensor.get(), &bytes));
-  int64_t spare = bytes / static_cast<int64_t>(tensor.element_size()) - tensor.storage_offset() - 1;
-  for (size_t i = 0; i < sizes.size() && spare >= 0; ++i) {
-    int64_t reach = 0;
-    const bool wraps = __builtin_mul_overflow(sizes[i] - 1, strides[i], &reach);
-    spare = wraps || reach < 0 ? -1 : spare - reach;
-  }
-  STD_TORCH_CHECK(spare >= 0, name, part, " has shape ", to_text(sizes), " and strides ",
-                  to_text(strides), ", but its storage holds only ", bytes,
+  return bytes;
+}
+
+// A view can outlive its bytes: FSDP and offloading hooks shrink a storage in place.
+void check_storage(const Tensor& tensor, const char* name, const char* part) {
+  STD_TORCH_CHECK(tensor.numel() == 0 || spare_elements(tensor) >= 0, name, part, " has shape ",
+                  to_text(tensor.sizes()), " and strides ", to_text(tensor.strides()),
+                  ", but its storage holds only ", storage_bytes(tensor),
                   " bytes; it was freed or shrunk, so restore it first");
 }
 
@@ -57,23 +54,18 @@ Extents extents(const Tensor& tensor, const char* name, const char* part) {
   return result;
 }
 
-std::string device_name(const Tensor& tensor) {
-  if (tensor.is_cuda()) return "cuda:" + std::to_string(tensor.get_device_index());
-  return tensor.is_cpu() ? "cpu" : "an unsupported device";
-}
-
-// The stable ABI prints torch's exception and passes on only that a call failed. Programs that
-// retry with a smaller batch look for torch's words, so they are put back.
-template <typename Allocation>
-Tensor allocating(const Tensor& like, Shape shape, const Allocation& allocation) {
-  try {
-    return allocation();
-  } catch (const std::runtime_error&) {
-    throw std::runtime_error(std::string(like.is_cuda() ? "CUDA" : "CPU") +
-                             " out of memory. mxmm could not allocate a tensor of shape " +
-                             to_text(shape) + " on " + device_name(like) +
-                             "; torch has printed the exact cause");
+// Whether one stride leads from each row to the next, so that reshaping allocates nothing.
+bool has_even_rows(const Tensor& tensor) {
+  if (tensor.numel() == 0) return true;
+  const Shape sizes = tensor.sizes();
+  const Shape strides = tensor.strides();
+  std::optional<int64_t> next;
+  for (size_t i = sizes.size() - 1; i-- > 0;) {
+    if (sizes[i] == 1) continue;
+    if (strides[i] != next.value_or(strides[i])) return false;
+    next = strides[i] * sizes[i];
   }
+  return true;
 }
 
 bool same_device(const Tensor& a, const Tensor& b) {
@@ -127,6 +119,24 @@ std::string to_text(Shape shape) {
   return "[" + text + "]";
 }
 
+std::string device_name(const Tensor& tensor) {
+  if (tensor.is_cuda()) return "cuda:" + std::to_string(tensor.get_device_index());
+  return tensor.is_cpu() ? "cpu" : "an unsupported device";
+}
+
+int64_t spare_elements(const Tensor& tensor) {
+  const Shape sizes = tensor.sizes();
+  const Shape strides = tensor.strides();
+  int64_t spare = storage_bytes(tensor) / static_cast<int64_t>(tensor.element_size()) -
+                  tensor.storage_offset() - 1;
+  for (size_t i = 0; i < sizes.size() && spare >= 0; ++i) {
+    int64_t reach = 0;
+    const bool wraps = __builtin_mul_overflow(sizes[i] - 1, strides[i], &reach);
+    spare = wraps || reach < 0 ? -1 : spare - reach;
+  }
+  return spare;
+}
+
 Format checked_format(int64_t id) {
   STD_TORCH_CHECK(id >= 0 && id < kFormatCount, "format id ", id, " is unknown; ids run from 0 to ",
                   kFormatCount - 1);
@@ -155,13 +165,18 @@ void check_same_device(const Tensor& tensor, const char* name, const Tensor& oth
                   other_name, " is on ", device_name(other), "; move them to one device");
 }
 
+void check_dtype(const Operand& operand) {
+  const bool dense = info(operand.format).dense();
+  check_part(operand, operand.codes, dense ? "" : ".codes",
+             dense ? dense_dtype(operand.format) : ScalarType::Byte);
+}
+
 Matrix checked_matrix(const Operand& operand) {
   const FormatInfo& format = info(operand.format);
   const char* part = format.dense() ? "" : ".codes";
   STD_TORCH_CHECK(operand.codes.dim() > 0, operand.name, part,
                   " is a scalar; it needs at least one dimension");
-  check_part(operand, operand.codes, part,
-             format.dense() ? dense_dtype(operand.format) : ScalarType::Byte);
+  check_dtype(operand);
   const auto [size, view] = extents(operand.codes, operand.name, part);
   STD_TORCH_CHECK(format.code_bits != 6 || size[2] % 3 == 0, operand.name, part, " has ", size[2],
                   " bytes in a row; ", format.name, " packs each block of ", format.block,
@@ -201,11 +216,7 @@ Tensor as_rows(const Tensor& tensor, const char* name) {
                   "; it must hold at most ", kMaxExtent, " rows in all, and as many columns");
   check_storage(tensor, name, "");
   const std::array<int64_t, 2> shape{rows, sizes.back()};
-  return allocating(tensor, shape, [&] { return torch::stable::reshape(tensor, shape); });
-}
-
-Tensor new_tensor(const Tensor& like, Shape shape, std::optional<ScalarType> dtype) {
-  return allocating(like, shape, [&] { return torch::stable::new_empty(like, shape, dtype); });
+  return torch::stable::reshape(has_even_rows(tensor) ? tensor : contiguous_copy(tensor), shape);
 }
 
 Matrix fresh_matrix(const Tensor& tensor, Format format, int64_t batches, int64_t rows,

@@ -20,6 +20,10 @@ using Shape = torch::headeronly::IntHeaderOnlyArrayRef;
 constexpr int64_t kMaxExtent = (int64_t{1} << 31) - (1 << 16);
 
 std::string to_text(Shape shape);
+std::string device_name(const Tensor& tensor);
+
+// How many its storage holds after the last one of a tensor that has any. Negative if it is short.
+int64_t spare_elements(const Tensor& tensor);
 
 Format checked_format(int64_t id);
 Format dense_format(ScalarType dtype, const char* name);
@@ -39,6 +43,8 @@ struct Operand {
   const char* global_scale_part = ".global_scale";  // follows `name` in messages
 };
 
+void check_dtype(const Operand& operand);
+
 // The view borrows the tensors' memory: keep them until the work is launched.
 Matrix checked_matrix(const Operand& operand);
 Matrix dense_matrix(const Tensor& tensor, const char* name);
@@ -48,8 +54,6 @@ View checked_view(const Tensor& tensor, const char* name);
 // Merges all dimensions but the last, in a copy if their strides need one.
 Tensor as_rows(const Tensor& tensor, const char* name);
 
-// Uninitialised, on the device of `like` and by default of its dtype.
-Tensor new_tensor(const Tensor& like, Shape shape, std::optional<ScalarType> dtype = {});
 // A view of a contiguous tensor that the op just allocated.
 Matrix fresh_matrix(const Tensor& tensor, Format format, int64_t batches, int64_t rows,
                     int64_t columns);

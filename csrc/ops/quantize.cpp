@@ -11,6 +11,7 @@
 #include "kernels/quantize/dequantize.h"
 #include "kernels/quantize/quantize.h"
 #include "ops/context.h"
+#include "ops/memory.h"
 #include "ops/operand.h"
 
 namespace mxmm::ops {
@@ -134,10 +135,10 @@ Tensor dequantize(const Tensor& codes, const OptionalTensor& scales,
 }
 
 void implement(torch::stable::detail::StableLibrary& library) {
-  library.impl("_global_scale", TORCH_BOX(&global_scale));
-  library.impl("_quantize", TORCH_BOX(&quantize));
-  library.impl("_quantize_rows", TORCH_BOX(&quantize_rows));
-  library.impl("_dequantize", TORCH_BOX(&dequantize));
+  library.impl("_global_scale", MXMM_BOX(global_scale));
+  library.impl("_quantize", MXMM_BOX(quantize));
+  library.impl("_quantize_rows", MXMM_BOX(quantize_rows));
+  library.impl("_dequantize", MXMM_BOX(dequantize));
 }
 
 }  // namespace

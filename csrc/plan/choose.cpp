@@ -76,7 +76,8 @@ void for_each_striping(const Problem& problem, const Device& device, int tokens,
   if (const Plan lone = even(device.sms, 1); lone.stripes > one_pass.stripes) consider(lone);
   consider(even(2 * int64_t{device.sms}, 1));
   // A split pays only while all its blocks run at once.
-  const int most_split = tall && !problem.grouped ? 1 : decode::kMaxSplit;
+  const int most_split =
+      tall && !problem.grouped ? 1 : std::min(decode::kMaxSplit, device.largest_cluster);
   for (Plan plan = one_pass; plan.split <= most_split; plan.split *= 2) {
     if (plan.split > 1 && blocks_of(problem, plan) > 2 * int64_t{device.sms}) break;
     consider(plan);

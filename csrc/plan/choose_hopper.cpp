@@ -129,7 +129,7 @@ class Dealer {
   }
 
   Plan clustered(int most) const {
-    int size = std::min(most, largest_cluster());
+    int size = std::min({most, largest_cluster(), device_.largest_cluster});
     while (size > 1 && clusters_at_once(device_, size) < tiles_) --size;
     if (size < 2 || plan_.deal.pair > 1) return whole(most_workers());
     return dealt(tiles_ * size, tiles_ * size, size);
@@ -170,7 +170,8 @@ class Dealer {
     if (deal.cluster > 1) {
       const double gather = kGather + tile_end + kHalving * (shape_.sum_parts(deal.cluster) - 1) +
                             shape_.inbox_bytes(deal.cluster) / kGatheredBytesPerCycle;
-      const int64_t later_waves = (tiles_ - 1) / clusters_at_once(device_, deal.cluster);
+      const int64_t later_waves =
+          (tiles_ - 1) / std::max(clusters_at_once(device_, deal.cluster), 1);
       total += gather + static_cast<double>(later_waves) * (kWaveStart + compute + gather);
     } else if (deal.needs_summing()) {
       const auto slots = static_cast<double>((deal.sharers + (straddles ? left : 0)) * deal.pair);
@@ -239,7 +240,9 @@ std::optional<Plan> choose(const Problem& problem, const Device& device) {
     // The model favours this tile for groups, but there it measured slower than 192 tokens.
     if (tokens == 208 && problem.grouped) return;
     is_covered = tokens >= problem.m;
-    for (int pair = 1; pair <= (tokens >= 192 && device.sms > 1 ? 2 : 1); ++pair) {
+    for (int pair = 1;
+         pair <= (tokens >= 192 && std::min(device.sms, device.largest_cluster) > 1 ? 2 : 1);
+         ++pair) {
       const Dealer dealer(problem, device, outline, tokens, pair);
       const int workers = dealer.most_workers();
       for (const Plan& candidate :

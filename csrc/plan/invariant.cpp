@@ -55,7 +55,8 @@ std::optional<SumOrder> required_order(const Problem& problem, const Device& dev
     return can_run(problem, device, kernel, tokens);
   };
   if (runs(Kernel::kHopper, 64)) {
-    return SumOrder{Kernel::kHopper, std::nullopt, hopper_split(problem, device)};
+    // A server may move a request between green contexts of different sizes.
+    return SumOrder{Kernel::kHopper, std::nullopt, hopper_split(problem, device.whole_card())};
   }
   if (runs(Kernel::kTransposed, transposed::kTokens)) return SumOrder{Kernel::kTransposed, {}};
   const bool has_fp8_tile = runs(Kernel::kFp8Tile, 64);

@@ -14,6 +14,15 @@ __device__ __forceinline__ void copy_async(uint32_t to, const void* from, bool w
       : "memory");
 }
 
+// The same for 4 aligned bytes, through L1.
+__device__ __forceinline__ void copy_word(uint32_t to, const void* from, bool wanted, bool zeros) {
+  asm volatile(
+      "{.reg .pred w, z; setp.ne.b32 w, %2, 0; setp.ne.b32 z, %3, 0;"
+      "@w cp.async.ca.shared.global.L2::128B [%0], [%1], 4, z;}" ::"r"(to),
+      "l"(from), "r"(static_cast<int>(wanted)), "r"(static_cast<int>(zeros))
+      : "memory");
+}
+
 // Reads `bytes` of an aligned 16 and fills the rest with zeros.
 __device__ __forceinline__ void copy_async_part(uint32_t to, const void* from, int bytes) {
   asm volatile("cp.async.cg.shared.global.L2::128B [%0], [%1], 16, %2;" ::"r"(to), "l"(from),

@@ -36,6 +36,8 @@ class Device:
     shared_bytes_per_sm: int
     has_wgmma: bool
     block_scaled_mma: bool
+    idle_sms: int
+    largest_cluster: int
     def __init__(
         self,
         arch: int,
@@ -44,6 +46,8 @@ class Device:
         shared_bytes_per_sm: int,
         has_wgmma: bool = False,
         block_scaled_mma: bool = False,
+        idle_sms: int = 0,
+        largest_cluster: int = 8,
     ) -> None: ...
 
 class Kernel(Enum):
@@ -89,7 +93,8 @@ class Plan:
 
 formats: list[FormatInfo]
 cuda_targets: str
-cpu_instruction_set: str
+cpu_instruction_set: str  # reading either of these first runs the CPU code's check
+cpu_finding: str
 blackwell_model: bool
 
 def choose(problem: Problem, device: Device) -> Plan: ...

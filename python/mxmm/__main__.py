@@ -67,6 +67,8 @@ def main(argv: Sequence[str] | None = None) -> int:
             print(f"device    {torch.cuda.get_device_name()}, compute capability {major}.{minor}")
         else:
             print(f"device    cpu, {torch.get_num_threads()} threads")
+            if _C.cpu_finding:
+                print(f"cpu       faster code is NOT IN USE: {_C.cpu_finding}")
         torch.manual_seed(0)
         dtype, batch = DTYPES[args.dtype], [args.batch] if args.batch > 1 else []
         x = torch.randn(*batch, m, k, device=device, dtype=dtype)

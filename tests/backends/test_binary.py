@@ -2,6 +2,7 @@
 
 import os
 import re
+import runpy
 import shutil
 import site
 import subprocess
@@ -10,6 +11,7 @@ from pathlib import Path
 
 import pytest
 import torch
+from support.paths import ROOT
 
 from mxmm import _C
 
@@ -190,3 +192,17 @@ def test_kernels_keep_their_data_in_registers(images):
         if not (_C.blackwell_model and is_native(name))  # calls to the model take a stack
     ]
     assert not spills, run("c++filt", "--no-params", stdin="\n".join(spills))
+
+
+def test_a_hardened_compiler_keeps_arrays_in_registers_too(tmp_path, monkeypatch):
+    """Ubuntu's sets _FORTIFY_SOURCE, which changes what memcpy means to nvcc."""
+    monkeypatch.chdir(ROOT)
+    setup = runpy.run_path("setup.py")
+    if not _C.cuda_targets or not (nvcc := setup["find_nvcc"]()):
+        pytest.skip("needs nvcc")
+    source, ptx = Path("csrc/kernels/quantize/search.cu"), tmp_path / "search.ptx"
+    command = setup["device_commands"](nvcc, ["compute_90"])[source]
+    hardened = ["-U_FORTIFY_SOURCE", "-D_FORTIFY_SOURCE=2"]
+    subprocess.run([*command, *hardened, "-ptx", source, "-o", ptx], check=True)
+    assert "search_blocks" in ptx.read_text()
+    assert ".local" not in ptx.read_text()

@@ -95,6 +95,20 @@ def test_linear(x_format, w_format, device):
             Product(x, w, bias).check(linear(x, w, bias), kernel=mxmm.explain(x, w))
 
 
+@pytest.mark.parametrize("w_format", ["bf16", "mxfp4", "mxfp8", "fp8_block", "fp8_group"])
+def test_a_sum_of_negative_zeros_has_one_sign(w_format, device):
+    """Every product is negative and underflows. A bias of -0 lets the sum's own sign through."""
+    for n, k in [*shapes(device), (16, 8192)]:
+        x = torch.full((ROWS, k), -(2.0**-100), dtype=torch.bfloat16, device=device)
+        w = torch.full((n, k), 2.0**-100, dtype=torch.bfloat16, device=device)
+        w = w if w_format == "bf16" else mxmm.quantize(w, w_format)
+        bias = torch.full((n,), -0.0, device=device)
+        with batch_invariant():
+            results = run_plans(x, w, bias, torch.float32)
+            results |= {f"{m} rows": linear(x[:m], w, bias) for _, m in PARTS}
+        assert [name for name, y in results.items() if y.view(torch.int32).any()] == []
+
+
 @pytest.mark.parametrize("w_format", ["nvfp4", "mxfp4", "fp8", "bf16"])
 def test_the_default_mode_differs_on_these_inputs(w_format, device):
     x, w = operands(device, "bf16", w_format)

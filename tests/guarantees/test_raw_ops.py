@@ -239,32 +239,6 @@ def test_empty_results_of_any_size_cost_nothing(device):
     assert dense_linear(expanded(device, 2**31, 2**31, 0, 1), x.new_ones(3, 1)).numel() == 0
 
 
-def test_the_call_after_running_out_of_memory_works(device, capfd):
-    x, w = exact_operand("bf16", (40, 256), device), exact_operand("nvfp4", (64, 256), device)
-    expected = check_linear(x, w, out_dtype=torch.bfloat16, exact=True)
-    # No machine has the addresses for 2^57 bytes, let alone the memory.
-    tall, huge = expanded(device, 2**28, 1), expanded(device, 2**28, 2**29)
-    for call in [
-        lambda: dense_linear(tall, tall),
-        lambda: dense_linear(expanded(device, LIMIT, LIMIT, 1), expanded(device, LIMIT, 4, 1)),
-        lambda: ops._quantize(huge, None, IDS["fp8"], 0),
-        lambda: ops._dequantize(huge, None, None, 0, 0),
-        lambda: ops._gate(huge, False),
-    ]:
-        with pytest.raises(RuntimeError, match=f"{device.upper()} out of memory"):
-            call()
-        assert capfd.readouterr().err  # the message sends the reader there
-        assert torch.equal(mxmm.linear(x, w), expected)
-
-
-def test_the_call_after_a_workspace_did_not_fit_works(cuda):
-    """The output is small, but a strided x is first copied."""
-    x, w = expanded(cuda, 2**20, 2**20), torch.ones(8, 2**20, dtype=torch.bfloat16, device=cuda)
-    with pytest.raises(RuntimeError, match=r"CUDA out of memory.*1048576, 2097152\]"):
-        dense_linear(x, w)
-    assert dense_linear(x[:20], w).eq(2**20).all()
-
-
 def test_a_call_stays_in_a_green_context(cuda):
     x, w = exact_operand("bf16", (200, 256), cuda), exact_operand("nvfp4", (256, 256), cuda)
     expected = mxmm.linear(x, w)

@@ -8,7 +8,7 @@ from pathlib import Path
 import pytest
 from support.paths import ROOT
 
-DEFAULT = "sm_80 sm_89 sm_90a compute_90 sm_120f"
+DEFAULT = "sm_80 compute_80 sm_89 sm_90a compute_90 sm_120f"
 
 
 @pytest.fixture(scope="module")
@@ -21,8 +21,8 @@ def cuda_targets():
     [
         ("", (13, 0), DEFAULT),
         ("All", (13, 0), DEFAULT),
-        ("", (12, 8), "sm_80 sm_89 sm_90a compute_90 sm_120"),
-        ("", (12, 4), "sm_80 sm_89 sm_90a compute_90"),
+        ("", (12, 8), "sm_80 compute_80 sm_89 sm_90a compute_90 sm_120"),
+        ("", (12, 4), "sm_80 compute_80 sm_89 sm_90a compute_90"),
         ("9.0", (13, 0), "sm_90a"),
         ("9.0;9.0a;", (13, 0), "sm_90a"),
         ("'8.6, 12.1a'", (13, 0), "sm_86 sm_121a"),

@@ -8,21 +8,15 @@ MXMM_BEGIN_TARGET("avx2,fma,f16c,avx512f,avx512bw")
 namespace mxmm::cpu {
 namespace {
 
-// The values of a type's positive codes, worked out by the compiler.
+// The bf16 of a positive code.
 template <typename Type>
-struct Magnitudes {
-  uint16_t bf16[Type::kSignBit] = {};
-
-  constexpr Magnitudes() {
-    constexpr int kOne = 1 << Type::kMantissaBits;
-    for (int code = 1; code < static_cast<int>(Type::kSignBit); ++code) {
-      int normal = code;
-      int doublings = 0;
-      for (; normal < kOne; normal *= 2) ++doublings;
-      bf16[code] = (normal << (7 - Type::kMantissaBits)) + ((127 - Type::kBias - doublings) << 7);
-    }
-  }
-};
+constexpr int16_t bf16_of(int code) {
+  if (code == 0) return 0;
+  int doublings = 0;
+  for (; code < 1 << Type::kMantissaBits; code *= 2) ++doublings;
+  return static_cast<int16_t>((code << (7 - Type::kMantissaBits)) +
+                              ((127 - Type::kBias - doublings) << 7));
+}
 
 struct Avx512 {
   static constexpr int kLanes = 16;
@@ -73,8 +67,7 @@ struct Avx512 {
   // Two registers hold the bf16 of all 64 codes, and a permute reads the low six bits of each half.
   template <typename Type>
   static MXMM_INLINE void unpack_fp6(Words words, Floats (&parts)[4]) {
-    static constexpr Magnitudes<Type> kMagnitudes;
-    const auto positive = load_words<Avx512>(kMagnitudes.bf16);
+    const auto positive = Words(magnitudes<Type>(std::make_integer_sequence<int, 2 * kLanes>()));
     for (int i = 0; i < 2; ++i) {
       const Words down = Words{} + (0x00040000U + 0x00060006U * i);
       const auto values = Words(_mm512_permutex2var_epi16(
@@ -83,6 +76,15 @@ struct Avx512 {
       parts[i] = Floats(values << 16);
       parts[i + 2] = Floats(values & 0xffff0000U);
     }
+  }
+
+ private:
+  // A vector and no array. In a function that GCC clones, it folds a wide load from a constant
+  // array to zeros if the first element has no initialiser of its own. GCC 10 to 16 all do.
+  template <typename Type, int... Code>
+  static MXMM_INLINE Shorts magnitudes(std::integer_sequence<int, Code...> /*codes*/) {
+    constexpr Shorts kValues{bf16_of<Type>(Code)...};
+    return kValues;
   }
 };
 

@@ -30,9 +30,7 @@ bool is_modelled() {
 
 bool can_load() {
   cudaFuncAttributes image{};
-  const bool loaded = cudaFuncGetAttributes(&image, blackwell_witness) == cudaSuccess;
-  cudaGetLastError();
-  return loaded;
+  return cuda::has_loaded(cudaFuncGetAttributes(&image, blackwell_witness));
 }
 
 bool is_capturing(const cuda::Queue& queue) {

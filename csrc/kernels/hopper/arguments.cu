@@ -18,18 +18,26 @@ PFN_cuTensorMapEncodeTiled_v12000 encoder() {
   return reinterpret_cast<PFN_cuTensorMapEncodeTiled_v12000>(found);
 }
 
-// The codes as [matrix][row][byte], in boxes that are swizzled if their width allows. A stride is 0
-// where the view broadcasts.
+// The driver documents no stride below the size of what it steps over. So the map of a view that
+// broadcasts has one matrix, and the op has separated rows that overlap.
+bool has_distinct_batches(const Matrix& matrix) {
+  return matrix.batches > 1 && matrix.codes.batch_stride != 0;
+}
+
+// The codes as [matrix][row][byte], in boxes that are swizzled if their width allows.
 CUtensorMap tensor_map(const Matrix& matrix, int planes, int box_row_bytes, int box_rows) {
   const View& view = matrix.codes;
   const auto whole = [](int64_t value) { return static_cast<cuuint64_t>(value); };
   const cuuint64_t sizes[] = {whole(matrix.columns * info(matrix.format).code_bits / 8),
-                              whole(matrix.rows), whole(matrix.batches * planes)};
+                              whole(matrix.rows),
+                              whole((has_distinct_batches(matrix) ? matrix.batches : 1) * planes)};
   cuuint64_t strides[] = {whole(view.row_stride),
                           whole(planes > 1 ? matrix.rows * view.row_stride : view.batch_stride)};
-  // The driver documents no stride below the size of what it steps over.
   if (sizes[1] == 1) strides[0] = ceil_div<cuuint64_t>(sizes[0], kChunkBytes) * kChunkBytes;
   if (sizes[2] == 1) strides[1] = std::min(strides[0] * sizes[1], kLargestStride);
+  if (strides[0] < sizes[0] || strides[1] == 0) {
+    throw std::logic_error("mxmm: a tensor map would have rows or matrices that coincide");
+  }
   const cuuint32_t box[] = {static_cast<cuuint32_t>(box_row_bytes),
                             static_cast<cuuint32_t>(box_rows), 1};
   const cuuint32_t steps[] = {1, 1, 1};
@@ -74,7 +82,8 @@ Arguments make_arguments(const Job& job, const Shape& shape, int box_row_bytes, 
   const int64_t idle_k = -params.k() & (shape.stage_k() - 1);
   const int idle_chunks = static_cast<int>(idle_k) / shape.chunk_k();
   return {job.layout,
-          job.planes,
+          has_distinct_batches(x) ? job.planes : 0,
+          has_distinct_batches(params.w) ? 1 : 0,
           (idle_chunks - idle_chunks % shape.least_chunks()) / shape.x_chunks(),
           last_box_tokens,
           has_out_map,

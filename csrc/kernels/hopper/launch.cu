@@ -2,6 +2,7 @@
 
 #include "kernels/hopper/host.h"
 #include "kernels/hopper/launch.h"
+#include "kernels/launch.cuh"
 #include "kernels/linear.h"
 #include "plan/hopper.h"
 
@@ -14,9 +15,7 @@ __global__ void hopper_witness() {}
 
 bool can_load() {
   cudaFuncAttributes image{};
-  const bool loaded = cudaFuncGetAttributes(&image, hopper_witness) == cudaSuccess;
-  cudaGetLastError();
-  return loaded;
+  return cuda::has_loaded(cudaFuncGetAttributes(&image, hopper_witness));
 }
 
 void launch(const cuda::Queue& queue, LinearParams params, const Problem& problem, const Plan& plan,

@@ -19,7 +19,8 @@ constexpr int kThreads = kConsumers + ptx::kWarpgroupThreads;
 
 struct Arguments {
   Layout layout;
-  int planes;
+  // In each map, from one batch's first matrix to the next's: 0 where they share it.
+  int x_matrix_step, w_matrix_step;
   int idle_x_stages;  // those of a plane's last weight stage that lie past K, and are skipped
   // The copy engine is slow to make up rows past the end, so the last tile of tokens has a map of
   // its own, with boxes of this many. What its stages hold beyond those is never stored.

@@ -52,7 +52,7 @@ __device__ void produce_x(const Arguments& args, Schedule::Cursor cursor, Ring r
     const int box_tokens = is_full ? C::kTokens >> (pair - 1) : args.last_box_tokens;
     const int own = cursor.rank() * (work.tokens - box_tokens);
     int chunk = segment.first_step * C::kStageChunks;
-    int matrix = args.params.grouped() ? 0 : work.batch * args.planes;
+    int matrix = work.batch * args.x_matrix_step;
     int left = x_stages_of<C>(args, segment);
     ptx::wait_for_predecessor();
 #pragma unroll 1
@@ -105,7 +105,7 @@ __device__ void produce_codes(const Arguments& args, Schedule::Cursor cursor, Ri
   const auto corner = [&](const Segment& segment, int step, int box) {
     const int2 origin = stage_origin<C>(args, segment, step);
     return ptx::Corner{origin.y / 8 * C::W::Element::kBits + box * C::kBoxRowBytes, origin.x,
-                       segment.work.batch};
+                       segment.work.batch * args.w_matrix_step};
   };
   int prefetch = args.schedule.deal().prefetch;
   bool is_first = true;
