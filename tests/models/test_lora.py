@@ -23,7 +23,7 @@ def models(format="nvfp4", device="cpu"):
     packed = mxmm.quantize_model(copy.deepcopy(dense), format, skip="lm_head", progress=False)
     for name, layer in packed.named_modules():
         if isinstance(layer, mxmm.nn.Linear):
-            assert not isinstance(layer, torch.nn.Linear)
+            assert isinstance(layer, torch.nn.Linear)
             dense.get_submodule(name).weight.data = decode(layer.weight).float()
     return packed, dense
 

@@ -106,27 +106,16 @@ def test_experts_that_stay_dense_are_named(make, reason):
 
 @pytest.mark.parametrize("make", [qwen, gpt_oss])
 @torch.no_grad()
-def test_a_state_dict_with_dense_experts_still_loads(make):
+def test_a_state_dict_with_dense_experts_names_the_call_that_loads_it(make):
     earlier = quantized(make(), "nvfp4", skip=["lm_head", "experts"]).float()
     model = pickle.loads(pickle.dumps(quantized(make(), "nvfp4"))).float()
-    with pytest.raises(RuntimeError, match=r"Missing key.*gate_up_codes"):
-        model.load_state_dict(make().state_dict())  # one that was never quantised
-    with pytest.warns(UserWarning, match="dense again"):
-        model.load_state_dict(earlier.state_dict())
-    check_same_bits(model.state_dict(), earlier.state_dict())
+    before = copy.deepcopy(model.get_submodule(EXPERTS).state_dict())
+    with pytest.raises(RuntimeError, match=r"is dense.*quantize_model\(\.\.\., skip='experts'\)"):
+        model.load_state_dict(earlier.state_dict(), strict=False)
+    check_same_bits(model.get_submodule(EXPERTS).state_dict(), before)
+    model = quantized(make(), "nvfp4", skip=["lm_head", "experts"]).float()
+    model.load_state_dict(earlier.state_dict())
     assert torch.equal(model(TOKENS).logits, earlier(TOKENS).logits)
-
-
-@pytest.mark.parametrize(
-    ("part", "keys"), [("model", ""), ("model.layers.0.mlp", ""), ("", EXPERTS)]
-)
-def test_a_part_of_such_a_state_dict_loads(part, keys):
-    earlier = quantized(qwen(), "nvfp4", skip=["lm_head", "experts"])
-    model = quantized(qwen(), "nvfp4")
-    state = {k: v for k, v in earlier.get_submodule(part).state_dict().items() if keys in k}
-    with pytest.warns(UserWarning, match="dense again"):
-        model.get_submodule(part).load_state_dict(state, strict=not keys)
-    check_same_bits(*(each.get_submodule(EXPERTS).state_dict() for each in (model, earlier)))
 
 
 def test_state_dicts_load_only_into_their_own_format():

@@ -22,7 +22,7 @@ def small_model():
 
 def names(model, kind):
     modules = model.named_modules(remove_duplicate=False)
-    return {name for name, module in modules if isinstance(module, kind)}
+    return {name for name, module in modules if type(module) is kind}
 
 
 def quantize_with_warning(model, format="nvfp4"):

@@ -82,7 +82,7 @@ def unpack(codes, format):
 
 def decode(tensor):
     """The exact float64 values of a QTensor or dense tensor, on its device."""
-    if isinstance(tensor, torch.Tensor):
+    if not hasattr(tensor, "codes"):
         return tensor.detach().double()
     spec = SPECS[tensor.format]
     values = table(spec.element, tensor.device)[unpack(tensor.codes, tensor.format).int()]

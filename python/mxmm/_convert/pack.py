@@ -107,7 +107,7 @@ class Packer:
 
 
 def place(model: Module, name: str, layer: Linear) -> None:
-    """Also takes the modules above it off torch's fused encoder kernel, which needs dense weights."""
+    """Also takes the modules above it off torch's fused encoder, which needs dense weights."""
     model.set_submodule(name, layer)
     parts = name.split(".")
     for depth in range(len(parts)):

@@ -8,7 +8,7 @@ import huggingface_hub
 
 
 def take_upload(options: dict[str, Any], folder: str) -> Callable[[list[str]], None] | None:
-    """Removes the hub's options. If they ask for an upload, returns what does it, given the files."""
+    """Removes the hub's options. If they ask for an upload, returns a function of the files."""
     wanted, name = options.pop("push_to_hub", False), options.pop("repo_id", None)
     token, private = options.pop("token", None), options.pop("private", None)
     commit = {key: options.pop(key) for key in ("commit_message", "create_pr") if key in options}

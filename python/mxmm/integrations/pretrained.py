@@ -1,4 +1,4 @@
-"""`from_pretrained` and `save_pretrained`. A library is imported by the first call that needs it."""
+"""`from_pretrained` and `save_pretrained`. A library is imported when a call needs it."""
 
 import os
 from typing import Any

@@ -116,7 +116,7 @@ class PackedLayer(PackedModule):
         return f"{prefix}weight_* as {self.format}"
 
     def _respell(self, state: dict[str, Any], prefix: str, assigns: bool) -> None:
-        """The keys may be those of compressed-tensors or Quark, as `save_pretrained` writes them."""
+        """The keys may be compressed-tensors' or Quark's, as `save_pretrained` writes them."""
         key = prefix + ("weight_packed" if f"{prefix}weight_packed" in state else "weight")
         if f"{prefix}weight_codes" in state or key not in state:
             return

@@ -23,8 +23,8 @@ aten = torch.ops.aten
 
 NOT_DENSE = (
     "Its dequantize() gives the values, and its copy_() takes new packed ones. To make the model "
-    "dense, as an adapter needs to be merged, call mxmm.dequantize_model(model); to leave one layer "
-    "dense, name it in quantize_model's skip."
+    "dense, as an adapter needs to be merged, call mxmm.dequantize_model(model); to leave one "
+    "layer dense, name it in quantize_model's skip."
 )
 
 

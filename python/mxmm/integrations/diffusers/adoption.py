@@ -6,13 +6,14 @@ from collections import OrderedDict
 from typing import Any
 
 from diffusers import ModelMixin
-from torch.nn import Module, Parameter
+from torch.nn import Module
 
 from mxmm._checkpoints.dialects import native
 from mxmm._tensor.rows import join_rows
 from mxmm.integrations.adoption import bind, holds_packed, models_around, unbind
 from mxmm.integrations.libraries import integration
 from mxmm.nn import Linear
+from mxmm.nn._dense import linear_base
 
 # The layers that `fuse_projections` adds to an attention, and those whose rows each has.
 _FUSED = {
@@ -69,13 +70,10 @@ def _fuse(attention: Any, *args: Any, **kwargs: Any) -> None:
     for name, sources in _FUSED.items():
         dense = attention._modules.get(name)
         layers = [attention._modules.get(source) for source in sources]
-        if dense is not None and all(isinstance(each, Linear) for each in layers):
-            if not isinstance(dense, Linear):
-                weight = join_rows([each._weight("weight") for each in layers])
-                bias = dense.bias if dense.bias is None else Parameter(dense.bias.detach(), False)
-                setattr(
-                    attention, name, Linear._in_place_of(dense, weight, bias, layers[0].activations)
-                )
+        if linear_base(dense) and all(isinstance(each, Linear) for each in layers):
+            weight = join_rows([each._weight("weight") for each in layers])
+            packed = Linear._in_place_of(dense, weight, dense.bias, layers[0].activations)
+            setattr(attention, name, packed)
 
 
 def _state_dict(model: Module, *args: Any, **kwargs: Any) -> Any:
