@@ -3,9 +3,12 @@
 import torch
 
 from mxmm import _C as native
-from mxmm._functional.explain import grouped_planner_input, planner_input
-from mxmm._functional.grouped import grouped_linear_with_plan
-from mxmm._functional.linear import linear_with_plan
+from mxmm._functional.plans import (
+    grouped_linear_with_plan,
+    grouped_planner_input,
+    linear_with_plan,
+    planner_input,
+)
 from mxmm._tensor.formats import PACKED
 
 __all__ = [

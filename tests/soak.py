@@ -22,8 +22,7 @@ from support.reference import Product, assert_within, exact_activations, exact_o
 
 import mxmm
 from mxmm import _C
-from mxmm._functional.explain import planner_input
-from mxmm._functional.linear import linear_with_plan
+from mxmm._functional.plans import linear_with_plan, planner_input
 
 N, K = 128, 512
 ROUND = 250  # calls whose results are compared at once

@@ -1,4 +1,4 @@
-// The linear ops' way into the CPU back end.
+// The product op's way into the CPU back end.
 #pragma once
 
 #include "plan/params.h"

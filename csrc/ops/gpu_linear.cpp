@@ -10,6 +10,7 @@
 #include "ops/context.h"
 #include "ops/memory.h"
 #include "ops/native.h"
+#include "ops/quantize.h"
 #include "plan/hopper.h"
 #include "plan/remembered.h"
 
@@ -246,7 +247,7 @@ void run_on_gpu(LinearParams& params, const Tensor& x_codes, const OptionalTenso
   }
   if constexpr (kWithCuda) {
     cuda::linear(scope.queue(), params, problem, plan, workspace);
-    if (quantizes_after) cuda::quantize(scope.queue(), params.out, out, output_recipe(out.format));
+    if (quantizes_after) cuda::quantize(scope.queue(), params.out, out, default_recipe(out.format));
   }
 }
 

@@ -1,11 +1,10 @@
-// The linear op on a GPU: plans the checked operands, gives x the form that the plan reads, and
+// The product op on a GPU: plans the checked operands, gives x the form that the plan reads, and
 // launches.
 #pragma once
 
 #include <optional>
 #include <vector>
 
-#include "formats/recipes.h"
 #include "ops/operand.h"
 #include "plan/params.h"
 #include "plan/plan.h"
@@ -17,11 +16,6 @@ using Integers = std::vector<int64_t>;
 // What an output's bits must not depend on: the other rows of x and their number, and with the last
 // the number of w's too. Saved programs hold these values.
 enum class Invariance : uint8_t { kNone, kRows, kRowsAndColumns };
-
-// A packed output has the bytes of quantize's default recipe.
-constexpr Recipe output_recipe(Format format) {
-  return format == Format::kNvfp4 ? Recipe::kAmax : Recipe::kEven;
-}
 
 // With `fp8_activations` x must be dense, and is multiplied as if quantised to fp8 row by row.
 Problem problem_of(const LinearParams& params, bool fp8_activations);

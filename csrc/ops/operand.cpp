@@ -166,9 +166,15 @@ void check_same_device(const Tensor& tensor, const char* name, const Tensor& oth
 }
 
 void check_dtype(const Operand& operand) {
-  const bool dense = info(operand.format).dense();
-  check_part(operand, operand.codes, dense ? "" : ".codes",
-             dense ? dense_dtype(operand.format) : ScalarType::Byte);
+  const Format format = operand.format;
+  const ScalarType dtype = operand.codes.scalar_type();
+  const bool dense = info(format).dense();
+  const ScalarType needed = dense ? dense_dtype(format) : ScalarType::Byte;
+  // State dicts, and so layers, tell some formats apart by the dtype of their bytes.
+  const bool e5m2 = format == Format::kFp8E5m2 || format == Format::kMxfp8E5m2;
+  const bool bytes = dtype == ScalarType::Char || (e5m2 && dtype == ScalarType::Float8_e5m2);
+  STD_TORCH_CHECK(dtype == needed || (bytes && !dense), operand.name, dense ? "" : ".codes", " is ",
+                  dtype, "; ", info(format).name, " needs ", needed);
 }
 
 Matrix checked_matrix(const Operand& operand) {

@@ -32,7 +32,7 @@ ScalarType dense_dtype(Format format);
 void check_same_device(const Tensor& tensor, const char* name, const Tensor& other,
                        const char* other_name);
 
-// The tensors of one operand. `codes` is [rows, columns] or [batches, rows, columns]: uint8 for a
+// The tensors of one operand. `codes` is [rows, columns] or [batches, rows, columns]: bytes for a
 // packed format, the values themselves for a dense one. One dimension counts as one row.
 struct Operand {
   const char* name;  // as the user knows it

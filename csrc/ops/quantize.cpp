@@ -1,18 +1,19 @@
 // The ops that convert between dense and packed formats: checks, then the CPU back end or a kernel.
-#include "cpu/quantize.h"
+#include "ops/quantize.h"
 
 #include <torch/csrc/stable/library.h>
 
 #include <tuple>
+#include <utility>
 #include <vector>
 
 #include "cpu/dequantize.h"
+#include "cpu/quantize.h"
 #include "kernels/quantize/activations.h"
 #include "kernels/quantize/dequantize.h"
 #include "kernels/quantize/quantize.h"
 #include "ops/context.h"
 #include "ops/memory.h"
-#include "ops/operand.h"
 
 namespace mxmm::ops {
 namespace {
@@ -93,7 +94,7 @@ std::tuple<Tensor, Tensor> quantize(const Tensor& x, const OptionalTensor& globa
 }
 
 // Returns the codes and global scales of fp8 with a scale for each row. `interleaved` asks for the
-// codes as the linear op may lay them out for a GPU kernel.
+// codes as the product op may lay them out for a GPU kernel.
 std::tuple<Tensor, Tensor> quantize_rows(const Tensor& x, bool interleaved) {
   STD_TORCH_CHECK(x.is_cuda() || !interleaved,
                   "interleaved is set, but x is on the CPU; only GPU kernels read that layout");
@@ -142,6 +143,20 @@ void implement(torch::stable::detail::StableLibrary& library) {
 }
 
 }  // namespace
+
+Operand quantized_by_row(const Tensor& x, Format format) {
+  format = row_format(format);
+  if (format == Format::kFp8) {
+    auto [codes, row_scales] = quantize_rows(x, false);
+    return {"x", format, std::move(codes), {}, std::move(row_scales)};
+  }
+  const auto id = static_cast<int64_t>(format);
+  OptionalTensor row_scales;
+  if (global_range(format) > 0) row_scales = global_scale(x, id, true);
+  auto [codes, scales] = quantize(x, row_scales, id, static_cast<int64_t>(default_recipe(format)));
+  const bool scaled = info(format).scale_bits > 0;
+  return {"x", format, std::move(codes), scaled ? scales : OptionalTensor{}, std::move(row_scales)};
+}
 
 STABLE_TORCH_LIBRARY_FRAGMENT(mxmm, library) {
   library.def("_global_scale(Tensor x, int format, bool per_row) -> Tensor");

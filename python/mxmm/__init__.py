@@ -10,9 +10,9 @@ from mxmm._functional.grouped import grouped_linear
 from mxmm._functional.linear import linear
 from mxmm._functional.matmul import matmul
 from mxmm._functional.moe import moe
+from mxmm._functional.quantize import quantize
 from mxmm._functional.scaled_mm import scaled_mm
 from mxmm._ops.invariance import batch_invariant
-from mxmm._ops.quantize import quantize
 from mxmm._tensor.qtensor import QTensor
 from mxmm.integrations.config import QuantConfig
 from mxmm.integrations.libraries import register

@@ -33,8 +33,7 @@ from support.reference import (
 
 import mxmm
 from mxmm import _C, QTensor
-from mxmm._functional.explain import planner_input
-from mxmm._functional.linear import linear_with_plan
+from mxmm._functional.plans import linear_with_plan, planner_input
 
 IDS = {format.name: index for index, format in enumerate(_C.formats)}
 MX = [format for format in FORMATS if SPECS[format].scale is E8M0]

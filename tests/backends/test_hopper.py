@@ -9,8 +9,7 @@ from support.harness import check_results
 from support.reference import FORMATS, Product, exact_operand
 
 from mxmm import _C
-from mxmm._functional.explain import planner_input
-from mxmm._functional.linear import linear_with_plan
+from mxmm._functional.plans import linear_with_plan, planner_input
 
 SHAPES = [(4096, 4096), (28672, 4096), (4096, 14336), (2880, 2880), (1024, 7168)]
 FP8_PAIRS = list(itertools.product(["fp8", "fp8_group"], ["fp8", "fp8_block", "fp8_group"]))

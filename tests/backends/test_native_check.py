@@ -20,8 +20,8 @@ import pytest, torch, mxmm
 from support.harness import capture
 from support.modelled import sabotaged
 from mxmm import _C
-from mxmm._functional.explain import planner_input
-from mxmm._functional.linear import linear_with_plan
+from mxmm._functional.plans import planner_input
+from mxmm._functional.plans import linear_with_plan
 from support.reference import Product, exact_operand
 
 warnings.filterwarnings("error", "mxmm")

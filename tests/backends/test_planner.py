@@ -11,8 +11,7 @@ from support.reference import fit_k, random_operand
 
 import mxmm
 from mxmm import _C
-from mxmm._functional.explain import every_plan
-from mxmm._functional.linear import linear_with_plan
+from mxmm._functional.plans import every_plan, linear_with_plan
 
 PACKED = [format.name for format in _C.formats if not format.dense]
 

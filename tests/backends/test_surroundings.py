@@ -11,7 +11,7 @@ from support.reference import exact_operand, random_operand
 
 import mxmm
 from mxmm import _C
-from mxmm._functional.explain import planner_input
+from mxmm._functional.plans import planner_input
 
 # Only copies reach the GPU from torch, whose own kernels have no PTX for most cards.
 FROM_PTX = """

@@ -18,8 +18,7 @@ from support.reference import DTYPES, FORMATS, exact_operand, random_operand
 
 import mxmm
 from mxmm import QTensor
-from mxmm._functional.explain import grouped_planner_input
-from mxmm._functional.grouped import grouped_linear_with_plan
+from mxmm._functional.plans import grouped_linear_with_plan, grouped_planner_input
 
 WEIGHTS = [*FORMATS, *DTYPES]
 # Around the height of every tile, with empty groups first, last and side by side.

@@ -11,9 +11,10 @@ from torch.autograd import forward_ad
 
 import mxmm
 from mxmm import QTensor
-from mxmm._functional.grouped import grouped_linear_with_plan
-from mxmm._functional.linear import operand
-from mxmm._tensor.formats import DENSE_IDS
+from mxmm._functional.operands import operand
+from mxmm._functional.plans import grouped_linear_with_plan
+from mxmm._ops.arguments import Product
+from mxmm._tensor.formats import DENSE_IDS, PACKED_IDS
 
 SIZES = [3, 0, 70, 1, 17]
 
@@ -172,11 +173,12 @@ def test_an_exported_program_saves_and_differentiates(strict, device):
 @pytest.mark.parametrize("across", [False, True])
 def test_opcheck(across, device):
     x, w, offsets, bias = exact_case("mxfp4", SIZES, 32, 64, device, spare=3, across=across)
-    rest = (DENSE_IDS[torch.bfloat16], across, None)
-    ops = torch.ops.mxmm
-    torch.library.opcheck(ops._grouped_linear_forward, (x, *operand(w, "w"), offsets, bias, *rest))
-    args = (x.requires_grad_(), *operand(w, "w"), offsets, bias.requires_grad_(), *rest)
-    torch.library.opcheck(ops._grouped_linear, args)
+    bf16, ops = DENSE_IDS[torch.bfloat16], torch.ops.mxmm
+    args = (x, None, None, bf16, *operand(w, "w"), bias, bf16, across, None, 0, offsets)
+    torch.library.opcheck(ops._product_forward, args)
+    x.requires_grad_()
+    bias.requires_grad_()
+    torch.library.opcheck(ops._product, args)
 
 
 def test_meta_tensors_give_the_shape():
@@ -234,15 +236,21 @@ def test_operands_on_two_devices_are_refused(name, device):
 
 def test_the_op_refuses_what_python_never_passes():
     x, w, offsets, _ = exact_case("nvfp4", [2, 1], 32, 32, "cpu", scale="row")
-    op, parts, bf16 = torch.ops.mxmm._grouped_linear, operand(w, "w"), DENSE_IDS[torch.bfloat16]
-    with pytest.raises(RuntimeError, match="a global scale for each row"):
-        op(x, *parts, offsets, None, bf16, True, None)
-    with pytest.raises(RuntimeError, match="the output format is nvfp4"):
-        op(x, *parts, offsets, None, parts[3], False, None)
-    with pytest.raises(RuntimeError, match=r"x has shape \[32\]"):
-        op(x[0], *parts, offsets, None, bf16, False, None)
-    with pytest.raises(RuntimeError, match=r"it must be \[E, N, K\]"):
-        op(x, *operand(w[0], "w"), offsets, None, bf16, False, None)
+    bf16, fp8 = DENSE_IDS[torch.bfloat16], PACKED_IDS["fp8"]
+    good = Product(*operand(x, "x"), *operand(w, "w"), None, bf16, offsets=offsets)
+    for changes, message in [
+        ({"transposed": True}, "a global scale for each row"),
+        ({"x": x[0]}, r"x has shape \[32\]"),
+        ({"w": w.codes[0]}, r"it must be \[E, N, K\]"),
+        ({"out_format": good.w_format}, "offsets .* the output format is nvfp4; no kernel"),
+        ({"x": x.to(torch.uint8), "x_format": fp8}, "offsets .* x is fp8; no kernel"),
+        ({"x_global_scale": torch.ones(())}, "offsets .* x has a global scale; no kernel"),
+        ({"activations": fp8}, "offsets .* activations; no kernel"),
+        ({"c": x}, "offsets .* c; no kernel"),
+        ({"alpha": 2}, "offsets .* alpha is not 1; no kernel"),
+    ]:
+        with pytest.raises(RuntimeError, match=message):
+            torch.ops.mxmm._product(*good._replace(**changes))
     with pytest.raises(RuntimeError, match="plan names a GPU kernel"):
         grouped_linear_with_plan(x, w, offsets, plan=[0])
 

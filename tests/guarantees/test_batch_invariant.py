@@ -20,9 +20,7 @@ from torch.utils.checkpoint import checkpoint
 
 import mxmm
 from mxmm import _C, QTensor, batch_invariant
-from mxmm._functional.explain import planner_input
-from mxmm._functional.grouped import grouped_linear_with_plan
-from mxmm._functional.linear import linear_with_plan
+from mxmm._functional.plans import grouped_linear_with_plan, linear_with_plan, planner_input
 
 ROWS = 300
 # As (first, count): alone and among others, and in several places of a tile.
@@ -493,7 +491,7 @@ def test_the_ops_refuse_an_unknown_invariance():
     x, w = torch.ones(2, 8), QTensor("fp8", torch.ones(3, 8, dtype=torch.uint8))
     arguments = (x, None, None, IDS["fp32"], w.codes, None, None, IDS["fp8"], None, IDS["fp32"])
     with pytest.raises(RuntimeError, match="invariance is 3"):
-        torch.ops.mxmm._linear_forward(*arguments, None, False, False, 3)
+        torch.ops.mxmm._product_forward(*arguments, invariance=3)
 
 
 def invariant(case, in_n=False):

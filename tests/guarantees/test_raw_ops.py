@@ -13,11 +13,12 @@ from support.reference import exact_operand
 
 import mxmm
 from mxmm import _C
-from mxmm._functional.explain import every_plan
+from mxmm._functional.plans import every_plan
 
 ops = torch.ops.mxmm
 # These only call torch's ops and the native ones.
-WRITTEN_IN_PYTHON = {"_identity", "_linear_activations", "_refuse_gradient", "_unblock"}
+WRITTEN_IN_PYTHON = {"_identity", "_pack_result", "_refuse_gradient", "_unblock"}
+WRITTEN_IN_PYTHON |= {"_grouped_linear", "_linear", "_linear_activations", "_matmul"}
 H100 = _C.Device(90, 132, 232448, 233472, True)
 each_op = pytest.mark.parametrize("name", CALLS)
 
@@ -41,7 +42,7 @@ def rehoused(call, device, margin=0, skew=0):
 
 def run(name, call):
     """The results, with tensors as their dtype, shape and bytes."""
-    op = getattr(ops, name).default
+    op = getattr(ops, name.split()[0]).default
     results = op(*(call[argument.name] for argument in op._schema.arguments))
     return [
         (
@@ -81,7 +82,7 @@ def filled_calls(name, device, count):
 def test_every_op_is_covered():
     names = torch._C._dispatch_get_all_op_names()
     found = {name.removeprefix("mxmm::") for name in names if name.startswith("mxmm::")}
-    assert found - WRITTEN_IN_PYTHON == set(CALLS)
+    assert found - WRITTEN_IN_PYTHON == {name.split()[0] for name in CALLS}
 
 
 @each_op
@@ -168,7 +169,7 @@ def test_extreme_plans_are_refused_or_right(format, m, cuda):
             plan = list(listed)
             plan[at] = rng.choice([-1, 0, 1, 7, 2**16, 2**31 - 1, 2**31, 2**32 + plan[at]])
             try:
-                result = ops._linear_forward(*args, plan)
+                result = ops._product_forward(*args, plan=plan)[0]
             except (RuntimeError, ValueError) as error:
                 if not re.search("plan (is malformed|cannot run)", str(error)):
                     raise
@@ -200,7 +201,7 @@ def expanded(device, *shape, dtype=torch.bfloat16):
 
 
 def dense_linear(x, w):
-    return ops._linear_forward(x, None, None, 0, w, None, None, 0, None, 0, None)
+    return ops._product_forward(x, None, None, 0, w, None, None, 0, None, 0)[0]
 
 
 @pytest.mark.parametrize("size", [LIMIT + 1, *TOO_LARGE])
@@ -233,8 +234,7 @@ def test_sizes_past_the_limit_are_refused(size, device):
 def test_empty_results_of_any_size_cost_nothing(device):
     x = expanded(device, 0, LIMIT, 1)
     assert dense_linear(x, x).shape == (0, LIMIT, LIMIT)
-    options = (None, None, 1.0, 1.0, IDS["fp32"], None, False, None)
-    out, _ = ops._matmul_forward(x, None, None, 0, x, None, None, 0, *options)
+    out, _ = ops._product_forward(x, None, None, 0, x, None, None, 0, None, IDS["fp32"], alpha=2)
     assert out.shape == (0, LIMIT, LIMIT)
     assert dense_linear(expanded(device, 2**31, 2**31, 0, 1), x.new_ones(3, 1)).numel() == 0
 

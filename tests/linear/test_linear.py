@@ -9,7 +9,7 @@ from support.reference import DTYPES, FORMATS, Product, exact_operand, fit_k, ra
 from support.shapes import DEEP, DEEPEST, LARGE, PERSISTENT, RAGGED, WIDE
 
 import mxmm
-from mxmm._functional.linear import linear_with_plan
+from mxmm._functional.plans import linear_with_plan
 
 FP8 = ["fp8", "fp8_e5m2"]
 # Formats of (x, w). Those with kernels of their own get the longest sweeps.

@@ -5,8 +5,8 @@ import torch
 from support.reference import Product, random_operand
 
 import mxmm
-from mxmm._functional.linear import operand
-from mxmm._tensor.formats import DENSE_IDS
+from mxmm._functional.operands import operand
+from mxmm._tensor.formats import DENSE_IDS, PACKED_IDS
 
 CASES = {
     "x is a list": (lambda x, w: ([1.0], w), TypeError, "x is a list"),
@@ -63,7 +63,7 @@ def test_operands_split_between_cpu_and_gpu(cuda):
 
 def test_op_checks_what_would_let_it_read_out_of_bounds(problem):
     x, w = problem[0], problem[1][:48]
-    good = [*operand(x, "x"), *operand(w, "w"), None, DENSE_IDS[torch.float32], None, False, False]
+    good = [*operand(x, "x"), *operand(w, "w"), None, DENSE_IDS[torch.float32], False, None]
     for position, value, message in [
         (3, 99, "format"),
         (3, DENSE_IDS[torch.float32], "x"),
@@ -73,26 +73,28 @@ def test_op_checks_what_would_let_it_read_out_of_bounds(problem):
         (5, w.scales[:, :-1], r"w\.scales"),
         (6, w.global_scale[:-1], r"w\.global_scale"),
         (6, w.global_scale.half(), r"w\.global_scale"),
-        (11, True, "K = 64 but w has K = 48"),
-        (9, good[7], "out"),
+        (10, True, "K = 64 but w has K = 48"),
+        (9, PACKED_IDS["fp8"], "out_format is fp8"),
+        (11, DENSE_IDS[torch.float32], "activations is fp32"),
+        (11, 99, "format id 99"),
     ]:
         with pytest.raises(RuntimeError, match=message):
-            torch.ops.mxmm._linear(*good[:position], value, *good[position + 1 :])
+            torch.ops.mxmm._product(*good[:position], value, *good[position + 1 :])
 
 
-def test_op_quantises_only_a_dense_x_for_the_plain_product(problem):
+def test_op_quantises_only_a_dense_x_of_whole_blocks(problem):
     x, w = problem
-    for left, transposed, message in [(w, False, "dense x"), (x, True, "transposed")]:
-        args = (*operand(left, "x"), *operand(w, "w"), None, DENSE_IDS[torch.float32], None)
+    for left, right, message in [(w, w, "dense x"), (x[:, :48], x[:, :48], "multiple of 32")]:
+        args = (*operand(left, "x"), *operand(right, "w"), None, DENSE_IDS[torch.float32])
         with pytest.raises(RuntimeError, match=message):
-            torch.ops.mxmm._linear(*args, transposed, True)
+            torch.ops.mxmm._product(*args, activations=PACKED_IDS["mxfp8"])
 
 
 def test_op_does_not_drop_the_global_scale_of_an_x_that_it_quantises(problem):
     x, w = problem
     left = (x, None, w.global_scale[:1], DENSE_IDS[x.dtype])
     with pytest.raises(RuntimeError, match="x has a global scale"):
-        torch.ops.mxmm._linear(*left, *operand(w, "w"), None, left[3], None, False, True)
+        torch.ops.mxmm._product(*left, *operand(w, "w"), None, left[3], False, PACKED_IDS["fp8"])
 
 
 def test_op_refuses_batches_of_different_sizes(problem):
@@ -100,4 +102,4 @@ def test_op_refuses_batches_of_different_sizes(problem):
     x_id, w_id = operand(x, "x")[3], operand(w, "w")[3]
     right = (w.codes.expand(3, -1, -1), w.scales.expand(3, -1, -1), None, w_id)
     with pytest.raises(RuntimeError, match="x"):
-        torch.ops.mxmm._linear(x.expand(2, -1, -1), None, None, x_id, *right, None, x_id, None)
+        torch.ops.mxmm._product(x.expand(2, -1, -1), None, None, x_id, *right, None, x_id)

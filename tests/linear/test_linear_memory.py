@@ -11,8 +11,7 @@ from support.reference import DTYPES, FORMATS, Product, exact_operand, fit_k, ra
 
 import mxmm
 from mxmm import QTensor
-from mxmm._functional.explain import every_plan
-from mxmm._functional.linear import linear_with_plan
+from mxmm._functional.plans import every_plan, linear_with_plan
 
 PAIRS = [
     *(("bf16", format) for format in [*FORMATS, "bf16"]),

@@ -8,8 +8,7 @@ from support.harness import capture, check_linear, check_results, run_plans, run
 from support.reference import FORMATS, Product, exact_operand, random_operand
 
 import mxmm
-from mxmm._functional.explain import every_plan
-from mxmm._functional.linear import linear_with_plan
+from mxmm._functional.plans import every_plan, linear_with_plan
 
 PAIRS = [*(("bf16", format) for format in [*FORMATS, "bf16"]), ("fp8", "fp8"), ("nvfp4", "mxfp4")]
 

@@ -19,7 +19,7 @@ from support.tracing import Call, both_modes, reloaded, traced
 from torch.profiler import ProfilerActivity, profile
 
 import mxmm
-from mxmm._functional.matmul import matmul_with_plan
+from mxmm._functional.plans import matmul_with_plan
 
 WRITTEN = ["nvfp4", "mxfp4", "mxfp8"]
 SCALED = ["nvfp4", "fp8", "fp8_e5m2"]  # those that get a global scale from quantize

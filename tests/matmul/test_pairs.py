@@ -23,7 +23,7 @@ from support.reference import (
 
 import mxmm
 from mxmm import QTensor
-from mxmm._functional.matmul import matmul_with_plan
+from mxmm._functional.plans import matmul_with_plan
 
 # Two dense operands share a dtype.
 PAIRS = [

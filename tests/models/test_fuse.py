@@ -37,8 +37,8 @@ class Calls(TorchDispatchMode):
 
     def __torch_dispatch__(self, op, types, args=(), kwargs=None):
         out = op(*args, **(kwargs or {}))
-        if op.name().startswith("mxmm::_linear"):
-            self.widths.append(out.shape[-1])
+        if op.name().startswith("mxmm::_product"):
+            self.widths.append(out[0].shape[-1])
         return out
 
 
@@ -232,7 +232,7 @@ def test_compiles_once_for_all_layers(dynamic, mode, device):
                 x = rows(m, device=device)
                 check(model, call(model, x), x)
     assert counter.frame_count == 1
-    assert sum("_linear" in str(node.target) for node in counter.graphs[0].graph.nodes) == 1
+    assert sum("_product" in str(node.target) for node in counter.graphs[0].graph.nodes) == 1
 
 
 @pytest.mark.parametrize("strict", [False, True])

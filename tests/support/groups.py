@@ -4,8 +4,7 @@ import itertools
 
 import torch
 
-from mxmm._functional.explain import grouped_planner_input
-from mxmm._functional.grouped import grouped_linear_with_plan
+from mxmm._functional.plans import grouped_linear_with_plan, grouped_planner_input
 from support.harness import check_results, describe, run_named
 from support.reference import DTYPES, Product, decode, exact_operand, fit_k
 

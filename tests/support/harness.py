@@ -9,8 +9,7 @@ from collections import defaultdict
 import torch
 
 from mxmm import _C, QTensor
-from mxmm._functional.explain import planner_input, plans_for
-from mxmm._functional.linear import linear_with_plan
+from mxmm._functional.plans import linear_with_plan, planner_input, plans_for
 from support.reference import Product, mismatches
 
 

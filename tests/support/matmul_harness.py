@@ -5,8 +5,7 @@ import torch
 
 import mxmm
 from mxmm import _C
-from mxmm._functional.explain import matmul_planner_input, plans_for
-from mxmm._functional.matmul import matmul_with_plan
+from mxmm._functional.plans import matmul_planner_input, matmul_with_plan, plans_for
 from mxmm._ops.invariance import current_invariance
 from support.harness import describe
 from support.reference import DTYPES, SPECS, assert_within, decode, mismatches

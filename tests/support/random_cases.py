@@ -15,10 +15,14 @@ from torch.utils import _pytree as pytree
 
 import mxmm
 from mxmm import QTensor
-from mxmm._functional.explain import grouped_planner_input, matmul_planner_input, planner_input
-from mxmm._functional.grouped import grouped_linear_with_plan
-from mxmm._functional.linear import linear_with_plan
-from mxmm._functional.matmul import matmul_with_plan
+from mxmm._functional.plans import (
+    grouped_linear_with_plan,
+    grouped_planner_input,
+    linear_with_plan,
+    matmul_planner_input,
+    matmul_with_plan,
+    planner_input,
+)
 from support.groups import GroupedProduct, row_ranges
 from support.harness import among_nans, describe, map_parts
 from support.matmul_harness import float64_matmul

@@ -1,5 +1,7 @@
 """Seeded valid calls of each native op, as dicts of arguments, and ways to spoil them."""
 
+import math
+
 import torch
 
 from mxmm import _C
@@ -62,43 +64,49 @@ def _operands(rng, batch, x_formats=(*DTYPES, "bf16", "bf16", *FORMATS)):
 
 
 def _options(rng):
-    return {"out_format": rng.randrange(3), "plan": None, "invariance": rng.randrange(3)}
+    options = {"out_format": rng.randrange(3), "plan": None, "invariance": rng.randrange(3)}
+    absent = dict.fromkeys(["activations", "offsets", "c", "out_global_scale"])
+    return options | absent | {"alpha": 1.0, "beta": 1.0}
 
 
-def planner_input(rng):
-    call, _, _ = _operands(rng, rng.choice([(), (), (2,)]))
-    is_dense = call["x_format"] < len(DTYPES)
-    if is_dense and call["w"].ndim == 2 and rng.random() < 0.3:
-        call["x"] = call["x"].expand(2, 2, -1, -1)
-    return call | {"fp8_activations": is_dense and not call["transposed"] and rng.random() < 0.3}
+def _activations(rng, call):
+    """Any format that x can be quantised to, or None. fp8 has kernels of its own."""
+    if call["x_format"] >= len(DTYPES) or rng.random() < 0.6:
+        return None
+    k = call["x"].shape[-1]
+    return IDS[rng.choice(["fp8", rng.choice([f for f in FORMATS if fit_k(k, f) == k])])]
+
+
+def _plain(rng):
+    """With the output's shape."""
+    batch = rng.choice([(), (), (2,)])
+    call, m, n = _operands(rng, batch)
+    if call["x_format"] < len(DTYPES) and not batch and rng.random() < 0.3:
+        call["x"], batch = call["x"].expand(2, 2, -1, -1), (2, 2)
+    return call | _options(rng) | {"activations": _activations(rng, call)}, (*batch, m, n)
 
 
 def linear(rng):
-    return planner_input(rng) | _options(rng)
+    return _plain(rng)[0]
 
 
 def matmul(rng):
-    batch = rng.choice([(), (2,)])
-    call, m, n = _operands(rng, batch)
-    call |= _options(rng) | {"alpha": 0.5, "beta": 2.0, "out_global_scale": None}
-    if n % 32 == 0 and rng.random() < 0.7:
+    call, shape = _plain(rng)
+    call |= {"alpha": 0.5, "beta": 2.0}
+    if shape[-1] % 32 == 0 and rng.random() < 0.7:
         call["out_format"] = IDS[rng.choice(["nvfp4", "mxfp4", "mxfp8"])]
-        call["out_global_scale"] = rng.choice([None, torch.rand(()), torch.rand(*batch, m, 1)])
-    return call | {"c": rng.choice([None, dense(rng, *batch, m, n)])}
-
-
-def grouped_planner_input(rng):
-    experts = rng.choice([1, 3, 5])
-    call, m, n = _operands(rng, (experts,), list(DTYPES))
-    call = {name: value for name, value in call.items() if not name.startswith("x_")}
-    if call["transposed"]:
-        call["w_global_scale"] = None
-    call["bias"] = rng.choice([None, dense(rng, experts, n)])
-    return call | {"x": call["x"][0].clone(), "offsets": indices(rng, (experts,), m)}
+        rows = shape[:-1] if len(shape) < 4 else (math.prod(shape[:-1]),)
+        call["out_global_scale"] = rng.choice([None, torch.rand(()), torch.rand(*rows, 1)])
+    return call | {"c": rng.choice([None, dense(rng, *shape)])}
 
 
 def grouped_linear(rng):
-    return grouped_planner_input(rng) | _options(rng)
+    experts = rng.choice([1, 3, 5])
+    call, m, n = _operands(rng, (experts,), list(DTYPES))
+    if call["transposed"]:
+        call["w_global_scale"] = None
+    call |= _options(rng) | {"bias": rng.choice([None, dense(rng, experts, n)])}
+    return call | {"x": call["x"][0].clone(), "offsets": indices(rng, (experts,), m)}
 
 
 def _values(rng, format="fp8"):
@@ -146,15 +154,13 @@ def sum_routes(rng):
     return {"y": y, "rows": indices(rng, shape, len(y)), "expert_weights": dense(rng, *shape)}
 
 
+# By the op's name, and after a space the kind of call.
 CALLS = {
-    "_linear": linear,
-    "_linear_forward": linear,
-    "_planner_input": planner_input,
-    "_matmul": matmul,
-    "_matmul_forward": matmul,
-    "_grouped_linear": grouped_linear,
-    "_grouped_linear_forward": grouped_linear,
-    "_grouped_planner_input": grouped_planner_input,
+    **{
+        f"{op} {kind.__name__}": kind
+        for op in ("_product", "_product_forward", "_planner_input")
+        for kind in (linear, matmul, grouped_linear)
+    },
     "_global_scale": global_scale,
     "_quantize": quantize,
     "_quantize_rows": quantize_rows,
@@ -209,7 +215,7 @@ def spoil(rng, call):
         value = [rng.choice(INTEGERS) for _ in range(rng.choice([0, 1, 16]))]
     elif isinstance(value, bool):
         value = not value
-    elif isinstance(value, int):
+    elif isinstance(value, int) or name == "activations":
         value = rng.choice(INTEGERS)
     elif isinstance(value, float):
         value = rng.choice([0.0, 1e300, -1e-300, float("inf"), float("nan")])

@@ -7,8 +7,8 @@ from torch._dynamo.testing import CompileCounterWithBackend
 
 import mxmm
 from mxmm import QTensor
-from mxmm._functional.linear import operand
-from mxmm._tensor.formats import DENSE_IDS
+from mxmm._functional.operands import operand
+from mxmm._tensor.formats import DENSE_IDS, PACKED_IDS
 
 
 @pytest.fixture(autouse=True)
@@ -83,18 +83,18 @@ def test_export_takes_a_qtensor_and_saves(tmp_path):
 def test_opcheck(x_format, x_shape, w_format, device):
     x = random_operand(x_format, x_shape, device, "tensor")
     w, bias = random_operand(w_format, (130, 256), device, "row"), torch.randn(130, device=device)
-    args = (*operand(x, "x"), *operand(w, "w"), bias, DENSE_IDS[torch.bfloat16], None)
-    results = torch.library.opcheck(torch.ops.mxmm._linear.default, args)
+    args = (*operand(x, "x"), *operand(w, "w"), bias, DENSE_IDS[torch.bfloat16])
+    results = torch.library.opcheck(torch.ops.mxmm._product.default, args)
     assert set(results.values()) == {"SUCCESS"}
 
 
-@pytest.mark.parametrize(("transposed", "fp8_activations"), [(True, False), (False, True)])
-def test_opcheck_with_flags(transposed, fp8_activations, device):
+@pytest.mark.parametrize(("transposed", "activations"), [(True, None), (False, "fp8")])
+def test_opcheck_with_flags(transposed, activations, device):
     x = random_operand("bf16", (2, 3, 130 if transposed else 256), device)
     w = random_operand("mxfp4", (130, 256), device, "row")
-    args = (*operand(x, "x"), *operand(w, "w"), None, DENSE_IDS[torch.float16], None)
+    args = (*operand(x, "x"), *operand(w, "w"), None, DENSE_IDS[torch.float16])
     results = torch.library.opcheck(
-        torch.ops.mxmm._linear_forward.default, (*args, transposed, fp8_activations)
+        torch.ops.mxmm._product_forward.default, (*args, transposed, PACKED_IDS.get(activations))
     )
     assert set(results.values()) == {"SUCCESS"}
 

@@ -152,4 +152,4 @@ def test_compiled_code_skips_the_python_kernel():
     x, w = random_operand("bf16", (3, 64)), random_operand("nvfp4", (24, 64))
     torch.compiler.reset()
     torch.compile(mxmm.linear, fullgraph=True, backend=lambda g, _: graphs.append(g) or g)(x, w)
-    assert torch.ops.mxmm._linear_forward.default in [node.target for node in graphs[0].graph.nodes]
+    assert torch.ops.mxmm._product_forward.default in [node.target for node in graphs[0].graph.nodes]

@@ -10,7 +10,7 @@ from support.tracing import Call, both_modes, reloaded, traced
 from torch._dynamo.testing import CompileCounterWithBackend
 
 import mxmm
-from mxmm._functional.linear import operand
+from mxmm._functional.operands import operand
 from mxmm._tensor.formats import DENSE_IDS, PACKED_IDS
 
 
@@ -214,6 +214,7 @@ def test_opcheck(format, device):
         if format
         else (DENSE_IDS[x.dtype], None)
     )
-    args = (*operand(x, "x"), *operand(w, "w"), None, c, 0.5, 2.0, *out, False, None)
-    results = torch.library.opcheck(torch.ops.mxmm._matmul.default, args)
+    args = (*operand(x, "x"), *operand(w, "w"), None, out[0], False, None, 0, None)
+    args += (c, 0.5, 2.0, out[1])
+    results = torch.library.opcheck(torch.ops.mxmm._product.default, args)
     assert set(results.values()) == {"SUCCESS"}

@@ -8,8 +8,7 @@ import mxmm
 from mxmm import _C, QTensor
 from mxmm._command.problem import Problem, verdict, worst_error
 from mxmm._command.timing import MAX_COPIES, Timer, cold_copies
-from mxmm._functional.explain import planner_input
-from mxmm._functional.linear import linear_with_plan
+from mxmm._functional.plans import linear_with_plan, planner_input
 
 _NATIVE_FORMATS = ("nvfp4", "mxfp4", "mxfp8")  # one for each of Blackwell's instructions
 _NATIVE_ROWS = (1, 16, 1024)

@@ -6,7 +6,8 @@ from collections.abc import Callable, Sequence
 from typing import Any, TypeVar
 
 import torch
-from torch.utils._pytree import tree_map
+
+from mxmm._tensor.torch_internals import pytree
 
 Weight = TypeVar("Weight")
 Timer = Callable[[Callable[[Any], object], Sequence[Any], bool], float]  # such as `seconds`
@@ -45,4 +46,6 @@ def seconds(call: Callable[[Weight], object], weights: Sequence[Weight], cuda: b
 
 
 def cold_copies(weight: Weight, nbytes: int, most: int = MAX_COPIES) -> list[Weight]:
-    return [tree_map(torch.clone, weight) for _ in range(min(most, _COLD_BYTES // nbytes + 1))]
+    return [
+        pytree.tree_map(torch.clone, weight) for _ in range(min(most, _COLD_BYTES // nbytes + 1))
+    ]

@@ -13,7 +13,8 @@ from tqdm.auto import tqdm
 from mxmm._convert.dense_experts import dense_projection, is_dense_experts, standing_in
 from mxmm._convert.joins import joined_layers
 from mxmm._convert.survey import survey
-from mxmm._ops.quantize import needs_global_scale, quantize
+from mxmm._functional.quantize import quantize
+from mxmm._ops.quantize import needs_global_scale
 from mxmm._tensor.formats import Format
 from mxmm._tensor.qtensor import PARTS, QTensor
 from mxmm._tensor.settings import Settings

@@ -10,8 +10,8 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from mxmm._ops.autograd import is_followed
-from mxmm._ops.operands import Operand
+from mxmm._ops.arguments import Operand
+from mxmm._ops.tracking import is_followed
 from mxmm._tensor.formats import FORMATS, PACKED_IDS
 
 

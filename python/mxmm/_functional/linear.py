@@ -1,22 +1,24 @@
 """`linear`. Every eager call runs this Python, so its usual path is kept to a few look-ups."""
 
+from typing import Any
+
 import torch
 from torch import Tensor
+from torch.compiler import is_compiling
+from torch.nn import Parameter
 
 from mxmm._functional.batches import batches_of
-from mxmm._ops.autograd import needs_gradient
-from mxmm._ops.call import op_quantizes, product
-from mxmm._ops.invariance import ROWS, thread
-from mxmm._ops.operands import IS_DENSE, Operand, autocast, operand, stored
+from mxmm._functional.operands import autocast, operand, stored
+from mxmm._ops.arguments import Operand, Product
+from mxmm._ops.invariance import NONE, ROWS, current_invariance, thread
+from mxmm._ops.product import bare_product, product
+from mxmm._ops.tracking import needs_gradient
 from mxmm._tensor.checks import check_is_tensor
-from mxmm._tensor.formats import DENSE_IDS, PACKED_IDS, dense_id, packed_format
+from mxmm._tensor.formats import DENSE_IDS, IS_DENSE, PACKED_IDS, dense_id, packed_format
 from mxmm._tensor.qtensor import QTensor
+from mxmm._tensor.torch_internals import is_autocasting, is_transformed, script_trace
 
-# The op without its Python wrapper, which only the compiler needs.
-_bare_op = torch.ops.mxmm._linear_forward.default.op
-_is_autocasting = torch._C._is_any_autocast_enabled
-_is_transformed = torch._C._are_functorch_transforms_active
-_trace = torch._C._get_tracing_state
+_FP8 = PACKED_IDS["fp8"]
 
 
 def linear(
@@ -47,22 +49,6 @@ def linear(
     return multiply(x, parts, transposed, bias, out_dtype, activations)
 
 
-def linear_with_plan(
-    x: Tensor | QTensor,
-    w: Tensor | QTensor,
-    bias: Tensor | None = None,
-    *,
-    out_dtype: torch.dtype | None = None,
-    activations: str | None = None,
-    plan: list[int] | None,
-) -> Tensor:
-    """`linear` on the kernel that `plan` describes, for tests and benchmarks.
-
-    `w` may be transposed, and a batch `[B, N, K]`.
-    """
-    return multiply(x, *stored(w, "w"), bias, out_dtype, activations, plan)
-
-
 def multiply(
     x: Tensor | QTensor,
     w: Operand,
@@ -70,35 +56,57 @@ def multiply(
     bias: Tensor | None,
     out_dtype: torch.dtype | None,
     activations: str | None,
-    plan: list[int] | None = None,
 ) -> Tensor:
     """`linear` on a weight that is already taken apart."""
-    if (  # the usual call of inference, in which nothing below would change anything
+    if not (  # the usual call, in which linear_product would change nothing
         type(x) is Tensor
-        and not torch.compiler.is_compiling()
+        and not is_compiling()
         and (format := DENSE_IDS.get(x.dtype)) is not None
         and not IS_DENSE[w[3]]
-        and (bias is None or isinstance(bias, Tensor))
+        and (bias is None or type(bias) is Parameter or type(bias) is Tensor)
         and out_dtype is None
-        and (activations is None or op_quantizes(activations, transposed))
-        and not _is_autocasting()
-        and not _is_transformed()
-        and _trace() is None
-        and not needs_gradient(x, w[1], w[2], bias)
+        and (activations is None or activations == "fp8")
+        and not is_autocasting()
+        and not is_transformed()
+        and script_trace() is None
     ):
-        flags: tuple[int, ...] = ()
-        if thread.invariant:
-            flags = (transposed, activations is not None, ROWS)
-        elif transposed or activations:
-            flags = (transposed, activations is not None)
-        out: Tensor = _bare_op(x, None, None, format, *w, bias, format, plan, *flags)
-        return out
-    left, w, out_format = operands(x, w, transposed, activations)
+        return linear_result(x, linear_product(x, w, transposed, bias, out_dtype, activations))
+    codes, scales, scale, w_format = w
+    args: Any = (x, None, None, format, codes, scales, scale, w_format, bias, format)
+    if transposed or activations or thread.invariant:
+        args += (transposed, activations and _FP8, ROWS if thread.invariant else NONE)
+    if needs_gradient(x, codes, scales, scale, bias):
+        return product(*Product(*args))[0]
+    out: Tensor = bare_product(*args)[0]
+    return out
+
+
+def linear_product(
+    x: Tensor | QTensor,
+    w: Operand,
+    transposed: bool,
+    bias: Tensor | None,
+    out_dtype: torch.dtype | None,
+    activations: str | None,
+) -> Product:
+    """Checks the arguments of `multiply`, and turns them into those of the op."""
+    left, w, out_format = operands(x, w, activations)
+    quantized = None
+    if activations is not None:
+        format = packed_format(activations, "activations")
+        if format.k_multiple > 1:
+            format.check_fits(left[0])
+        quantized = format.id
     if out_dtype is not None:
         out_format = dense_id(out_dtype, "out_dtype")
     check_is_tensor(bias, "bias", optional=True)
-    out = product(left, w, bias, transposed, activations, out_format, plan)
-    if left[0] is not x and out.ndim < len(x.shape):
+    return Product(*left, *w, bias, out_format, transposed, quantized, current_invariance())
+
+
+def linear_result(x: Tensor | QTensor, p: Product) -> Tensor:
+    """Runs the `linear_product` of `x`."""
+    out = product(*p)[0]
+    if p.x is not x and out.ndim < len(x.shape):
         out = out.unflatten(0, x.shape[:-1])
     return out
 
@@ -120,9 +128,9 @@ def weight(w: Tensor | QTensor) -> tuple[Operand, bool]:
 
 
 def operands(
-    x: Tensor | QTensor, w: Operand, transposed: bool, activations: str | None
+    x: Tensor | QTensor, w: Operand, activations: str | None
 ) -> tuple[Operand, Operand, int]:
-    """Both operands as `product` takes them, and the default output format."""
+    """Both operands as the op takes them, and the default output format."""
     left, w, out_format = autocast(operand(x, "x"), w)
     if not IS_DENSE[left[3]] and isinstance(x, QTensor):
         return _packed_input(x, left, w, activations), w, out_format
@@ -130,10 +138,6 @@ def operands(
         raise TypeError(
             f"x is {left[0].dtype} but w is {w[0].dtype}; two dense operands must share a dtype"
         )
-    if activations is not None and not op_quantizes(activations, transposed):
-        packed_format(activations, "activations")
-        if left[0].ndim > w[0].ndim:
-            left = (left[0].flatten(0, -2), None, None, left[3])
     return left, w, out_format
 
 

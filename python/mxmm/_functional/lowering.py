@@ -8,14 +8,15 @@ import torch
 from torch import Tensor
 
 from mxmm._functional.batches import Batches, batches_of, without_repeats
-from mxmm._ops.autograd import needs_gradient
-from mxmm._ops.call import Terms
+from mxmm._functional.operands import autocast, operand, stored
+from mxmm._ops.arguments import Operand, Product, has_row_scales
 from mxmm._ops.invariance import ROWS_AND_COLUMNS, current_invariance
-from mxmm._ops.operands import Operand, autocast, has_row_scales, operand, stored
 from mxmm._ops.quantize import needs_global_scale
-from mxmm._tensor.checks import broadcasts_to, check_devices, check_is_tensor
+from mxmm._ops.tracking import needs_gradient
+from mxmm._tensor.checks import broadcasts_to, check_devices, check_is_tensor, is_dense, kind_of
 from mxmm._tensor.formats import DENSE_IDS, FORMATS, Format, dense_id, packed_format
 from mxmm._tensor.qtensor import QTensor
+from mxmm._tensor.torch_internals import constant, is_known
 
 _WRITTEN_BY_OP = ("nvfp4", "mxfp4", "mxfp8")
 # Of two packed operands one is expanded either way. Turning the product round also transposes the
@@ -27,32 +28,27 @@ _TALL_RATIO = 4
 class Call(NamedTuple):
     """What the op is given, and how its output becomes the result."""
 
-    x: Operand
-    w: Operand
-    transposed: bool  # w is stored as [K, N]
-    bias: Tensor | None
-    terms: Terms | None
-    out_format: int  # fp32 if the result is to be quantised afterwards
-    out_global_scale: Tensor | None
+    product: Product  # with an fp32 output if the result is to be quantised afterwards
+    packed: Format | None  # the result's format
+    given_scale: Tensor | None  # and its global scale, as the caller passed it
     computed_scale: str | None  # "tensor" or "row", if the result's global scale is to be computed
     batches: Batches
     rows: int  # of each matrix of the output
     shape: tuple[int, ...]  # of the result
     swapped: bool  # x is b.mT and w is a
     expanded: bool  # x is the dense form of a packed operand
-    invariance: int
 
 
 def lower(
     a: Tensor | QTensor,
     b: Tensor | QTensor,
-    bias: Tensor | None,
-    alpha: float,
-    c: Tensor | QTensor | None,
-    beta: float,
-    out_dtype: torch.dtype | None,
-    out_format: str | None,
-    out_global_scale: Tensor | None,
+    bias: Tensor | None = None,
+    alpha: float = 1,
+    c: Tensor | QTensor | None = None,
+    beta: float = 1,
+    out_dtype: torch.dtype | None = None,
+    out_format: str | None = None,
+    out_global_scale: Tensor | None = None,
 ) -> Call:
     """Raises before anything is launched. `x` and `w` don't depend on the options."""
     a_shape, b_shape = checked_shapes(a, b)
@@ -75,7 +71,7 @@ def lower(
     invariance = current_invariance()
     if invariance:
         # Sizes can't be asked which operand holds the tokens, so either may.
-        swapped = isinstance(a, QTensor) and (not isinstance(b, QTensor) or _known(n == 1))
+        swapped = isinstance(a, QTensor) and (not isinstance(b, QTensor) or is_known(n == 1))
         invariance = ROWS_AND_COLUMNS if swapped else invariance
     else:
         swapped = isinstance(a, QTensor) and _is_weight(
@@ -107,7 +103,6 @@ def lower(
         if a_vector or b_vector:
             addend = addend.reshape(*batch, m, n)
         addend = batches.joined(addend.mT if swapped else addend)
-    terms = None if addend is None and alpha == 1 else Terms(addend, alpha, beta)
 
     scale = computed = None
     if packed is None:
@@ -122,10 +117,13 @@ def lower(
         out_id = DENSE_IDS[torch.float32]
     if scale is not None:
         scale = batches.row_scales(scale, rows)
-    return Call(
-        batches.left(x), batches.right(w), w_across, bias, terms, out_id, scale, computed, batches,
-        rows, shape, swapped, x_across, invariance,
+    product = Product(
+        *batches.left(x), *batches.right(w), bias, out_id, w_across, None, invariance, None,
+        addend, alpha, 1 if addend is None else beta, scale,
     )  # fmt: skip
+    return Call(
+        product, packed, out_global_scale, computed, batches, rows, shape, swapped, x_across
+    )
 
 
 def checked_shapes(a: Tensor | QTensor, b: Tensor | QTensor) -> tuple[torch.Size, torch.Size]:
@@ -170,11 +168,7 @@ def _number(value: float, name: str) -> float:
             f"{name} is a {type(value).__name__}; it must be a real number. A factor on the device "
             "can be a QTensor's global_scale"
         )
-    if torch.compiler.is_compiling():  # the op takes a constant
-        from torch.fx.experimental.symbolic_shapes import guard_scalar
-
-        return float(guard_scalar(value))
-    return float(value)
+    return constant(value)  # which the op takes
 
 
 def _check_addends(
@@ -227,9 +221,10 @@ def _checked_output(
             f"is a multiple of {format.k_multiple}"
         )
     if scale is not None:
-        if not isinstance(scale, Tensor) or scale.dtype != torch.float32:
-            found = scale.dtype if isinstance(scale, Tensor) else f"a {type(scale).__name__}"
-            raise TypeError(f"out_global_scale is {found}; it must be a tensor of torch.float32")
+        if not is_dense(scale) or scale.dtype != torch.float32:
+            raise TypeError(
+                f"out_global_scale is {kind_of(scale)}; it must be a tensor of torch.float32"
+            )
         check_devices(a, "a", out_global_scale=scale)
         if not broadcasts_to(scale.shape, (*shape[:-1], 1)):
             raise ValueError(
@@ -239,24 +234,17 @@ def _checked_output(
     return format
 
 
-def _known(condition: bool) -> bool:
-    """Whether `condition` holds for all the sizes that a traced graph serves. It adds no guard."""
-    if not torch.compiler.is_compiling():
-        return condition
-    from torch.fx.experimental.symbolic_shapes import statically_known_true  # slow to import
-
-    return statically_known_true(condition)
-
-
 def _is_weight(m: int, n: int, k: int, b_dense: bool) -> bool:
     """Whether a packed `[M, K]` on the left is the operand to read in place."""
-    if _known(m <= n):
+    if is_known(m <= n):
         return False
     if not b_dense:
-        return _known(n == 1) or (_known(n <= _NARROW_COLUMNS) and _known(m >= _TALL_RATIO * n))
+        return is_known(n == 1) or (
+            is_known(n <= _NARROW_COLUMNS) and is_known(m >= _TALL_RATIO * n)
+        )
     # Transposing the result must move less than expanding a would. An N that varies counts tokens.
-    varies = not _known(n <= 2**31)
-    return varies or (_known(m > n) and not _known(n > k))
+    varies = not is_known(n <= 2**31)
+    return varies or (is_known(m > n) and not is_known(n > k))
 
 
 def _matrix(parts: Operand) -> Operand:
@@ -285,7 +273,7 @@ def _addend(c: Tensor | QTensor | None, beta: float) -> Tensor | None:
     if c is None or beta != 0:
         return c.dequantize() if isinstance(c, QTensor) else c
     # Even its NaNs are ignored. A sum of none of it still gives it a gradient, of zeros.
-    return c[None][:0].sum() if isinstance(c, Tensor) and c.requires_grad else None
+    return c[None][:0].sum() if is_dense(c) and c.requires_grad else None
 
 
 def _broadcast(addend: Tensor, shape: tuple[int, ...]) -> Tensor:

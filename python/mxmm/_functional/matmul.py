@@ -1,16 +1,17 @@
 """`matmul`: torch.matmul's shapes and torch.addmm's terms, with a dense or a packed result."""
 
-from typing import Any, overload
+from typing import overload
 
 import torch
 from torch import Tensor
 
 from mxmm._functional.linear import multiply
 from mxmm._functional.lowering import Call, checked_shapes, lower
-from mxmm._ops.autograd import is_followed
-from mxmm._ops.call import NO_PACKED_GRADIENT, packed_product, packed_result, product
-from mxmm._ops.operands import operand, stored
-from mxmm._tensor.formats import FORMATS
+from mxmm._functional.operands import operand, stored
+from mxmm._ops.product import product
+from mxmm._ops.quantize import packed_result
+from mxmm._ops.refusals import NO_PACKED_GRADIENT
+from mxmm._ops.tracking import is_followed
 from mxmm._tensor.qtensor import QTensor, assembled, under_given_scale
 
 
@@ -88,57 +89,29 @@ def matmul(
     ):
         w = (operand(b, "b"), not b.transposed) if isinstance(b, QTensor) else stored(b.mT, "b")
         return multiply(a, *w, bias, out_dtype, None)
-    return _run(a, b, None, bias, alpha, c, beta, out_dtype, out_format, out_global_scale)
-
-
-def matmul_with_plan(
-    a: Tensor | QTensor, b: Tensor | QTensor, *, plan: list[int] | None, **options: Any
-) -> Any:
-    """`matmul` on the kernel that `plan` describes, for tests and benchmarks."""
-    return _run(a, b, plan, **options)
-
-
-def _run(
-    a: Tensor | QTensor,
-    b: Tensor | QTensor,
-    plan: list[int] | None,
-    bias: Tensor | None = None,
-    alpha: float = 1,
-    c: Tensor | QTensor | None = None,
-    beta: float = 1,
-    out_dtype: torch.dtype | None = None,
-    out_format: str | None = None,
-    out_global_scale: Tensor | None = None,
-) -> Tensor | QTensor:
     if out_format is not None and is_followed(*_tensors(a, b, bias, c, out_global_scale)):
         raise RuntimeError(NO_PACKED_GRADIENT)
-    call = lower(a, b, bias, alpha, c, beta, out_dtype, out_format, out_global_scale)
-    operands = (call.x, call.w, call.bias, call.transposed)
-    if not FORMATS[call.out_format].dense:
-        codes, scales = packed_product(
-            *operands, call.out_format, call.out_global_scale, plan, call.terms, call.invariance
-        )
-        codes, scales = _packed_part(call, codes), _packed_part(call, scales)
-        return _packed(FORMATS[call.out_format].name, codes, scales, None, out_global_scale)
-
-    out = product(*operands, None, call.out_format, plan, call.terms, call.invariance)
-    out = call.batches.split(out, call.rows)
-    if out.ndim != len(call.shape):  # a vector's dimension is dropped
-        out = out.reshape(call.shape)
-    elif call.swapped:
-        out = out.mT
-    if out_format is None:
-        return out.contiguous()
-    parts = packed_result(out, out_format, out_global_scale, call.computed_scale == "row")
-    return _packed(out_format, *parts, out_global_scale)
+    return matmul_result(lower(a, b, bias, alpha, c, beta, out_dtype, out_format, out_global_scale))
 
 
-def _packed(
-    format: str, codes: Tensor, scales: Tensor | None, computed: Tensor | None, given: Tensor | None
-) -> QTensor:
+def matmul_result(call: Call) -> Tensor | QTensor:
+    """Runs a lowered `matmul`."""
+    out, scales = product(*call.product)
+    format, given, computed = call.packed, call.given_scale, None
+    if format is not None and scales is not None:
+        codes, scales = _packed_part(call, out), _packed_part(call, scales)
+    else:
+        out = call.batches.split(out, call.rows)
+        if out.ndim != len(call.shape):  # a vector's dimension is dropped
+            out = out.reshape(call.shape)
+        elif call.swapped:
+            out = out.mT
+        if format is None:
+            return out.contiguous()
+        codes, scales, computed = packed_result(out, format, given, call.computed_scale == "row")
     if given is None:
-        return assembled(format, codes, scales, computed)
-    return under_given_scale(format, codes, scales, given, copy=False)  # a copy would be a launch
+        return assembled(format.name, codes, scales, computed)
+    return under_given_scale(format.name, codes, scales, given, copy=False)  # a copy is a launch
 
 
 def _packed_part(call: Call, part: Tensor) -> Tensor:

@@ -3,11 +3,13 @@
 import torch
 from torch import Tensor
 
-from mxmm._functional.grouped import grouped_product
-from mxmm._ops.operands import Operand, autocast, operand, stored
+from mxmm._functional.operands import autocast, operand, stored
+from mxmm._ops.arguments import Operand, Product
+from mxmm._ops.invariance import current_invariance
+from mxmm._ops.product import product
 from mxmm._ops.routes import gate, sort_routes, sum_routes
 from mxmm._tensor.checks import check_devices, check_is_tensor
-from mxmm._tensor.formats import FORMATS, dense_id
+from mxmm._tensor.formats import DENSE_IDS, FORMATS, dense_id
 from mxmm._tensor.qtensor import QTensor
 
 _ACTIVATIONS = ("swiglu", "gpt_oss")
@@ -62,11 +64,10 @@ def moe(
         down_bias=down_bias,
     )
 
-    format = dense_id(x.dtype, "x")
     y, offsets, rows = sort_routes(x, expert_ids, experts)
-    y = grouped_product(y, first, offsets, gate_up_bias, format, first_transposed)
+    y = _by_expert(y, first, first_transposed, offsets, gate_up_bias)
     y = gate(y, activation == "gpt_oss")
-    y = grouped_product(y, second, offsets, down_bias, format, second_transposed)
+    y = _by_expert(y, second, second_transposed, offsets, down_bias)
     return sum_routes(y, rows, expert_weights)
 
 
@@ -74,6 +75,14 @@ def check_activation(activation: str) -> None:
     """Raises unless `moe` has this activation."""
     if not isinstance(activation, str) or activation not in _ACTIVATIONS:
         raise ValueError(f"activation is {activation!r}; it must be one of {list(_ACTIVATIONS)}")
+
+
+def _by_expert(
+    x: Tensor, w: Operand, transposed: bool, offsets: Tensor, bias: Tensor | None
+) -> Tensor:
+    format, invariance = DENSE_IDS[x.dtype], current_invariance()
+    p = Product(x, None, None, format, *w, bias, format, transposed, None, invariance, offsets)
+    return product(*p)[0]
 
 
 def _check_routes(x: Tensor, expert_ids: Tensor, expert_weights: Tensor) -> None:
@@ -99,7 +108,7 @@ def _check_routes(x: Tensor, expert_ids: Tensor, expert_weights: Tensor) -> None
 
 
 def _experts(x: Tensor, w: Tensor | QTensor, name: str) -> tuple[Tensor, Operand, bool]:
-    """x and w as `grouped_product` takes them, and whether w is transposed."""
+    """x and w as the op takes them, and whether w is transposed."""
     parts, transposed = stored(w, name)
     if transposed and isinstance(w, QTensor):
         raise ValueError(

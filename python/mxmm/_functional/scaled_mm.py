@@ -11,11 +11,14 @@ import torch.nn.functional as F
 from torch import Tensor
 from torch.nn.functional import ScalingType, SwizzleType
 
-from mxmm._functional.blocked import BLOCKED, SWIZZLES, check_blocked, unblocked
-from mxmm._ops.autograd import forward_only, needs_gradient
-from mxmm._ops.call import product
-from mxmm._ops.operands import Operand
-from mxmm._tensor.checks import check_devices, check_is_tensor
+from mxmm._functional.blocked import check_blocked
+from mxmm._ops.arguments import Operand, Product
+from mxmm._ops.invariance import current_invariance
+from mxmm._ops.product import product
+from mxmm._ops.refusals import without_backward
+from mxmm._ops.tracking import needs_gradient
+from mxmm._ops.unblock import BLOCKED, SWIZZLES, unblocked
+from mxmm._tensor.checks import check_devices, check_is_tensor, is_dense, kind_of
 from mxmm._tensor.formats import DENSE_IDS, PACKED, Format, dense_id
 
 # The format that codes of each dtype have under each recipe for block scales, or under none.
@@ -117,17 +120,15 @@ def scaled_mm(
         )
 
     out_format = DENSE_IDS[torch.float32 if dtype in _LARGEST else dtype]
-    out = product(_operand(a, k), _operand(b, k), bias, False, None, out_format)
+    invariance = current_invariance()
+    p = Product(*_operand(a, k), *_operand(b, k), bias, out_format, False, None, invariance)
+    out = product(*p)[0]
     if dtype in _LARGEST:  # a cast alone would overflow to NaN or Inf
         out = out.clamp(-_LARGEST[dtype], _LARGEST[dtype]).to(dtype)
     # Viewing a narrow dtype as bytes has detached it.
     if needs_gradient(mat_a, mat_b, *scales_a, *scales_b):
-        return forward_only("mxmm.scaled_mm", _copy, out, mat_a, mat_b, *scales_a, *scales_b)
+        return without_backward("mxmm.scaled_mm", out, mat_a, mat_b, *scales_a, *scales_b)
     return out
-
-
-def _copy(out: Tensor, *_: Tensor) -> Tensor:
-    return out.clone()
 
 
 def _listed(value: Any) -> Sequence[Any]:
@@ -155,10 +156,10 @@ def _side(
     recipes: Sequence[ScalingType],
     swizzles: Sequence[SwizzleType],
 ) -> _Side:
-    if not isinstance(mat, Tensor) or mat.dtype not in _FORMATS:
+    if not is_dense(mat) or mat.dtype not in _FORMATS:
         raise TypeError(
-            f"mat_{side} is {_kind(mat)}; it must be a tensor of one of {list(_FORMATS)}, so view "
-            "bytes as one of those"
+            f"mat_{side} is {kind_of(mat)}; it must be a tensor of one of {list(_FORMATS)}, so "
+            "view bytes as one of those"
         )
     if mat.ndim != 2:
         raise ValueError(f"mat_{side} has shape {list(mat.shape)}; it must be a matrix")
@@ -211,10 +212,6 @@ def _layout(side: str, swizzle: str | None, recipe: str, format: Format) -> tupl
     return swizzle, block
 
 
-def _kind(value: object) -> str:
-    return str(value.dtype) if isinstance(value, Tensor) else f"a {type(value).__name__}"
-
-
 def _recipes(
     side: str, dtype: torch.dtype, recipes: Sequence[ScalingType], swizzle: str | None
 ) -> tuple[Format, str | None, str | None]:
@@ -239,10 +236,10 @@ def _recipes(
 def _check_scale(
     scale: Tensor, name: str, recipe: str, dtype: torch.dtype | None, mat: Tensor
 ) -> None:
-    if not isinstance(scale, Tensor) or not (
+    if not is_dense(scale) or not (
         scale.dtype == dtype or (dtype != torch.float32 and scale.dtype == torch.uint8)
     ):
-        raise TypeError(f"{name} is {_kind(scale)}; {recipe} needs a tensor of {dtype}")
+        raise TypeError(f"{name} is {kind_of(scale)}; {recipe} needs a tensor of {dtype}")
     if scale.device != mat.device:
         check_devices(mat, "its matrix", **{name: scale})
 

@@ -1,4 +1,3 @@
-"""The ops in `torch.ops.mxmm`, with their fake kernels and gradients."""
+"""The ops in `torch.ops.mxmm`, with their fake kernels and gradients. This import defines them."""
 
-from mxmm import _C  # noqa: F401
-from mxmm._ops import export, fakes  # noqa: F401
+from mxmm._ops import identity, product, quantize, released, routes, unblock  # noqa: F401

@@ -3,11 +3,12 @@
 import threading
 from collections.abc import Iterator
 from contextlib import contextmanager
-from typing import Any
 
 import torch
 
-# The values of the ops' `invariance` argument, as in csrc/ops/gpu_linear.h.
+from mxmm._tensor.torch_internals import constant_in_traces, current_trace
+
+# The values of the product op's `invariance` argument, as in csrc/ops/gpu_linear.h.
 NONE, ROWS, ROWS_AND_COLUMNS = 0, 1, 2
 
 
@@ -46,23 +47,17 @@ def current_invariance() -> int:
     return ROWS if thread.invariant else NONE
 
 
-def invariance_in(args: tuple[Any, ...], index: int) -> int:
-    """An op's last argument, which the dispatcher leaves out if it has its default."""
-    return int(args[index]) if len(args) > index else NONE
-
-
+@constant_in_traces
 def _trace_keeps_mode() -> bool:
     """Whether the graph being traced is to stay invariant wherever it is called.
 
     If the function already has a graph for calls outside the mode, one without a guard would take
     those calls over.
     """
-    trace = torch._guards.CompileContext.current_compile_id()
+    trace = current_trace()
     if trace is None:
         return False
-    if trace.frame_compile_id == 0:
-        _first_traces[trace.frame_id] = thread.invariant
-    return thread.invariant and _first_traces.get(trace.frame_id, False)
-
-
-_trace_keeps_mode._dynamo_marked_constant = True  # type: ignore[attr-defined]  # see is_exporting
+    function, earlier_traces = trace
+    if earlier_traces == 0:
+        _first_traces[function] = thread.invariant
+    return thread.invariant and _first_traces.get(function, False)

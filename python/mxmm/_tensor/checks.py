@@ -1,16 +1,30 @@
 """Checks of arguments that many functions share."""
 
 from collections.abc import Sequence
+from typing import TypeGuard
 
 from torch import Tensor
 
 
+class Packed:
+    """The base of QTensor, for the checks that it needs itself."""
+
+
+def is_dense(value: object) -> TypeGuard[Tensor]:
+    """Whether `value` is a tensor and no QTensor. A layer's weight is both."""
+    return type(value) is Tensor or (isinstance(value, Tensor) and not isinstance(value, Packed))
+
+
+def kind_of(value: object) -> str:
+    """For an error: a dense tensor's dtype, or what else `value` is."""
+    if is_dense(value):
+        return str(value.dtype)
+    return "None" if value is None else f"a {type(value).__name__}"
+
+
 def check_is_tensor(value: object, name: str, *, optional: bool = False) -> None:
     """Raises unless `value` is a dense tensor, or None where that is `optional`."""
-    is_dense = isinstance(value, Tensor) and not hasattr(
-        type(value), "transposed"
-    )  # as a weight is
-    if not is_dense and not (optional and value is None):
+    if not (optional and value is None) and not is_dense(value):
         needed = "a dense tensor or None" if optional else "a dense tensor"
         raise TypeError(f"{name} is a {type(value).__name__}; it must be {needed}")
 

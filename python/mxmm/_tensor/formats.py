@@ -67,6 +67,15 @@ class Format(NamedTuple):
             return None
         return f"it has {k} input features, and {self.name} needs a multiple of {self.k_multiple}"
 
+    def check_fits(self, x: torch.Tensor) -> None:
+        """Raises unless the rows of `x` can be quantised to this format."""
+        if x.ndim == 0:
+            raise ValueError("x is a scalar; it needs at least one dimension")
+        if x.shape[-1] % self.k_multiple:
+            raise ValueError(
+                f"x has K = {x.shape[-1]}; {self.name} needs a multiple of {self.k_multiple}"
+            )
+
     def codes_shape(self, shape: Sequence[int]) -> tuple[int, ...]:
         """The shape of the packed codes of a tensor of logical `shape`."""
         return (*shape[:-1], shape[-1] * self.code_bits // 8)
@@ -93,6 +102,7 @@ FORMATS = tuple(
 )
 PACKED = {format.name: format for format in FORMATS if not format.dense}
 PACKED_IDS = {name: format.id for name, format in PACKED.items()}
+IS_DENSE = tuple(format.dense for format in FORMATS)  # by id
 DENSE_IDS = {format.code_dtype: format.id for format in FORMATS if format.dense}
 
 

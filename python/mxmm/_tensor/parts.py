@@ -3,8 +3,9 @@
 import torch
 from torch import Tensor
 
-from mxmm._tensor.checks import broadcasts_to
+from mxmm._tensor.checks import broadcasts_to, is_dense, kind_of
 from mxmm._tensor.formats import Format
+from mxmm._tensor.torch_internals import is_transformed
 
 
 def checked_part(
@@ -16,9 +17,8 @@ def checked_part(
     codes_name: str = "codes",
 ) -> Tensor:
     """Checks one part of a QTensor, and views it as uint8 if it holds bytes."""
-    if not isinstance(part, Tensor):
-        found = "None" if part is None else f"a {type(part).__name__}"
-        raise TypeError(f"{name} is {found}; {format.name} needs a tensor of {dtype}")
+    if not is_dense(part):
+        raise TypeError(f"{name} is {kind_of(part)}; {format.name} needs a tensor of {dtype}")
     accepted = [torch.uint8, torch.int8, dtype] if dtype.itemsize == 1 else [dtype]
     if part.dtype not in accepted:
         choices = " or ".join(map(str, dict.fromkeys(accepted)))
@@ -43,7 +43,7 @@ def check_global_scale(scale: Tensor, format: Format, rows: Tensor, rows_name: s
 
 def stackable(scale: Tensor, rows: Tensor) -> Tensor:
     """A global scale that still broadcasts to `rows` once torch.vmap puts a batch before both."""
-    if torch._C._are_functorch_transforms_active():
+    if is_transformed():
         return scale[(None,) * (rows.ndim - scale.ndim)]
     return scale
 

@@ -8,13 +8,14 @@ from typing import Any, ClassVar
 
 import torch
 from torch import Tensor
-from torch.utils import _pytree as pytree
 
 from mxmm._tensor import indexing
+from mxmm._tensor.checks import Packed
 from mxmm._tensor.copying import copy_pairs
 from mxmm._tensor.formats import PACKED, dense_id, packed_format
 from mxmm._tensor.parts import check_global_scale, checked_part, flatten_global_scale, stackable
 from mxmm._tensor.sharing import announce, fixed_scales, is_capturing, neighbours
+from mxmm._tensor.torch_internals import pytree
 
 PARTS = ("codes", "scales", "global_scale")
 
@@ -23,7 +24,7 @@ _ROW_WISE = {"fp8_block": "fp8_group"}
 
 
 @dataclass(frozen=True, eq=False, repr=False)
-class QTensor:
+class QTensor(Packed):
     """A tensor whose values are `code * block scale * global scale`.
 
     It wraps the tensors that it is given and copies nothing. Bytes may come as uint8, int8 or the
@@ -249,6 +250,9 @@ class QTensor:
         ):
             raise ValueError(f"cannot copy {other} into {self}; format and shape must be the same")
         return copy_pairs(self, other, others)
+
+
+QTensor.__module__ = "mxmm"  # what pickles name, such as an exported program's example inputs
 
 
 def assembled(

@@ -14,12 +14,20 @@ import torch
 from torch import Tensor
 
 from mxmm._functional.linear import multiply
-from mxmm._ops.autograd import needs_gradient
-from mxmm._ops.call import is_exporting
+from mxmm._ops.arguments import Operand
+from mxmm._ops.identity import identity
 from mxmm._ops.invariance import current_invariance
-from mxmm._ops.operands import Operand
+from mxmm._ops.tracking import is_exporting, needs_gradient
 from mxmm._tensor.formats import DENSE_IDS
 from mxmm._tensor.rows import per_row
+from mxmm._tensor.torch_internals import (
+    is_known,
+    is_transformed,
+    remove_hooks,
+    script_trace,
+    set_hooks,
+    tensors_held,
+)
 from mxmm.nn._module import Frozen
 
 _JOINED = ("weight_codes", "weight_scales")
@@ -48,21 +56,12 @@ def watch(parent: torch.nn.Module) -> None:
     """Lets the joined layers of `parent` know when its forward starts and ends."""
     # register_forward_hook would give each module a key of its own, and torch.compile would then
     # compile each block of a model anew.
-    parent._forward_pre_hooks[_HOOK_KEY] = open_forward
-    parent._forward_pre_hooks_with_kwargs[_HOOK_KEY] = True
-    parent._forward_hooks[_HOOK_KEY] = close_forward
-    parent._forward_hooks_always_called[_HOOK_KEY] = True
+    set_hooks(parent, _HOOK_KEY, open_forward, close_forward)
 
 
 def unwatch(parent: torch.nn.Module) -> None:
     """Undoes `watch`, if that was called."""
-    for hooks in (
-        parent._forward_pre_hooks,
-        parent._forward_pre_hooks_with_kwargs,
-        parent._forward_hooks,
-        parent._forward_hooks_always_called,
-    ):
-        hooks.pop(_HOOK_KEY, None)
+    remove_hooks(parent, _HOOK_KEY)
 
 
 def open_forward(
@@ -100,29 +99,8 @@ def _is_plain(x: Tensor) -> bool:
         x.dtype in DENSE_IDS
         and x.layout == torch.strided
         and not x.is_nested
-        and not torch._C._are_functorch_transforms_active()
+        and not is_transformed()
     )
-
-
-def _identity(x: Tensor) -> tuple[int, int] | None:
-    """What tells a tensor, as it is now, from others and from itself after a write."""
-    if not torch.compiler.is_compiling():
-        return None if x.is_inference() else (id(x), x._version)
-    name, version, _ = torch.ops.mxmm._identity.default(x).shape
-    return (name, version) if name else None
-
-
-# The tracer cannot branch on a tensor's version, but it can on a shape that a fake kernel gives.
-# Nothing uses the result's elements, so the compiler drops the call.
-torch.library.define("mxmm::_identity", "(Tensor x) -> Tensor")
-torch.library.impl("mxmm::_identity", "default", lambda x: x.new_empty(0, 0, 0))
-_names = itertools.count(1)
-
-
-@torch.library.register_fake("mxmm::_identity")
-def _(x: Tensor) -> Tensor:
-    name = vars(x).setdefault("_mxmm_name", next(_names))  # a later trace could reuse its id
-    return x.new_empty((0, 0, 0) if x.is_inference() else (name, x._version, 0))
 
 
 class Joined:
@@ -134,8 +112,8 @@ class Joined:
 
     def __init__(self, layers: Sequence[Any], format: int, has_query: bool) -> None:
         # The layers themselves would make a cycle, and their memory would outlive the model.
-        self.buffers = [layer._buffers for layer in layers]
-        self.parameters = [layer._parameters for layer in layers]
+        self.buffers = [tensors_held(layer)[1] for layer in layers]
+        self.parameters = [tensors_held(layer)[0] for layer in layers]
         self.format, self.has_query = format, has_query
         self.whole: dict[str, Tensor] = {}
         self.views: dict[str, list[Tensor]] = {}
@@ -180,13 +158,13 @@ class Joined:
         forward = _thread.forward
         if forward is None or type(x) is not Tensor or x.ndim == 0 or not _is_plain(x):
             return None
-        identity = _identity(x)
-        if identity is None or not self.whole or codes is not self.views["weight_codes"][index]:
+        which = identity(x)
+        if which is None or not self.whole or codes is not self.views["weight_codes"][index]:
             return None
         autocast = not x.is_meta and torch.is_autocast_enabled(x.device.type)
         dtype = torch.get_autocast_dtype(x.device.type) if autocast else x.dtype
-        weights = _identity(self.whole["weight_codes"])
-        key = (identity, weights, dtype, activations, current_invariance())
+        weights = identity(self.whole["weight_codes"])
+        key = (which, weights, dtype, activations, current_invariance())
         for group, their_x, their_key, outputs in forward.launches:
             if group is self:
                 return outputs.pop(index, None) if their_x is x and their_key == key else None
@@ -210,7 +188,7 @@ class Joined:
                 return False
             if parameters["bias"] is not None and parameters["bias"].device != device:
                 return False
-        return self._is_whole() and not torch._C._get_tracing_state()
+        return self._is_whole() and script_trace() is None
 
     def _is_whole(self) -> bool:
         """Whether the layers still hold the views, which anyone may have replaced."""
@@ -256,11 +234,7 @@ class Joined:
 
 
 def _compiling_few_rows(x: Tensor) -> bool:
-    if not torch.compiler.is_compiling():
-        return False
-    from torch.fx.experimental.symbolic_shapes import statically_known_true  # slow to import
-
-    return statically_known_true(x.numel() <= _FEW_ROWS * x.shape[-1])
+    return torch.compiler.is_compiling() and is_known(x.numel() <= _FEW_ROWS * x.shape[-1])
 
 
 def _finish(sums: Tensor, factor: Tensor | None, bias: Tensor | None) -> Tensor:

@@ -95,8 +95,6 @@ class PackedLayer(PackedModule):
                 return out
         buffers = self._buffers
         scales = held["weight_scales"] if "weight_scales" in held else buffers["weight_scales"]
-        if self._code_dtype is not torch.uint8:
-            codes = codes.view(torch.uint8)
         weight = (codes, scales, buffers["weight_global_scale"], self._format_id)
         return multiply(input, weight, False, bias, None, self.activations)
 

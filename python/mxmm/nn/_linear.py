@@ -7,7 +7,7 @@ from typing import Literal
 import torch
 from torch import Tensor
 
-from mxmm._ops.quantize import quantize
+from mxmm._functional.quantize import quantize
 from mxmm._tensor.qtensor import QTensor
 from mxmm.nn._dense import dense_weight, shell_of
 from mxmm.nn._layer import PackedLayer

@@ -12,7 +12,7 @@ from torch.distributed.device_mesh import DeviceMesh
 from mxmm._convert.dense_linear import has_hooks
 from mxmm._convert.pack import Model
 from mxmm._convert.survey import matching
-from mxmm._ops.autograd import needs_gradient
+from mxmm._ops.tracking import needs_gradient
 from mxmm._tensor.formats import PACKED, dense_id
 from mxmm._tensor.qtensor import PARTS, QTensor
 from mxmm._tensor.state import saved_parts

@@ -1,15 +1,13 @@
-"""Takes tensors and QTensors apart into what the ops take."""
+"""Takes tensors and QTensors apart into what the product op takes."""
 
 import torch
 from torch import Tensor
 
-from mxmm._tensor.formats import DENSE_IDS, FORMATS, PACKED_IDS, dense_id
+from mxmm._ops.arguments import Operand, is_column_major
+from mxmm._tensor.formats import DENSE_IDS, IS_DENSE, PACKED_IDS, dense_id
 from mxmm._tensor.qtensor import QTensor
+from mxmm._tensor.torch_internals import is_autocasting
 
-# What the op takes for each side: codes or dense values, scales, global scale and format id.
-Operand = tuple[Tensor, Tensor | None, Tensor | None, int]
-
-IS_DENSE = tuple(format.dense for format in FORMATS)
 _BF16 = DENSE_IDS[torch.bfloat16]
 
 
@@ -40,7 +38,7 @@ def stored(w: Tensor | QTensor, name: str) -> tuple[Operand, bool]:
 
 def autocast(x: Operand, w: Operand) -> tuple[Operand, Operand, int]:
     """Both operands as autocast has them, and the default output format."""
-    if torch._C._is_any_autocast_enabled() and not x[0].is_meta:
+    if is_autocasting() and not x[0].is_meta:
         device_type = x[0].device.type
         if torch.is_autocast_enabled(device_type):
             dtype = torch.get_autocast_dtype(device_type)
@@ -51,14 +49,3 @@ def autocast(x: Operand, w: Operand) -> tuple[Operand, Operand, int]:
 
 def _cast(parts: Operand, dtype: torch.dtype) -> Operand:
     return (parts[0].to(dtype), None, None, DENSE_IDS[dtype]) if IS_DENSE[parts[3]] else parts
-
-
-def is_column_major(tensor: Tensor) -> bool:
-    """Whether the fast kernels can read a dense w only as its transpose."""
-    return tensor.ndim > 1 and tensor.stride(-1) != 1 and tensor.stride(-2) == 1
-
-
-def has_row_scales(operand: Operand) -> bool:
-    """Whether the global scale differs between the rows of a matrix."""
-    scale = operand[2]
-    return scale is not None and scale.ndim > 1 and scale.shape[-2] != 1

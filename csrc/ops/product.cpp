@@ -1,0 +1,151 @@
+// The product op: checks, then the CPU back end or a planned kernel.
+#include "ops/product.h"
+
+#include <torch/csrc/stable/library.h>
+#include <torch/csrc/stable/ops.h>
+
+#include <tuple>
+#include <utility>
+
+#include "cpu/quantize.h"
+#include "ops/context.h"
+#include "ops/cpu_linear.h"
+#include "ops/memory.h"
+#include "ops/native.h"
+#include "ops/quantize.h"
+
+namespace mxmm::ops {
+namespace {
+
+// Saved programs hold calls with these arguments, so a new one goes last and has a default. It also
+// goes into `unboxed` below, and into Product here and in python/mxmm/_ops/arguments.py.
+#define MXMM_ARGUMENTS                                                                      \
+  "(Tensor x, Tensor? x_scales, Tensor? x_global_scale, int x_format, "                     \
+  "Tensor w, Tensor? w_scales, Tensor? w_global_scale, int w_format, "                      \
+  "Tensor? bias, int out_format, bool transposed=False, int? activations=None, "            \
+  "int invariance=0, Tensor? offsets=None, Tensor? c=None, float alpha=1., float beta=1., " \
+  "Tensor? out_global_scale=None, int[]? plan=None)"
+
+template <auto Body>
+auto unboxed(Tensor x, OptionalTensor x_scales, OptionalTensor x_global_scale, int64_t x_format,
+             Tensor w, OptionalTensor w_scales, OptionalTensor w_global_scale, int64_t w_format,
+             OptionalTensor bias, int64_t out_format, bool transposed,
+             std::optional<int64_t> activations, int64_t invariance, OptionalTensor offsets,
+             OptionalTensor c, double alpha, double beta, OptionalTensor out_global_scale,
+             std::optional<Integers> plan) {
+  Product product{
+      {"x", checked_format(x_format), std::move(x), std::move(x_scales), std::move(x_global_scale)},
+      {"w", checked_format(w_format), std::move(w), std::move(w_scales), std::move(w_global_scale)},
+      std::move(bias),
+      checked_format(out_format),
+      transposed,
+      activations ? std::optional(checked_format(*activations)) : std::nullopt,
+      checked_invariance(invariance),
+      std::move(offsets),
+      std::move(c),
+      alpha,
+      beta,
+      std::move(out_global_scale),
+      std::move(plan)};
+  return Body(product);
+}
+
+// Whether a GPU's plan quantises x, into the layout that its kernel reads.
+bool plan_quantizes(const Product& p) { return p.activations == Format::kFp8 && !p.transposed; }
+
+// Fills params.out, which must not be empty. `x` is the tensor that params.x views.
+void launch(const Product& p, LinearParams& params, const Tensor& x) {
+  if (x.is_cuda()) {
+    run_on_gpu(params, x, p.w.scales, plan_quantizes(p), p.plan, p.invariance);
+    return;
+  }
+  const bool invariant = p.invariance != Invariance::kNone;
+  if (!is_packed_output(params.out.format)) {
+    multiply_on_cpu(params, invariant);
+    return;
+  }
+  const Matrix out = params.out;
+  const Tensor values = new_tensor(x, {out.batches, out.rows, out.columns}, ScalarType::Float);
+  params.out = fresh_matrix(values, Format::kFp32, out.batches, out.rows, out.columns);
+  multiply_on_cpu(params, invariant);
+  cpu::quantize(params.out, out, default_recipe(out.format), cpu_threads());
+}
+
+void run(const Product& p, LinearParams& params) {
+  if (!p.activations || (plan_quantizes(p) && p.x.codes.is_cuda())) {
+    launch(p, params, p.x.codes);
+    return;
+  }
+  const Operand x = quantized_by_row(p.x.codes, *p.activations);
+  params.x = checked_matrix(x);
+  launch(p, params, x.codes);
+}
+
+using Results = std::tuple<Tensor, Tensor>;
+
+Results packed_product(const Product& p, LinearParams& params, Integers& shape) {
+  const Tensor& w = p.w.codes;
+  const FormatInfo& format = info(p.out_format);
+  shape.back() = params.n() * format.code_bits / 8;
+  const Tensor codes = new_tensor(w, shape, ScalarType::Byte);
+  shape.back() = params.n() / format.block;
+  const Tensor scales = new_tensor(w, shape, ScalarType::Byte);
+  const auto like_x = [&](const Tensor& t) { return t.dim() > w.dim() ? as_rows(t, "out") : t; };
+  params.out = checked_matrix(
+      {"out", p.out_format, like_x(codes), like_x(scales), p.out_global_scale, "_global_scale"});
+  if (codes.numel() > 0) run(p, params);
+  return {codes, scales};
+}
+
+// Returns the codes and scales of a packed output, or dense values and an undefined tensor, which
+// Python sees as None. An empty one would cost an allocation.
+Results product(Product& p) {
+  Integers shape;
+  LinearParams params = checked(p, shape);
+  if (!info(p.out_format).dense()) return packed_product(p, params, shape);
+
+  Tensor out = new_tensor(p.x.codes, shape, dense_dtype(p.out_format));
+  if (out.numel() == 0) return {out, Tensor()};
+  if (params.w.batches == 0) return {torch::stable::zero_(out), Tensor()};  // no row has a group
+  params.out = fresh_matrix(out, p.out_format, params.x.batches, params.x.rows, params.n());
+  if (p.offsets) params.out.codes.batch_stride = 0;
+  run(p, params);
+  return {std::move(out), Tensor()};
+}
+
+// What the planner would be told: the fields of Problem, and of the Device.
+std::tuple<Integers, Integers> planner_input(Product& p) {
+  Integers shape;
+  LinearParams params = checked(p, shape);
+  if (p.activations) params.x.format = row_format(*p.activations);
+  const Problem problem = problem_of(params, plan_quantizes(p));
+  const Tensor& w = p.w.codes;
+  const Device d = w.is_cuda() ? device_for(CudaScope(w).queue(), problem) : Device{};
+  const auto id = [](auto value) { return static_cast<int64_t>(value); };
+  return {{id(problem.x_format), id(problem.w_format), problem.batches, problem.m, problem.n,
+           problem.k, id(problem.w_aligned), id(problem.scales_aligned), id(problem.transposed),
+           id(problem.w_row_scales), id(problem.quantizes_x), id(problem.grouped)},
+          {d.arch, d.sms, d.shared_bytes, d.shared_bytes_per_sm, id(d.has_wgmma),
+           id(d.block_scaled_mma), d.idle_sms, d.largest_cluster}};
+}
+
+void implement(torch::stable::detail::StableLibrary& library) {
+  library.impl("_product", MXMM_BOX(unboxed<product>));
+  library.impl("_product_forward", MXMM_BOX(unboxed<product>));
+  library.impl("_planner_input", MXMM_BOX(unboxed<planner_input>));
+}
+
+}  // namespace
+
+STABLE_TORCH_LIBRARY_FRAGMENT(mxmm, library) {
+  // The op has a second name that Python gives no backward, since one costs host time even where no
+  // gradient is wanted, and the stable ABI cannot tell whether one is.
+  library.def("_product" MXMM_ARGUMENTS " -> (Tensor, Tensor)");
+  library.def("_product_forward" MXMM_ARGUMENTS " -> (Tensor, Tensor)");
+  library.def("_planner_input" MXMM_ARGUMENTS " -> (int[], int[])");
+}
+
+STABLE_TORCH_LIBRARY_IMPL(mxmm, CPU, library) { implement(library); }
+STABLE_TORCH_LIBRARY_IMPL(mxmm, CUDA, library) { implement(library); }
+
+}  // namespace mxmm::ops

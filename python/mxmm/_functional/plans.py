@@ -1,0 +1,114 @@
+"""The one door to the planner and to forced plans, for tools, tests and benchmarks.
+
+A plan is a `_C.Plan` as integers, or None for the planner's own choice. Weights may be transposed
+here, as they are in backward, and `linear`'s may be a batch `[B, N, K]`.
+"""
+
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from mxmm import _C
+from mxmm._functional.grouped import grouped_product
+from mxmm._functional.linear import linear_product, linear_result, multiply
+from mxmm._functional.lowering import lower
+from mxmm._functional.matmul import matmul_result
+from mxmm._functional.operands import stored
+from mxmm._ops.arguments import Product
+from mxmm._ops.invariance import NONE, ROWS_AND_COLUMNS
+from mxmm._ops.product import planner_fields, product
+from mxmm._tensor.formats import dense_id
+from mxmm._tensor.qtensor import QTensor
+
+Plan = list[int] | None
+PlannerInput = tuple[_C.Problem, _C.Device] | None  # None if no GPU kernel would be launched
+
+
+def linear_with_plan(
+    x: Tensor | QTensor,
+    w: Tensor | QTensor,
+    bias: Tensor | None = None,
+    *,
+    out_dtype: torch.dtype | None = None,
+    activations: str | None = None,
+    plan: Plan,
+) -> Tensor:
+    """`linear` on the kernel that `plan` describes."""
+    arguments = (x, *stored(w, "w"), bias, out_dtype, activations)
+    if plan is None:
+        return multiply(*arguments)
+    return linear_result(x, linear_product(*arguments)._replace(plan=plan))
+
+
+def matmul_with_plan(
+    a: Tensor | QTensor, b: Tensor | QTensor, *, plan: Plan, **options: Any
+) -> Any:
+    """`matmul` on the kernel that `plan` describes."""
+    call = lower(a, b, **options)
+    return matmul_result(call._replace(product=call.product._replace(plan=plan)))
+
+
+def grouped_linear_with_plan(
+    x: Tensor,
+    w: Tensor | QTensor,
+    offsets: Tensor,
+    bias: Tensor | None = None,
+    *,
+    out_dtype: torch.dtype | None = None,
+    plan: Plan,
+) -> Tensor:
+    """`grouped_linear` on the kernel that `plan` describes."""
+    p = grouped_product(x, w, offsets, bias)
+    out_format = p.out_format if out_dtype is None else dense_id(out_dtype, "out_dtype")
+    return product(*p._replace(out_format=out_format, plan=plan))[0]
+
+
+def planner_input(
+    x: Tensor | QTensor,
+    w: Tensor | QTensor,
+    bias: Tensor | None = None,
+    activations: str | None = None,
+) -> PlannerInput:
+    """What `linear_with_plan` would tell the planner."""
+    return planner_input_of(linear_product(x, *stored(w, "w"), bias, None, activations))
+
+
+def matmul_planner_input(a: Tensor | QTensor, b: Tensor | QTensor) -> PlannerInput:
+    """What `matmul_with_plan` would tell the planner, whatever its options."""
+    return planner_input_of(lower(a, b).product)
+
+
+def grouped_planner_input(
+    x: Any, w: Tensor | QTensor, offsets: Tensor | None = None, bias: Tensor | None = None
+) -> PlannerInput:
+    """What `grouped_linear_with_plan` would tell the planner, whatever the offsets hold."""
+    if offsets is None:
+        codes = stored(w, "w")[0][0]
+        offsets = codes.new_zeros(codes.shape[:1], dtype=torch.int32)
+    return planner_input_of(grouped_product(x, w, offsets, bias))
+
+
+def planner_input_of(p: Product) -> PlannerInput:
+    """What the op would tell the planner, once it has checked its arguments."""
+    if p.x.is_meta or p.w.is_meta:
+        raise ValueError("an operand is on the meta device; the kernel depends on the real one")
+    fields, device = planner_fields(*p)
+    if p.x.device.type == "cpu" or 0 in fields[2:5]:
+        return None
+    problem = _C.Problem(*fields)
+    problem.invariant = p.invariance != NONE
+    problem.invariant_in_n = p.invariance == ROWS_AND_COLUMNS
+    return problem, _C.Device(*device)
+
+
+def every_plan(
+    x: Tensor | QTensor, w: Tensor | QTensor, activations: str | None = None
+) -> list[Plan]:
+    """None, then a plan for each kernel variant that can run `linear`."""
+    return plans_for(planner_input(x, w, None, activations))
+
+
+def plans_for(found: PlannerInput) -> list[Plan]:
+    """`every_plan`, given what the planner would be told."""
+    return [None, *(plan.integers() for plan in (_C.every_plan(*found) if found else ()))]

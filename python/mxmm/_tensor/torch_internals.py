@@ -1,0 +1,96 @@
+"""The names that torch keeps private or calls experimental, and that have no public equivalent.
+
+torch.compile traces through these, so each is either torch's own object or a plain function.
+"""
+
+from collections.abc import Callable
+from typing import Any, TypeVar
+
+import torch
+from torch import Tensor
+from torch.autograd import forward_ad
+from torch.nn import Module
+from torch.utils import _pytree
+
+Function = TypeVar("Function", bound=Callable[..., Any])
+
+pytree = _pytree
+is_autocasting = torch._C._is_any_autocast_enabled
+is_transformed = torch._C._are_functorch_transforms_active  # by torch.func
+script_trace = torch._C._get_tracing_state  # None unless TorchScript is tracing
+skipping_autograd = torch._C._AutoDispatchBelowAutograd  # a context
+
+
+def in_forward_mode() -> bool:
+    """Whether forward-mode autograd has a level open."""
+    return forward_ad._current_level >= 0
+
+
+def version_of(tensor: Tensor) -> int:
+    """How often it has been written to."""
+    return tensor._version
+
+
+def arguments_of(op: Any) -> list[Any]:
+    """Those of an op's schema, each with a `name`, a `type` and a `default_value`."""
+    return list(op._schema.arguments)
+
+
+def constant_in_traces(function: Function) -> Function:
+    """`torch.compiler.assume_constant_result`, without importing the compiler."""
+    function._dynamo_marked_constant = True  # type: ignore[attr-defined]
+    return function
+
+
+def graph_break(reason: str) -> None:
+    torch._dynamo.graph_break(msg=reason)
+
+
+def current_trace() -> tuple[int | None, int | None] | None:
+    """Which function torch.compile is tracing, and how often it has done so before."""
+    trace = torch._guards.CompileContext.current_compile_id()
+    return None if trace is None else (trace.frame_id, trace.frame_compile_id)
+
+
+def is_known(condition: bool) -> bool:
+    """Whether `condition` holds for all the sizes that a traced graph serves. It adds no guard."""
+    if not torch.compiler.is_compiling():
+        return condition
+    from torch.fx.experimental.symbolic_shapes import statically_known_true  # slow to import
+
+    return statically_known_true(condition)
+
+
+def constant(number: float) -> float:
+    """A number that a traced graph is to be specialised for."""
+    if not torch.compiler.is_compiling():
+        return float(number)
+    from torch.fx.experimental.symbolic_shapes import guard_scalar
+
+    return float(guard_scalar(number))
+
+
+def tensors_held(module: Module) -> tuple[dict[str, Any], dict[str, Any]]:
+    """The very dicts in which a module keeps its parameters and its buffers."""
+    return module._parameters, module._buffers
+
+
+def set_hooks(
+    module: Module, key: int, before: Callable[..., Any], after: Callable[..., Any]
+) -> None:
+    """A forward pre-hook that takes keywords and a hook that always runs, under a chosen key."""
+    module._forward_pre_hooks[key] = before
+    module._forward_pre_hooks_with_kwargs[key] = True
+    module._forward_hooks[key] = after
+    module._forward_hooks_always_called[key] = True
+
+
+def remove_hooks(module: Module, key: int) -> None:
+    """Undoes `set_hooks`, if that was called."""
+    for hooks in (
+        module._forward_pre_hooks,
+        module._forward_pre_hooks_with_kwargs,
+        module._forward_hooks,
+        module._forward_hooks_always_called,
+    ):
+        hooks.pop(key, None)
