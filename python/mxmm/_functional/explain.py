@@ -7,7 +7,7 @@ from torch import Tensor
 
 from mxmm import _C
 from mxmm._functional.grouped import check_blocks_along_sum
-from mxmm._functional.linear import linear_product, weight
+from mxmm._functional.linear import linear_arguments, weight
 from mxmm._functional.lowering import Call, lower
 from mxmm._functional.operands import stored
 from mxmm._functional.plans import PlannerInput, grouped_planner_input, planner_input_of
@@ -56,8 +56,9 @@ def explain(
             raise ValueError("grouped_linear takes neither out_dtype nor activations")
         check_blocks_along_sum(w)
         return _kernel(x, grouped_planner_input(x, w, offsets, bias), stored(w, "w")[1])
-    p = linear_product(x, *weight(w), bias, out_dtype, activations)
-    return _kernel(x, planner_input_of(p), p.transposed)
+    right, transposed = weight(w)
+    args = linear_arguments(x, right, transposed, bias, out_dtype, activations)
+    return _kernel(x, planner_input_of(args), transposed)
 
 
 def _kernel(x: Tensor | QTensor, found: PlannerInput, transposed: bool) -> str:

@@ -4,7 +4,7 @@ from torch import Tensor
 
 from mxmm._functional.linear import operands
 from mxmm._functional.operands import stored
-from mxmm._ops.arguments import Product
+from mxmm._ops.arguments import Arguments
 from mxmm._ops.groups import with_row_scales_in_x
 from mxmm._ops.invariance import current_invariance
 from mxmm._ops.product import product
@@ -32,7 +32,7 @@ def grouped_linear(
         `torch.autocast`, dense operands are first cast to the autocast dtype.
     """
     check_blocks_along_sum(w)
-    return product(*grouped_product(x, w, offsets, bias))[0]
+    return product(*grouped_arguments(x, w, offsets, bias))[0]
 
 
 def check_blocks_along_sum(w: Tensor | QTensor) -> None:
@@ -44,9 +44,9 @@ def check_blocks_along_sum(w: Tensor | QTensor) -> None:
         )
 
 
-def grouped_product(
+def grouped_arguments(
     x: Tensor, w: Tensor | QTensor, offsets: Tensor, bias: Tensor | None
-) -> Product:
+) -> Arguments:
     """Checks the arguments of `grouped_linear`, and turns them into those of the op."""
     check_is_tensor(x, "x")
     check_is_tensor(offsets, "offsets")
@@ -65,4 +65,4 @@ def grouped_product(
     if transposed:
         left, parts = with_row_scales_in_x(left, parts, offsets)
     invariance = current_invariance()
-    return Product(*left, *parts, bias, out_format, transposed, None, invariance, offsets)
+    return (*left, *parts, bias, out_format, transposed, None, invariance, offsets)

@@ -1,7 +1,5 @@
 """`linear`. Every eager call runs this Python, so its usual path is kept to a few look-ups."""
 
-from typing import Any
-
 import torch
 from torch import Tensor
 from torch.compiler import is_compiling
@@ -9,7 +7,7 @@ from torch.nn import Parameter
 
 from mxmm._functional.batches import batches_of
 from mxmm._functional.operands import autocast, operand, stored
-from mxmm._ops.arguments import Operand, Product
+from mxmm._ops.arguments import Arguments, Operand
 from mxmm._ops.invariance import NONE, ROWS, current_invariance, thread
 from mxmm._ops.product import bare_product, product
 from mxmm._ops.tracking import needs_gradient
@@ -58,7 +56,7 @@ def multiply(
     activations: str | None,
 ) -> Tensor:
     """`linear` on a weight that is already taken apart."""
-    if not (  # the usual call, in which linear_product would change nothing
+    if not (  # the usual call, in which linear_arguments would change nothing
         type(x) is Tensor
         and not is_compiling()
         and (format := DENSE_IDS.get(x.dtype)) is not None
@@ -70,25 +68,25 @@ def multiply(
         and not is_transformed()
         and script_trace() is None
     ):
-        return linear_result(x, linear_product(x, w, transposed, bias, out_dtype, activations))
+        return linear_result(x, linear_arguments(x, w, transposed, bias, out_dtype, activations))
     codes, scales, scale, w_format = w
-    args: Any = (x, None, None, format, codes, scales, scale, w_format, bias, format)
+    args: Arguments = (x, None, None, format, codes, scales, scale, w_format, bias, format)
     if transposed or activations or thread.invariant:
         args += (transposed, activations and _FP8, ROWS if thread.invariant else NONE)
     if needs_gradient(x, codes, scales, scale, bias):
-        return product(*Product(*args))[0]
+        return product(*args)[0]
     out: Tensor = bare_product(*args)[0]
     return out
 
 
-def linear_product(
+def linear_arguments(
     x: Tensor | QTensor,
     w: Operand,
     transposed: bool,
     bias: Tensor | None,
     out_dtype: torch.dtype | None,
     activations: str | None,
-) -> Product:
+) -> Arguments:
     """Checks the arguments of `multiply`, and turns them into those of the op."""
     left, w, out_format = operands(x, w, activations)
     quantized = None
@@ -100,13 +98,13 @@ def linear_product(
     if out_dtype is not None:
         out_format = dense_id(out_dtype, "out_dtype")
     check_is_tensor(bias, "bias", optional=True)
-    return Product(*left, *w, bias, out_format, transposed, quantized, current_invariance())
+    return (*left, *w, bias, out_format, transposed, quantized, current_invariance())
 
 
-def linear_result(x: Tensor | QTensor, p: Product) -> Tensor:
-    """Runs the `linear_product` of `x`."""
-    out = product(*p)[0]
-    if p.x is not x and out.ndim < len(x.shape):
+def linear_result(x: Tensor | QTensor, args: Arguments) -> Tensor:
+    """Runs the `linear_arguments` of `x`."""
+    out = product(*args)[0]
+    if args[0] is not x and out.ndim < len(x.shape):
         out = out.unflatten(0, x.shape[:-1])
     return out
 

@@ -4,7 +4,7 @@ import torch
 from torch import Tensor
 
 from mxmm._functional.operands import autocast, operand, stored
-from mxmm._ops.arguments import Operand, Product
+from mxmm._ops.arguments import Operand
 from mxmm._ops.invariance import current_invariance
 from mxmm._ops.product import product
 from mxmm._ops.routes import gate, sort_routes, sum_routes
@@ -81,8 +81,8 @@ def _by_expert(
     x: Tensor, w: Operand, transposed: bool, offsets: Tensor, bias: Tensor | None
 ) -> Tensor:
     format, invariance = DENSE_IDS[x.dtype], current_invariance()
-    p = Product(x, None, None, format, *w, bias, format, transposed, None, invariance, offsets)
-    return product(*p)[0]
+    args = (x, None, None, format, *w, bias, format, transposed, None, invariance, offsets)
+    return product(*args)[0]
 
 
 def _check_routes(x: Tensor, expert_ids: Tensor, expert_weights: Tensor) -> None:

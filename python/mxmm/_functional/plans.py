@@ -10,12 +10,12 @@ import torch
 from torch import Tensor
 
 from mxmm import _C
-from mxmm._functional.grouped import grouped_product
-from mxmm._functional.linear import linear_product, linear_result, multiply
+from mxmm._functional.grouped import grouped_arguments
+from mxmm._functional.linear import linear_arguments, linear_result, multiply
 from mxmm._functional.lowering import lower
 from mxmm._functional.matmul import matmul_result
 from mxmm._functional.operands import stored
-from mxmm._ops.arguments import Product
+from mxmm._ops.arguments import Arguments, Product
 from mxmm._ops.invariance import NONE, ROWS_AND_COLUMNS
 from mxmm._ops.product import planner_fields, product
 from mxmm._tensor.formats import dense_id
@@ -38,7 +38,7 @@ def linear_with_plan(
     arguments = (x, *stored(w, "w"), bias, out_dtype, activations)
     if plan is None:
         return multiply(*arguments)
-    return linear_result(x, linear_product(*arguments)._replace(plan=plan))
+    return linear_result(x, Product(*linear_arguments(*arguments))._replace(plan=plan))
 
 
 def matmul_with_plan(
@@ -59,7 +59,7 @@ def grouped_linear_with_plan(
     plan: Plan,
 ) -> Tensor:
     """`grouped_linear` on the kernel that `plan` describes."""
-    p = grouped_product(x, w, offsets, bias)
+    p = Product(*grouped_arguments(x, w, offsets, bias))
     out_format = p.out_format if out_dtype is None else dense_id(out_dtype, "out_dtype")
     return product(*p._replace(out_format=out_format, plan=plan))[0]
 
@@ -71,7 +71,7 @@ def planner_input(
     activations: str | None = None,
 ) -> PlannerInput:
     """What `linear_with_plan` would tell the planner."""
-    return planner_input_of(linear_product(x, *stored(w, "w"), bias, None, activations))
+    return planner_input_of(linear_arguments(x, *stored(w, "w"), bias, None, activations))
 
 
 def matmul_planner_input(a: Tensor | QTensor, b: Tensor | QTensor) -> PlannerInput:
@@ -86,11 +86,12 @@ def grouped_planner_input(
     if offsets is None:
         codes = stored(w, "w")[0][0]
         offsets = codes.new_zeros(codes.shape[:1], dtype=torch.int32)
-    return planner_input_of(grouped_product(x, w, offsets, bias))
+    return planner_input_of(grouped_arguments(x, w, offsets, bias))
 
 
-def planner_input_of(p: Product) -> PlannerInput:
+def planner_input_of(args: Arguments) -> PlannerInput:
     """What the op would tell the planner, once it has checked its arguments."""
+    p = Product(*args)
     if p.x.is_meta or p.w.is_meta:
         raise ValueError("an operand is on the meta device; the kernel depends on the real one")
     fields, device = planner_fields(*p)

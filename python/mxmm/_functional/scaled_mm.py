@@ -12,7 +12,7 @@ from torch import Tensor
 from torch.nn.functional import ScalingType, SwizzleType
 
 from mxmm._functional.blocked import check_blocked
-from mxmm._ops.arguments import Operand, Product
+from mxmm._ops.arguments import Operand
 from mxmm._ops.invariance import current_invariance
 from mxmm._ops.product import product
 from mxmm._ops.refusals import without_backward
@@ -121,8 +121,8 @@ def scaled_mm(
 
     out_format = DENSE_IDS[torch.float32 if dtype in _LARGEST else dtype]
     invariance = current_invariance()
-    p = Product(*_operand(a, k), *_operand(b, k), bias, out_format, False, None, invariance)
-    out = product(*p)[0]
+    args = (*_operand(a, k), *_operand(b, k), bias, out_format, False, None, invariance)
+    out = product(*args)[0]
     if dtype in _LARGEST:  # a cast alone would overflow to NaN or Inf
         out = out.clamp(-_LARGEST[dtype], _LARGEST[dtype]).to(dtype)
     # Viewing a narrow dtype as bytes has detached it.

@@ -1,6 +1,6 @@
 """What the product op takes."""
 
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 from torch import Tensor
 
@@ -8,6 +8,8 @@ from mxmm._ops.invariance import NONE
 
 # For each side: codes or dense values, scales, global scale and format id.
 Operand = tuple[Tensor, Tensor | None, Tensor | None, int]
+# The first fields of a Product, or all. Each one that a call leaves out saves it host time.
+Arguments = tuple[Any, ...]
 
 
 class Product(NamedTuple):

@@ -5,6 +5,7 @@ from typing import Any, NamedTuple, TypeVar, cast
 
 import torch
 from torch import Tensor
+from torch.compiler import is_compiling
 
 from mxmm import _C  # noqa: F401  (declares the ops of csrc/ops)
 from mxmm._ops.tracking import is_exporting, is_followed
@@ -24,6 +25,7 @@ class Gradient(NamedTuple):
 
     remember: Callable[..., None]  # takes ctx, the op's result and then all of its arguments
     backward: Callable[..., dict[str, Tensor]]  # takes ctx and gradients; answers by argument name
+    ends_in_none: bool = False  # the op returns a tensor and None, unless `remember` raises
 
 
 def define(
@@ -35,7 +37,10 @@ def define(
     kernel: Callable[..., Any] | None = None,
     twin: str | None = None,
 ) -> Fake:
-    """Completes the op `mxmm::name`, and returns a function that calls it with all its arguments.
+    """Completes the op `mxmm::name`, and returns a function that calls it.
+
+    Arguments go by place. Trailing ones may be left to their defaults, and are then also left out
+    of the calls of `fake`, `kernel` and `gradient.remember`.
 
     Args:
         name: As C++ has declared it, or a new one.
@@ -70,8 +75,9 @@ def define_in_terms_of_others(name: str, schema: str, kernel: Callable[..., Any]
 def _differentiable(op: Any, twin: Any, gradient: Gradient) -> Callable[..., Any]:
     arguments = arguments_of(op)
     names = tuple(argument.name for argument in arguments)
-    defaults = tuple(argument.default_value for argument in arguments)
-    tensors = tuple(at for at, argument in enumerate(arguments) if "Tensor" in str(argument.type))
+    places = [at for at, argument in enumerate(arguments) if "Tensor" in str(argument.type)]
+    # Where the tensors are, by the number of arguments in a call.
+    tensors = [tuple(at for at in places if at < count) for count in range(len(names) + 1)]
     unwrapped = op.op  # only the compiler needs the Python round it
 
     def below_autograd(*args: Any) -> Any:
@@ -80,7 +86,7 @@ def _differentiable(op: Any, twin: Any, gradient: Gradient) -> Callable[..., Any
 
     def wants_gradient(args: tuple[Any, ...]) -> bool:
         if torch.is_grad_enabled():
-            for at in tensors:
+            for at in tensors[len(args)]:
                 if args[at] is not None and args[at].requires_grad:
                     return True
         return in_forward_mode()
@@ -91,37 +97,40 @@ def _differentiable(op: Any, twin: Any, gradient: Gradient) -> Callable[..., Any
 
     # Exported programs hold ops and no autograd functions, and may be asked for a gradient later.
     def autograd_kernel(*args: Any) -> Any:
-        args += defaults[len(args) :]  # the dispatcher leaves those out
-        return recorded.apply(*args) if wants_gradient(args) else below_autograd(*args)
+        return recorded(*args) if wants_gradient(args) else below_autograd(*args)
 
     torch.library.impl(op.name(), "Autograd", autograd_kernel)
 
     def call(*args: Any) -> Any:
-        if not (torch.compiler.is_compiling() or is_transformed() or script_trace() is not None):
-            return plain.apply(*args) if wants_gradient(args) else quickest(*args)
-        if is_transformed() and is_followed(*[args[at] for at in tensors]):
-            return transformed.apply(*args)
+        if not (is_compiling() or is_transformed() or script_trace() is not None):
+            return plain(*args) if wants_gradient(args) else quickest(*args)
+        if is_transformed() and is_followed(*[args[at] for at in tensors[len(args)]]):
+            return transformed(*args)
         if twin is None or is_exporting():
             return op(*args)
-        return plain.apply(*args) if wants_gradient(args) else twin(*args)
+        return plain(*args) if wants_gradient(args) else twin(*args)
 
     return call
 
 
 def _functions(
     run: Callable[..., Any], names: tuple[str, ...], gradient: Gradient
-) -> tuple[Any, Any]:
-    """`run` as an autograd function, and in the form that torch.func needs, which is slower."""
-    remember, by_name = gradient
+) -> tuple[Callable[..., Any], Callable[..., Any]]:
+    """`run` under an autograd function, and under the slower kind that torch.func needs."""
+    remember, by_name, ends_in_none = gradient
+
+    def run_for_tensors(*args: Any) -> Any:
+        """torch.compile traces no autograd function that returns None."""
+        return run(*args)[0] if ends_in_none else run(*args)
 
     def by_place(ctx: Any, *grads: Tensor) -> tuple[Tensor | None, ...]:
         found = by_name(ctx, *grads)
-        return tuple([found.get(name) for name in names])
+        return tuple([found.get(name) for name in names[: len(ctx.needs_input_grad)]])
 
     class Mxmm(torch.autograd.Function):
         @staticmethod
         def forward(ctx: Any, *args: Any) -> Any:
-            result = run(*args)
+            result = run_for_tensors(*args)
             remember(ctx, result, *args)
             return result
 
@@ -129,10 +138,7 @@ def _functions(
 
     class TransformedMxmm(torch.autograd.Function):
         generate_vmap_rule = True
-
-        @staticmethod
-        def forward(*args: Any) -> Any:
-            return run(*args)
+        forward = staticmethod(run_for_tensors)
 
         @staticmethod
         def setup_context(ctx: Any, inputs: tuple[Any, ...], output: Any) -> None:
@@ -140,4 +146,9 @@ def _functions(
 
         backward = staticmethod(by_place)
 
-    return Mxmm, TransformedMxmm
+    def applying(function: Any) -> Callable[..., Any]:
+        return lambda *args: (
+            (function.apply(*args), None) if ends_in_none else function.apply(*args)
+        )
+
+    return applying(Mxmm), applying(TransformedMxmm)

@@ -1,6 +1,7 @@
-"""The product op's fake kernel and backward. `product(*Product(...))` calls it.
+"""The product op's fake kernel and backward.
 
-It returns dense values and None, or the codes and scales of a packed output.
+`product` takes the fields of a Product. It returns dense values and None, or a packed output's
+codes and scales.
 """
 
 from typing import Any
@@ -100,7 +101,7 @@ def _frozen(p: Product, needs: Product) -> dict[str, str]:
     return reasons
 
 
-def _backward(ctx: Any, grad: Tensor, _: None) -> dict[str, Tensor]:
+def _backward(ctx: Any, grad: Tensor) -> dict[str, Tensor]:
     """This is the op again, on the same bytes, so it can be differentiated in turn."""
     offsets, x, x_scales, x_global_scale, w, w_scales, w_global_scale = ctx.saved_tensors
     x_format, w_format, transposed, invariance, alpha = ctx.settings
@@ -139,8 +140,8 @@ def _times(
     left: Operand = (grad, None, None, DENSE_IDS[grad.dtype])
     if offsets is not None and transposed:
         left, other = with_row_scales_in_x(left, other, offsets)
-    p = Product(*left, *other, None, out_format, transposed, None, invariance, offsets, alpha=alpha)
-    return product(*p)[0]
+    args = (*left, *other, None, out_format, transposed, None, invariance, offsets)
+    return product(*(args if alpha == 1 else Product(*args, alpha=alpha)))[0]
 
 
 def _summed_over_rows(ctx: Any, grad: Tensor, x: Operand) -> tuple[Tensor, Operand]:
@@ -161,7 +162,9 @@ def _rows(tensor: Tensor) -> Tensor:
     return tensor.flatten(0, -2) if tensor.ndim > 1 else tensor[None]
 
 
-product = define("_product", _fake, Gradient(_remember, _backward), twin="_product_forward")
+product = define(
+    "_product", _fake, Gradient(_remember, _backward, ends_in_none=True), twin="_product_forward"
+)
 # The op with its backward, whoever calls it.
 recorded_product = torch.ops.mxmm._product.default
 # For a caller that has seen to it that no gradient is wanted and nothing is being traced.
