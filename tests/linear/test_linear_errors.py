@@ -61,6 +61,36 @@ def test_operands_split_between_cpu_and_gpu(cuda):
             mxmm.linear(*args)
 
 
+def test_a_layers_weight_is_no_dense_tensor():
+    """It is a torch.Tensor too, but has no memory."""
+    x, ids = torch.ones(32, 32), torch.zeros(32, 1, dtype=torch.int32)
+    w, experts = mxmm.quantize(x, "fp8"), mxmm.quantize(x[None], "fp8")
+    weight = mxmm.nn.Linear(w).weight
+    codes, whole = x.to(torch.float8_e4m3fn), torch.nn.functional.ScalingType.TensorWise
+    scale = (x[0, 0], whole)
+    for name, call in [
+        ("bias", lambda: mxmm.linear(x, w, weight)),
+        ("bias", lambda: mxmm.matmul(x, w, bias=weight)),
+        ("bias", lambda: mxmm.matmul(x, w, bias=weight, alpha=2)),
+        ("out_global_scale", lambda: mxmm.matmul(x, w, out_format="fp8", out_global_scale=weight)),
+        ("x", lambda: mxmm.quantize(weight, "fp8")),
+        ("global_scale", lambda: mxmm.quantize(x, "fp8", global_scale=weight)),
+        ("codes", lambda: mxmm.QTensor("fp8", weight.to(codes.dtype))),
+        ("global_scale", lambda: mxmm.QTensor("fp8", w.codes, None, weight)),
+        ("x", lambda: mxmm.grouped_linear(weight, experts, ids[0])),
+        ("bias", lambda: mxmm.grouped_linear(x, experts, ids[0], weight)),
+        ("x", lambda: mxmm.moe(weight, experts, experts, ids, x[:, :1])),
+        ("expert_weights", lambda: mxmm.moe(x, experts, experts, ids, weight)),
+        ("mat_a", lambda: mxmm.scaled_mm(weight.to(codes.dtype), codes, *scale, *scale)),
+        ("scale_b", lambda: mxmm.scaled_mm(codes, codes, *scale, weight, whole)),
+        ("bias", lambda: mxmm.scaled_mm(codes, codes, *scale, *scale, bias=weight)),
+        ("scales", lambda: mxmm.to_blocked(weight)),
+        ("blocked", lambda: mxmm.from_blocked(weight, 32, 4)),
+    ]:
+        with pytest.raises(TypeError, match=f"^{name} is a Weight"):
+            call()
+
+
 def test_op_checks_what_would_let_it_read_out_of_bounds(problem):
     x, w = problem[0], problem[1][:48]
     good = [*operand(x, "x"), *operand(w, "w"), None, DENSE_IDS[torch.float32], False, None]

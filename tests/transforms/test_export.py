@@ -1,5 +1,9 @@
 """Exported programs: those that are saved already, and their gradients."""
 
+import io
+import re
+import zipfile
+
 import pytest
 import torch
 from safetensors.torch import load_file
@@ -17,6 +21,11 @@ OPERANDS = (
     "Tensor? w_global_scale, int w_format, Tensor? bias"
 )
 SAVED_SCHEMAS = [
+    (
+        f"_product({OPERANDS}, int out_format, bool transposed=False, int? activations=None, "
+        "int invariance=0, Tensor? offsets=None, Tensor? c=None, float alpha=1., float beta=1., "
+        "Tensor? out_global_scale=None, int[]? plan=None) -> (Tensor, Tensor)"
+    ),
     f"_linear({OPERANDS}, int out_format, int[]? plan) -> Tensor",
     (
         f"_linear({OPERANDS}, int out_format, int[]? plan, bool transposed=False, "
@@ -75,6 +84,45 @@ def test_a_released_program_gives_the_results_that_it_gave():
         bound = stored[key].abs().max().item() * 2.0**-18 if key == "moe.0" else 0.0
         assert_within(part, stored[key].double(), bound, key)
     assert decode(results["unscaled_nvfp4"]).max() == 2688
+
+
+@pytest.mark.filterwarnings("ignore:The given buffer is not writable")
+@pytest.mark.parametrize("decomposed", [False, True])
+def test_a_released_program_keeps_its_qtensors_and_gradients(decomposed, monkeypatch):
+    """One QTensor is a pickled example input, and two are constants; see make_pickled.py."""
+    monkeypatch.setattr("logging.raiseExceptions", False)  # torch 2.11 garbles a warning here
+    program = torch.export.load(FIXTURES / "exported" / "pickled.pt2")
+    stored = load_file(FIXTURES / "exported" / "pickled.safetensors")
+    x, w, *dense, offsets = program.example_inputs[0]
+    assert type(w) is mxmm.QTensor
+    module = (program.run_decompositions() if decomposed else program).module()
+    leaves = [leaf.requires_grad_() for leaf in (x, *dense)]
+    dy, found = stored.pop("dy"), {}
+    for name, y in module(x, w, *dense, offsets).items():
+        grads = torch.autograd.grad(y, leaves, dy, materialize_grads=True)
+        found |= {f"{name}.{at}": tensor for at, tensor in enumerate((y, *grads))}
+    assert found.keys() == stored.keys()
+    for key, tensor in found.items():
+        assert_within(tensor, stored[key].double(), 0.0, key)
+
+
+def test_a_new_program_pickles_only_the_public_class(monkeypatch):
+    monkeypatch.setattr("logging.raiseExceptions", False)
+    x, w = exact_operand("fp32", (3, 64)), exact_operand("nvfp4", (24, 64))
+    layer = mxmm.nn.Linear(exact_operand("fp8_e5m2", (24, 64)))
+    model = Call(lambda x, w: (mxmm.linear(x, w), layer(x)))
+    model.layer = layer
+    file = io.BytesIO()
+    torch.export.save(torch.export.export(model, (x, w)), file)
+    with zipfile.ZipFile(file) as archive:
+        content = b"".join(map(archive.read, archive.namelist()))
+    assert set(re.findall(rb"c(mxmm[\w.]*\n\w+)\n", content)) == {b"mxmm\nQTensor"}
+    file.seek(0)
+    program = torch.export.load(file)
+    for y, weight in zip(
+        program.module()(*program.example_inputs[0]), (w, layer.weight), strict=True
+    ):
+        assert_within(y, decode(x) @ decode(weight).T)
 
 
 @pytest.mark.skipif(not hasattr(torch.jit, "trace"), reason="this torch has no TorchScript tracer")
@@ -152,4 +200,6 @@ def test_compiled_code_skips_the_python_kernel():
     x, w = random_operand("bf16", (3, 64)), random_operand("nvfp4", (24, 64))
     torch.compiler.reset()
     torch.compile(mxmm.linear, fullgraph=True, backend=lambda g, _: graphs.append(g) or g)(x, w)
-    assert torch.ops.mxmm._product_forward.default in [node.target for node in graphs[0].graph.nodes]
+    assert torch.ops.mxmm._product_forward.default in [
+        node.target for node in graphs[0].graph.nodes
+    ]

@@ -24,18 +24,19 @@ def kind_of(value: object) -> str:
 
 def check_is_tensor(value: object, name: str, *, optional: bool = False) -> None:
     """Raises unless `value` is a dense tensor, or None where that is `optional`."""
-    if not (optional and value is None) and not is_dense(value):
+    if type(value) is not Tensor and not (optional and value is None) and not is_dense(value):
         needed = "a dense tensor or None" if optional else "a dense tensor"
         raise TypeError(f"{name} is a {type(value).__name__}; it must be {needed}")
 
 
 def check_devices(main: Tensor, name: str, **others: Tensor | None) -> None:
     """Dispatch picks a fake kernel even when only some of the tensors are on the meta device."""
+    device = main.device
     for other_name, other in others.items():
-        if other is not None and other.device != main.device:
+        if other is not None and other.device != device:
             raise RuntimeError(
-                f"{other_name} is on {other.device} but {name} is on {main.device}; move them to "
-                "one device"
+                f"{other_name} is on {other.device} but {name} is on {device}; move them to one "
+                "device"
             )
 
 
