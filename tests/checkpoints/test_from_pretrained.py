@@ -72,7 +72,7 @@ def test_options(tmp_path):
     )
     assert not any(report.values())
     assert {layer.activations for layer in packed_layers(model).values()} == {"fp8"}
-    assert {parameter.dtype for parameter in model.parameters()} == {torch.float16}
+    assert {parameter.dtype for parameter in model.parameters()} == {torch.float16, torch.uint8}
     assert (model.config._attn_implementation, model.config.max_position_embeddings) == (
         "eager",
         99,
@@ -85,7 +85,8 @@ def test_another_16_bit_dtype_leaves_the_file_alone(tmp_path, disable_mmap):
     before = (checkpoint.write(tmp_path) / "model.safetensors").read_bytes()
     model = mxmm.from_pretrained(tmp_path, dtype="float16", disable_mmap=disable_mmap)
     for key, parameter in model.named_parameters():
-        assert torch.equal(parameter, checkpoint.tensors[key].half())
+        if parameter.is_floating_point():
+            assert torch.equal(parameter, checkpoint.tensors[key].half())
     assert (tmp_path / "model.safetensors").read_bytes() == before
 
 
@@ -102,13 +103,13 @@ def test_without_a_dtype_in_the_config_that_of_the_dense_weights_is_used(tmp_pat
     assert mxmm.from_pretrained(checkpoint.write(tmp_path)).dtype == torch.float16
 
 
-@pytest.mark.filterwarnings("ignore:vLLM and SGLang will refuse")
 def test_fusing(tmp_path, device):
     checkpoint = Checkpoint()
     model = check(checkpoint, checkpoint.write(tmp_path), fuse=True, device_map=device)
     fused = [name for name, layer in packed_layers(model).items() if layer._joined]
     assert len(fused) == 5
-    model.save_pretrained(tmp_path)
+    with pytest.warns(UserWarning, match="under one global scale"):
+        model.save_pretrained(tmp_path)
     assert not any(m._joined for m in packed_layers(check(checkpoint, tmp_path)).values())
 
 
@@ -180,7 +181,6 @@ def test_a_packed_output_layer_outranks_the_tie(tmp_path):
     assert not model.config.tie_word_embeddings
 
 
-@pytest.mark.filterwarnings("ignore:vLLM and SGLang will refuse")
 def test_nested_text_config_and_renamed_modules(tmp_path):
     vision = {"hidden_size": 32, "intermediate_size": 32, "num_hidden_layers": 1}
     vision.update(num_attention_heads=2, image_size=8, patch_size=4, model_type="clip_vision_model")
@@ -198,9 +198,10 @@ def test_nested_text_config_and_renamed_modules(tmp_path):
         for key, tensor in checkpoint.tensors.items()
     }
     loaded = check(checkpoint, checkpoint.write(tmp_path / "published"))
-    assert {parameter.dtype for parameter in loaded.parameters()} == {torch.float32}
+    assert {parameter.dtype for parameter in loaded.parameters()} == {torch.float32, torch.uint8}
 
-    loaded.save_pretrained(tmp_path / "saved")
+    with pytest.warns(UserWarning, match="under one global scale"):
+        loaded.save_pretrained(tmp_path / "saved")
     saved = safetensors.load_file(tmp_path / "saved" / "model.safetensors")
     assert f"language_model.{DOWN}.weight_packed" in saved
     check_same_bits(mxmm.from_pretrained(tmp_path / "saved").state_dict(), loaded.state_dict())

@@ -100,8 +100,8 @@ def test_conv1d(tmp_path):
     model = quantized(transformers.GPT2LMHeadModel(config).eval(), "mxfp4")
     assert round_trip(model, tmp_path) == "mxmm"
     assert torch.equal(mxmm.from_pretrained(tmp_path)(TOKENS).logits, model(TOKENS).logits)
-    with pytest.raises(ValueError, match=r"use mxmm\.from_pretrained"):
-        transformers.AutoModelForCausalLM.from_pretrained(tmp_path)
+    theirs = transformers.AutoModelForCausalLM.from_pretrained(tmp_path)  # it knows "mxmm" by now
+    assert torch.equal(theirs(TOKENS).logits, model(TOKENS).logits)
 
 
 def test_layers_that_share_a_weight(tmp_path):
@@ -258,7 +258,7 @@ def test_pushing_uploads_the_finished_files_under_the_folders_name(tmp_path, mon
     hub, uploads = pytest.importorskip("huggingface_hub"), []
 
     def upload_folder(_, repo_id, folder_path, allow_patterns):
-        uploads.append((repo_id, sorted(allow_patterns), saved_config(folder_path)))
+        uploads.append((repo_id, sorted(allow_patterns), saved_config(Path(folder_path))))
 
     monkeypatch.setattr(
         hub.HfApi, "create_repo", lambda _, name, **__: hub.RepoUrl(f"owner/{name}")

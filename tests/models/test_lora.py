@@ -94,6 +94,46 @@ def test_adapted_layer_compiles():
     torch.testing.assert_close(ours, eager)
 
 
+def test_a_state_dict_whose_adapters_were_packed_loads():
+    earlier = peft.get_peft_model(models()[1], peft.LoraConfig(r=16, target_modules=["q_proj"]))
+    model = mxmm.quantize_model(copy.deepcopy(earlier), "fp8", skip="lm_head", progress=False)
+    state, key = (
+        model.state_dict(),
+        "base_model.model.model.layers.0.self_attn.q_proj.lora_A.default",
+    )
+    packed = mxmm.nn.Linear(mxmm.quantize(torch.randn_like(state.pop(f"{key}.weight")), "fp8"))
+    model.load_state_dict(state | packed.state_dict(prefix=f"{key}."))
+    assert torch.equal(model.get_submodule(key).weight, decode(packed.weight).float())
+
+
+METHODS = {
+    "dora": lambda **o: peft.LoraConfig(use_dora=True, **o),
+    "pissa": lambda **o: peft.LoraConfig(init_lora_weights="pissa", **o),
+    "ia3": lambda **o: peft.IA3Config(feedforward_modules=[], init_ia3_weights=False, **o),
+    "loha": lambda **o: peft.LoHaConfig(init_weights=False, **o),
+    "lokr": lambda **o: peft.LoKrConfig(init_weights=False, **o),
+    "vera": lambda **o: peft.VeraConfig(init_weights=False, **o),
+    "oft": lambda **o: peft.OFTConfig(oft_block_size=8, init_weights=False, **o),
+    "hra": lambda **o: peft.HRAConfig(init_weights=False, **o),
+    "prompt": lambda **_: peft.PromptTuningConfig(task_type="CAUSAL_LM", num_virtual_tokens=2),
+    "whole": lambda **o: peft.LoraConfig(modules_to_save=["o_proj"], **o),
+}
+
+
+@pytest.mark.parametrize("method", METHODS)
+def test_other_methods_work_or_name_a_remedy(method):
+    def logits(base):
+        torch.manual_seed(1)
+        return peft.get_peft_model(base, METHODS[method](target_modules=["q_proj"]))(tokens).logits
+
+    (packed, dense), tokens = models(), torch.randint(50, (2, 9))
+    if method in ("dora", "pissa", "whole"):
+        with pytest.raises((TypeError, ValueError), match=r"dequantize_model|skip="):
+            logits(packed)
+    else:
+        torch.testing.assert_close(logits(packed), logits(dense), rtol=0, atol=1e-5)
+
+
 def test_class_of_a_layer_can_still_be_changed():
     layer = mxmm.nn.Linear.from_linear(torch.nn.Linear(32, 8), "fp8")
     torch.nn.utils.parametrize.register_parametrization(layer, "bias", torch.nn.Tanh())

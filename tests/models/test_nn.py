@@ -186,11 +186,12 @@ def test_damaged_state_is_refused_and_changes_nothing(strict):
 
 
 def test_state_without_a_packed_weight_reports_its_keys():
-    result = random_layer("fp8").load_state_dict(
-        torch.nn.Linear(256, 130).state_dict(), strict=False
-    )
+    layer, dense = random_layer("fp8"), torch.nn.Linear(256, 130).state_dict()
+    result = layer.load_state_dict({"bias": dense["bias"], "other": dense["weight"]}, strict=False)
     assert result.missing_keys == ["weight_codes", "weight_global_scale"]
-    assert result.unexpected_keys == ["weight"]
+    assert result.unexpected_keys == ["other"]
+    with pytest.raises(RuntimeError, match="weight is dense"):
+        layer.load_state_dict(dense, strict=False)
 
 
 @pytest.mark.parametrize("format", FORMATS)

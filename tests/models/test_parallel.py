@@ -4,17 +4,11 @@ Starting the processes is most of the time, so one test runs every check in the 
 """
 
 import copy
-import json
-import os
-import sys
-import traceback
-from datetime import timedelta
-from pathlib import Path
-from subprocess import Popen
 
 import pytest
 import torch
 import torch.distributed as dist
+from support.ranks import run_checks, run_rank
 from support.reference import FORMATS, Product, decode, exact_operand, random_operand
 from torch.distributed.device_mesh import init_device_mesh
 
@@ -214,39 +208,9 @@ def check_bad_arguments(mesh):
     assert all(type(layer) is Linear for layer in model.children())
 
 
-CHECKS = {name[6:]: check for name, check in globals().items() if name.startswith("check_")}
-
-
-def run_rank(rank, folder):
-    """Stops at the first failure, after which the ranks would be out of step."""
-    store = (folder / "store").as_uri()
-    dist.init_process_group("gloo", store, timedelta(seconds=120), 2, rank)
-    mesh, outcomes = init_device_mesh("cpu", (2,)), {}
-    try:
-        for name, check in CHECKS.items():
-            torch.manual_seed(0)
-            check(mesh)
-            outcomes[name] = "passed"
-    except BaseException:
-        outcomes[name] = traceback.format_exc()
-    (folder / f"{rank}.json").write_text(json.dumps(outcomes))
-    dist.destroy_process_group()
-
-
 def test_two_ranks(tmp_path):
-    env = {**os.environ, "GLOO_SOCKET_IFNAME": "lo", "OMP_NUM_THREADS": "1"}
-    env["PYTHONPATH"] = os.pathsep.join(sys.path)  # for `support`
-    ranks = [Popen([sys.executable, __file__, str(rank), tmp_path], env=env) for rank in range(2)]
-    try:
-        assert [rank.wait(600) for rank in ranks] == [0, 0]
-    finally:
-        for rank in ranks:
-            rank.kill()
-    outcomes = [json.loads((tmp_path / f"{rank}.json").read_text()) for rank in range(2)]
-    for name in CHECKS:
-        results = [outcome.get(name, "did not run") for outcome in outcomes]
-        assert results == ["passed"] * 2, "\n".join([name, *results])
+    run_checks(__file__, globals(), tmp_path)
 
 
 if __name__ == "__main__":
-    run_rank(int(sys.argv[1]), Path(sys.argv[2]))
+    run_rank(globals())

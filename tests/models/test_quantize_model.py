@@ -22,7 +22,10 @@ def small_model():
 
 def names(model, kind):
     modules = model.named_modules(remove_duplicate=False)
-    return {name for name, module in modules if type(module) is kind}
+    packed = kind is mxmm.nn.Linear
+    return {
+        n for n, m in modules if isinstance(m, kind) and isinstance(m, mxmm.nn.Linear) == packed
+    }
 
 
 def quantize_with_warning(model, format="nvfp4"):
@@ -136,7 +139,7 @@ class ReadsWeight(nn.Module):
 
     @torch.no_grad()
     def forward(self, x):
-        return self.called(x @ self.read.weight.T)
+        return self.called(x * self.read.weight.norm())
 
 
 def test_one_warning_names_each_layer_left_dense_and_why():
@@ -161,7 +164,7 @@ def test_one_warning_names_each_layer_left_dense_and_why():
     lines = dict(
         line.strip().split(": ", 1) for line in quantize_with_warning(model).split("\n")[1:]
     )
-    assert names(model, mxmm.nn.Linear) == {"plain", "parent.called"}
+    assert names(model, mxmm.nn.Linear) == {"plain", "parent.called", "attention.out_proj"}
     assert set(lines) == names(model, nn.Linear)
     for name, reason in [
         ("ragged", "multiple of 16"),
@@ -169,7 +172,6 @@ def test_one_warning_names_each_layer_left_dense_and_why():
         ("subclass", "Doubling defines forward"),
         ("hooked", "hooks"),
         ("parent.read", "reads .weight"),
-        ("attention.out_proj", "MultiheadAttention"),
     ]:
         assert reason in lines[name]
 
@@ -182,7 +184,7 @@ def test_shared_layers_and_weights_stay_shared():
     first, second = mxmm.quantize_model(model, "nvfp4").layers
     assert not names(model, nn.Linear)
     assert first.gate is second.gate
-    assert first.gate_proj.weight_codes is second.gate_proj.weight_codes
+    assert first.gate_proj.weight_codes.data_ptr() == second.gate_proj.weight_codes.data_ptr()
     assert model.head.bias is bias
 
 
@@ -198,14 +200,27 @@ def test_torch_encoder_leaves_its_fused_path(device):
     layer = nn.TransformerEncoderLayer(64, 2, 96, batch_first=True)
     model = nn.TransformerEncoder(layer, 2).to(device).eval()
     original = copy.deepcopy(model)
-    assert "out_proj" in quantize_with_warning(model)
-    assert len(names(model, mxmm.nn.Linear)) == 4
+    assert len(names(mxmm.quantize_model(model, "nvfp4"), mxmm.nn.Linear)) == 6
     x = torch.randn(2, 5, 64, device=device)
     padding = torch.arange(5, device=device) >= torch.tensor([[5], [3]], device=device)
     expected = dense_twin(original, model)(x, src_key_padding_mask=padding)
     with torch.no_grad():
         y = model(x, src_key_padding_mask=padding)
     torch.testing.assert_close(y[~padding], expected[~padding], atol=1e-4, rtol=1e-4)
+
+
+def test_a_state_dict_with_layers_that_were_left_dense_names_the_call_that_loads_it():
+    def encoder(**options):
+        layer = nn.TransformerEncoderLayer(64, 2, 96)
+        model = nn.TransformerEncoder(layer, 2, enable_nested_tensor=False)
+        return mxmm.quantize_model(model, "nvfp4", **options)
+
+    earlier = encoder(skip="out_proj").state_dict()
+    with pytest.raises(RuntimeError, match=r"skip='layers\.\*\.self_attn\.out_proj'"):
+        encoder().load_state_dict(earlier)
+    model = encoder(skip="layers.*.self_attn.out_proj")
+    model.load_state_dict(earlier)
+    torch.testing.assert_close(model.state_dict(), earlier, rtol=0, atol=0)
 
 
 def test_meta_skeleton_loads_a_saved_model():

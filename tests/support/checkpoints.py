@@ -158,7 +158,9 @@ class Checkpoint:
             part = {key: self.tensors[key].contiguous() for key in files if files[key] == name}
             safetensors.save_file(part, folder / name)
         if shards > 1:
-            (folder / "model.safetensors.index.json").write_text(json.dumps({"weight_map": files}))
+            (folder / "model.safetensors.index.json").write_text(
+                json.dumps({"metadata": {}, "weight_map": files})
+            )
         return folder
 
 

@@ -38,5 +38,6 @@ def stop_engines(config: dict[str, Any], reason: str) -> None:
 def unguarded(config: dict[str, Any]) -> dict[str, Any]:
     """A copy of a quantization_config, as it was before `stop_engines`."""
     config = copy.deepcopy(config)
-    (config.get("config_groups") or {}).pop(_ENGINE_GROUP, None)
+    if _ENGINE_GROUP in (config.get("config_groups") or ()):
+        del config["config_groups"][_ENGINE_GROUP]
     return config

@@ -79,11 +79,14 @@ def _uses_of_weights(parent: type) -> dict[str, set[str]]:
     for name, method in inspect.getmembers(parent, inspect.isfunction):
         if "forward" in name:
             code = list(dis.get_instructions(inspect.unwrap(method)))
+            code.append(code[-1])  # so that the last instruction has one after it
             names = {str(each.argval) for each in code} | {each.argrepr for each in code}
             names |= {each.opname for each in code}
             whole = "linear" if names & _PRODUCTS and "einsum" not in names else "unknown"
-            for owner, weight, after in zip(code, code[1:], code[2:], strict=False):
+            for owner, weight, after, last in zip(code, code[1:], code[2:], code[3:], strict=False):
                 if owner.opname == weight.opname == "LOAD_ATTR" and weight.argval == "weight":
-                    is_attribute = after.opname in ("LOAD_ATTR", "LOAD_METHOD")
-                    uses[owner.argval].add(after.argval if is_attribute else whole)
+                    if after.opname in ("LOAD_ATTR", "LOAD_METHOD"):
+                        uses[owner.argval].add(after.argval)
+                    elif last.argval != "Tensor":  # as in isinstance(weight, torch.Tensor)
+                        uses[owner.argval].add(whole)
     return uses

@@ -11,15 +11,16 @@ from mxmm._tensor.qtensor import QTensor
 
 def join_rows(weights: Sequence[QTensor]) -> QTensor:
     """A copy of these `[N, K]` matrices, one below the other. Each keeps its global scale."""
-    first = weights[0]
+    first, formats = weights[0], {weight.format for weight in weights}
     for weight in weights:
         if len(weight.shape) != 2 or weight.transposed:
             raise ValueError(f"cannot join {weight}; it must be a matrix that is not transposed")
-        if (weight.format, weight.shape[1]) != (first.format, first.shape[1]):
+        is_alike = weight.format == first.format or formats == {"fp8_block", "fp8_group"}
+        if not is_alike or weight.shape[1] != first.shape[1]:
             raise ValueError(f"cannot join {weight} to {first}; format and K must be the same")
     format, sizes = first.format, [weight.shape[0] for weight in weights]
     scales = [weight.scales for weight in weights if weight.scales is not None]
-    if any(size % PACKED[format].block_rows for size in sizes[:-1]):  # a block would span two
+    if len(formats) > 1 or any(size % PACKED[format].block_rows for size in sizes[:-1]):
         format, scales = "fp8_group", [weight._row_scales(slice(None)) for weight in weights]
     factor = per_row([weight.global_scale for weight in weights], sizes, 1.0)
     return QTensor(

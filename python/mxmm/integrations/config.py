@@ -1,4 +1,4 @@
-"""`QuantConfig`, and what it shares with the config of a model that is packed already."""
+"""`QuantConfig`, and its counterpart for a diffusers model that is packed already."""
 
 import dataclasses
 import enum
@@ -15,6 +15,18 @@ class Method(str, enum.Enum):
     MXMM = native.METHOD
 
 
+@dataclasses.dataclass
+class Described:
+    """What a saved folder says of its packed layers."""
+
+    members: dict[str, Any]
+    quant_method = Method.MXMM
+
+    def to_dict(self) -> dict[str, Any]:
+        """As JSON holds it."""
+        return {**self.members, "quant_method": native.METHOD}
+
+
 class QuantConfig(Settings):
     """`quantize_model`'s settings, for quantising a model while it loads.
 
@@ -25,6 +37,15 @@ class QuantConfig(Settings):
         format: As in `quantize_model`, and so are `skip`, `recipe`, `global_scale` and
             `activations`.
     """
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        in_use("quantizer")  # diffusers' pipelines check a config before they ask for its method
+
+    @classmethod
+    def from_dict(cls, members: dict[str, Any]) -> "Described":
+        """What diffusers calls with a saved `quantization_config`."""
+        return Described(members)
 
     @property
     def quant_method(self) -> Method:

@@ -1,7 +1,6 @@
 """Which model libraries are there, and telling them about mxmm."""
 
 import importlib
-import importlib.metadata
 import sys
 from types import ModuleType
 
@@ -13,14 +12,14 @@ _OLDEST = {"transformers": "5.17", "diffusers": "0.43"}
 def is_usable(library: str) -> bool:
     """Whether a release that has the interfaces used here is installed."""
     try:
-        installed = Version(importlib.metadata.version(library))
-    except importlib.metadata.PackageNotFoundError:
+        installed = Version(importlib.import_module(library).__version__)
+    except ImportError:
         return False
     return installed.release >= Version(_OLDEST[library]).release
 
 
 def integration(library: str, module: str) -> ModuleType:
-    """One of our modules for that library. Importing any teaches it the method "mxmm"."""
+    """One of our modules for that library."""
     if not is_usable(library):
         raise ImportError(
             f"this needs {library} {_OLDEST[library]} or later: pip install 'mxmm[{library}]'"

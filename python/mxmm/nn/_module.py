@@ -30,6 +30,14 @@ class Frozen(Parameter):
         if name != "requires_grad":
             super().__setattr__(name, value)
 
+    def __reduce_ex__(self, protocol: Any) -> Any:
+        """pickle alone cannot load a tensor of an FP8 dtype."""
+        return _unpickled, (self.detach().view(torch.uint8), self.dtype)
+
+
+def _unpickled(data: Tensor, dtype: torch.dtype) -> Frozen:
+    return Frozen(data.view(dtype))
+
 
 class PackedModule(Module):
     """Holds each weight `name` as `name_codes`, `name_scales` and `name_global_scale`.
@@ -98,12 +106,6 @@ class PackedModule(Module):
         """To be called when the module may have new tensors."""
         self._announce()
 
-    def _freeze(self) -> None:
-        """Unpickling and some moves make plain parameters."""
-        for key, part in self._parameters.items():
-            if type(part) is Parameter and part.itemsize == 1:
-                self._parameters[key] = Frozen(part.detach())
-
     def _begin_loading(self: Packed) -> Packed:
         """A library's loader initialises a model's dense weights even as it loads packed ones."""
         self._is_loading = True
@@ -120,12 +122,12 @@ class PackedModule(Module):
         self._announce()
 
     def __setattr__(self, name: str, value: Any) -> None:
-        super().__setattr__(name, value)
+        is_bytes = type(value) is Tensor and value.itemsize == 1 and name in self._parameters
+        super().__setattr__(name, Frozen(value) if is_bytes else value)
         self._announce()
 
     def __setstate__(self, state: dict[str, Any]) -> None:
         super().__setstate__(state)  # type: ignore[no-untyped-call, unused-ignore]
-        self._freeze()
         self._announce()
 
     def _apply(self: Packed, fn: Callable[[Tensor], Tensor], recurse: bool = True) -> Packed:
@@ -141,7 +143,9 @@ class PackedModule(Module):
         dtype = fn(torch.empty(0, dtype=self._dtype, device=packed[0].device)).dtype
         super()._apply(move_but_cast_none, recurse)  # type: ignore[no-untyped-call, unused-ignore]
         self._dtype = dtype
-        self._freeze()
+        for key, part in self._parameters.items():  # a move from the meta device makes plain ones
+            if type(part) is Parameter and part.itemsize == 1:
+                self._parameters[key] = Frozen(part.detach())
         self._settle()
         return self
 

@@ -7,6 +7,7 @@ raises: expanding the weight unasked would undo the saving without a word.
 from __future__ import annotations
 
 import copy
+import itertools
 from collections.abc import Callable, Sequence
 from typing import Any, NoReturn
 
@@ -121,8 +122,13 @@ class _View(QTensor):
     def split(self, split_size: int | Sequence[int], dim: int = 0) -> tuple[Any, ...]:
         if dim % 2 or self.transposed:
             _refuse("a cut through its blocks")
-        rows = torch.empty(self.shape[0], device="meta").split(split_size)  # type: ignore[no-untyped-call, unused-ignore]
-        return tuple(self[r.storage_offset() : r.storage_offset() + len(r)] for r in rows)
+        rows = self.shape[0]
+        if isinstance(split_size, int):
+            split_size = [min(split_size, rows - start) for start in range(0, rows, split_size)]
+        if sum(split_size) != rows:
+            raise ValueError(f"split sizes {list(split_size)} must add up to {rows} rows")
+        ends = itertools.accumulate(split_size)
+        return tuple(self[end - size : end] for end, size in zip(ends, split_size, strict=True))
 
     def chunk(self, chunks: int, dim: int = 0) -> tuple[Any, ...]:
         return self.split(-(-self.shape[0] // chunks), dim)
@@ -161,6 +167,8 @@ class _TracedWeight(_View):
     ) -> Any:
         if func is F.multi_head_attention_forward:  # which the tracer does not enter
             return func(*map(_expanded, args), **{k: _expanded(v) for k, v in kwargs.items()})
+        if func is Tensor.matmul and torch.compiler.is_dynamo_compiling():
+            return _matmul_either_way(*args)
         if func not in _FUNCTIONS:
             _refuse(func)
         return _FUNCTIONS[func](*args, **(kwargs or {}))
@@ -239,6 +247,17 @@ def _matmul(input: Any, other: Any) -> Tensor:
     return matmul(plain(input), plain(other), out_dtype=dtype)
 
 
+def _matmul_either_way(x: Any, weight: Any) -> Tensor:
+    """Dynamo passes the operands of `weight @ x` in the same order as those of `x @ weight`."""
+    may_be_left = weight.shape[1] == x.shape[-2 if x.ndim > 1 else 0]
+    if may_be_left and x.shape[-1] == weight.shape[0]:
+        raise RuntimeError(
+            "torch.compile does not say on which side of @ this packed weight stands, and both "
+            "fit; write torch.matmul or F.linear instead"
+        )
+    return _matmul(weight, x) if may_be_left else _matmul(x, weight)
+
+
 def _addmm(input: Any, mat1: Any, mat2: Any, *, beta: float = 1, alpha: float = 1) -> Tensor:
     return matmul(plain(mat1), plain(mat2), c=plain(input), alpha=alpha, beta=beta)
 
@@ -270,6 +289,7 @@ def _to_copy(weight: _View, dtype: Any = None, device: Any = None, **_: Any) -> 
 
 _FUNCTIONS: dict[Any, Callable[..., Any]] = {
     F.linear: _linear,
+    Tensor.__rmatmul__: lambda other, input: _matmul(input, other),
     **dict.fromkeys([torch.matmul, Tensor.matmul, Tensor.__matmul__, torch.mm, Tensor.mm], _matmul),
     **dict.fromkeys([torch.addmm, Tensor.addmm], _addmm),
     **dict.fromkeys([torch.cat, torch.concat], _cat),

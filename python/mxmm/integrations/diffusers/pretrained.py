@@ -11,8 +11,8 @@ from mxmm._checkpoints import notes
 from mxmm._checkpoints.commit import replacing
 from mxmm._checkpoints.entry import Entry
 from mxmm.integrations.adoption import describe
+from mxmm.integrations.config import Described
 from mxmm.integrations.diffusers.adoption import set_quantization_config
-from mxmm.integrations.diffusers.quantizer import PackedConfig
 from mxmm.integrations.hub import take_upload
 from mxmm.nn import Linear
 from mxmm.nn._layer import PackedLayer
@@ -29,7 +29,7 @@ def load(name: str, config: Entry, options: dict[str, Any]) -> Any:
     if config["quantization_config"]:
         config["quantization_config"]["quant_method"].expect("mxmm", note=" for diffusers models")
     elif options.get("quantization_config") is None:  # the keys may still be those of packed layers
-        options["quantization_config"] = PackedConfig()
+        options["quantization_config"] = Described({})
     return found.from_pretrained(name, **{"use_safetensors": True, **options})
 
 

@@ -10,7 +10,6 @@ from typing import Any
 import torch
 from diffusers.quantizers.auto import AUTO_QUANTIZATION_CONFIG_MAPPING, AUTO_QUANTIZER_MAPPING
 from diffusers.quantizers.base import DiffusersQuantizer
-from diffusers.quantizers.quantization_config import QuantizationConfigMixin
 from torch import Tensor
 from torch.nn import Module
 
@@ -26,18 +25,11 @@ from mxmm._convert.pack import pack_model, place
 from mxmm._tensor.qtensor import QTensor
 from mxmm._tensor.settings import Settings
 from mxmm.integrations.arrivals import Arrivals
-from mxmm.integrations.config import Method
+from mxmm.integrations.config import QuantConfig
 from mxmm.integrations.diffusers.adoption import adopt
 from mxmm.nn import Linear
 from mxmm.nn._dense import dense_weight, linear_base
 from mxmm.nn._module import PackedModule
-
-
-class PackedConfig(QuantizationConfigMixin):
-    """What a saved folder says of its packed layers."""
-
-    def __init__(self, **members: Any) -> None:
-        vars(self).update(members, quant_method=Method.MXMM)
 
 
 class PackedQuantizer(DiffusersQuantizer):
@@ -78,7 +70,7 @@ class PackedQuantizer(DiffusersQuantizer):
         tensors = Tensors(Path(self.files[0]), mapped=True)
         for file in self.files:
             tensors.add(Path(file))
-        config = Entry(vars(self.quantization_config), CONFIG, "quantization_config")
+        config = Entry(self.quantization_config.to_dict(), CONFIG, "quantization_config")
         rules, notes = native.rules(config), Notes(config)
         usage = Counter(key.rpartition(".")[2] for key in tensors.values)
         modules = dict(model.named_modules(remove_duplicate=False))
@@ -156,4 +148,4 @@ def _unloaded(dense: Module, weight: QTensor, activations: str | None) -> Linear
 
 
 AUTO_QUANTIZER_MAPPING[native.METHOD] = PackedQuantizer
-AUTO_QUANTIZATION_CONFIG_MAPPING[native.METHOD] = PackedConfig
+AUTO_QUANTIZATION_CONFIG_MAPPING[native.METHOD] = QuantConfig

@@ -39,18 +39,30 @@ class FedJob(Job):
         self.dtype = dtype
         forget_files(model.config)
 
-        self.renamed = dict.fromkeys(in_files - self.found.keys, _TAKEN)
-        self.tickets: dict[str, dict[str, Any]] = {}
-        places = {name: index for index, name in enumerate(self.packed)}
-        for name, stored in self.checkpoint.origin.weights.items():
-            while name not in self.packed:  # an expert's matrix, or a projection of all
-                name = name.rpartition(".")[0]  # noqa: PLW2901
-            ticket = f"{_TICKET}{places[name]}"
-            if ticket not in self.tickets:
-                self.renamed[f"{stored.layer}.{stored.scheme.suffixes[-1]}"] = ticket
-                self.tickets[ticket] = self.packed[name]
+        self._issue_tickets(in_files)
         ignored = {*(model._keys_to_ignore_on_load_unexpected or ()), _TAKEN}
         vars(model)["_keys_to_ignore_on_load_unexpected"] = ignored
+
+    def _issue_tickets(self, in_files: set[str]) -> None:
+        self.renamed = dict.fromkeys(in_files - self.found.keys, _TAKEN)
+        self.tickets: dict[str, dict[str, Any]] = {}
+        stored = {}
+        for name, weight in self.checkpoint.origin.weights.items():
+            module = name
+            while module not in self.packed:  # an expert's matrix, or a projection of all
+                module = module.rpartition(".")[0]
+            stored[module] = weight
+        for module, tensors in self.packed.items():
+            # transformers loads a key that the model has as it is, unless it becomes another such.
+            alike = in_files & tensors.keys()
+            if len(alike) == len(tensors):
+                for key in alike:
+                    del self.renamed[key]
+                continue
+            ticket, weight = f"{_TICKET}{len(self.tickets)}", stored[module]
+            smallest = f"{weight.layer}.{weight.scheme.suffixes[-1]}"
+            self.renamed |= dict.fromkeys([smallest, *alike], ticket)
+            self.tickets[ticket] = tensors
 
     def conversions(self, usual: list[Any]) -> list[Any]:
         return [_Renaming(self.renamed), _Exchange(self.tickets, self.expected), *usual]

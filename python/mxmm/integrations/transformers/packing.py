@@ -44,11 +44,11 @@ class PackingJob(ConversionOps):
             missing_keys.discard(key)
             packed = self.arrivals.receive(key, value.pop() if isinstance(value, list) else value)
             for name, module in packed.items():
-                state = module._begin_loading().state_dict(prefix=f"{name}.")
-                state.pop(f"{name}.bias", None)  # which comes as any dense tensor does
-                results |= state
-                for weight in module._formats:
-                    module._hold(weight, module._weight(weight).to("meta"))
+                # Its buffers stay, and a layer's bias comes as any dense tensor does.
+                for held, parameter in module._begin_loading().named_parameters():
+                    if held != "bias":
+                        results[f"{name}.{held}"] = parameter.detach()
+                        module._parameters[held] = type(parameter)(parameter.to("meta"), False)
         return results
 
     def finish(self, model: PreTrainedModel) -> None:

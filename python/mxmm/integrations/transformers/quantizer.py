@@ -48,6 +48,10 @@ class _Claim:
     def __call__(self, *args: Any, **kwargs: Any) -> Any:
         return self.displaced(*args, **kwargs)
 
+    def __instancecheck__(self, config: object) -> bool:
+        """diffusers' pipelines accept a config only if it is one of a listed class."""
+        return self.displaced is not None and isinstance(config, self.displaced)
+
     def from_dict(self, members: dict[str, Any], **kwargs: Any) -> Any:
         try:
             config = Entry({"quantization_config": members}, "config.json")

@@ -110,8 +110,8 @@ class Source:
     def open(self, tensors: Tensors) -> Checkpoint:
         """The checkpoint that has these tensors."""
         own, noted = self.beside_weights(), Notes(self.config)
-        origin = Origin.of(self.config, own, noted)
-        return Checkpoint(tensors, read_rules(self.config, own), noted, origin)
+        rules = read_rules(self.config, own)
+        return Checkpoint(tensors, rules, noted, Origin.of(self.config, own, noted))
 
 
 def forget_files(config: PreTrainedConfig) -> PreTrainedConfig:
