@@ -2,6 +2,7 @@
 // operand, so copying them is far cheaper than the general kernel.
 #include "kernels/launch.cuh"
 #include "kernels/linear.h"
+#include "ptx/copy.cuh"
 #include "ptx/grid.cuh"
 
 namespace mxmm::cuda {
@@ -29,15 +30,20 @@ __global__ void __launch_bounds__(kThreads) copy_rows_kernel(const Copy copy) {
   const auto row = static_cast<int>(index / row_chunks % copy.rows);
   const int64_t first = index % row_chunks * kItems;
   const uint8_t* source = copy.from.row(batch, row / copy.repeats);
+  // Loading from a clamped position rather than under a branch lets all the loads fly together.
+  const auto item = [&](int i) {
+    return source + min(first + i, int64_t{copy.columns} - 1) * copy.from.column_stride;
+  };
+  if (batch < copy.batches) ptx::prefetch_line(item(0));
   ptx::wait_for_predecessor();
   if (batch >= copy.batches) return;
   struct alignas(kChunkBytes) Chunk {
     Item items[kItems];
-  } chunk{};
+  } chunk;
 #pragma unroll
   for (int i = 0; i < kItems; ++i) {
-    if (first + i >= copy.columns) break;
-    chunk.items[i] = *reinterpret_cast<const Item*>(source + (first + i) * copy.from.column_stride);
+    const Item value = *reinterpret_cast<const Item*>(item(i));
+    chunk.items[i] = first + i < copy.columns ? value : Item{};
   }
   reinterpret_cast<Chunk*>(copy.to.data)[index] = chunk;
 }
@@ -45,8 +51,9 @@ __global__ void __launch_bounds__(kThreads) copy_rows_kernel(const Copy copy) {
 template <typename Item>
 void copy_rows(const Queue& queue, const Copy& copy, bool overlap) {
   const int64_t chunks = copy.batches * copy.rows * (copy.to.row_stride / kChunkBytes);
-  launch<copy_rows_kernel<Item>>(queue, {ceil_div<int64_t>(chunks, kThreads), kThreads, 0, overlap},
-                                 copy);
+  // Shared memory is unused, but selects the matmul kernels' split of L1, so that they can overlap.
+  const Grid grid{ceil_div<int64_t>(chunks, kThreads), kThreads, 16, overlap};
+  launch<copy_rows_kernel<Item>>(queue, grid, copy);
 }
 
 }  // namespace

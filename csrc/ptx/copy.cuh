@@ -48,6 +48,10 @@ __device__ __forceinline__ uint4 load_ahead(const void* from) {
   return v;
 }
 
+__device__ __forceinline__ void prefetch_line(const void* at) {
+  asm volatile("prefetch.global.L2 [%0];" ::"l"(at) : "memory");
+}
+
 __device__ __forceinline__ void commit_copies() {
   asm volatile("cp.async.commit_group;" ::: "memory");
 }

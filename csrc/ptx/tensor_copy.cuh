@@ -23,10 +23,6 @@ __device__ __forceinline__ void prefetch_box(const CUtensorMap& map, Corner at) 
                : "memory");
 }
 
-__device__ __forceinline__ void prefetch_line(const void* at) {
-  asm volatile("prefetch.global.L2 [%0];" ::"l"(at) : "memory");
-}
-
 __device__ __forceinline__ void load_box(uint32_t to, const CUtensorMap& map, Corner at,
                                          uint32_t barrier) {
   asm volatile(
