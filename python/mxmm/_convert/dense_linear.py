@@ -61,7 +61,8 @@ def parent_obstacle(parent: Module, child: str) -> str | None:
     """
     if type(parent) is torch.nn.TransformerEncoderLayer:  # only its fused path reads any
         return None
-    uses = _uses_of_weights(type(parent)).get(child, set())
+    kind: type = type(parent)
+    uses = _uses_of_weights(kind).get(child, set())
     # The view of a Conv1D's weight is its transpose.
     known = _VIEW_HAS if linear_base(getattr(parent, child)) is torch.nn.Linear else _DESCRIBING
     if uses <= known:

@@ -83,7 +83,7 @@ class PackedLayer(PackedModule):
         held: dict[str, Any] = self._parameters  # DataParallel and pruning take parameters out
         if self._casts_input and isinstance(input, Tensor):
             input = input.to(self._dtype)
-        bias = held["bias"] if "bias" in held else self.bias  # noqa: SIM401
+        bias: Any = held["bias"] if "bias" in held else self.bias  # noqa: SIM401
         codes = held.get("weight_codes")
         if codes is None or codes.dtype is not self._code_dtype:
             w = self._weight("weight")

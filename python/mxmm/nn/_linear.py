@@ -13,7 +13,7 @@ from mxmm.nn._dense import dense_weight, shell_of
 from mxmm.nn._layer import PackedLayer
 
 
-class Linear(PackedLayer, torch.nn.Linear):  # type: ignore[misc]
+class Linear(PackedLayer, torch.nn.Linear):  # type: ignore[override]
     """A `torch.nn.Linear` with a packed, frozen weight.
 
     The weight lives in `weight_codes`, `weight_scales` and `weight_global_scale`, which follow the

@@ -88,7 +88,7 @@ class PackedModule(Module):
     def _weights(self) -> list[QTensor]:
         """For `sharing`, which may ask while the module is half built or half copied."""
         held = {**vars(self).get("_buffers", {}), **vars(self).get("_parameters", {})}
-        parts = {
+        parts: dict[str, Any] = {
             name: [held.get(f"{name}_{part}") for part in PARTS]
             for name in vars(self).get("_formats", ())
         }

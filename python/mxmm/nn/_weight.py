@@ -69,7 +69,7 @@ class _View(QTensor):
         """The layer's, which follows `half()` and the like."""
         return self._view_dtype
 
-    @property  # type: ignore[override]
+    @property
     def data(self) -> Any:
         return self
 
@@ -99,7 +99,7 @@ class _View(QTensor):
         parts = {name: part.clone() for name, part in self._parts().items()}
         return self._like(QTensor(self.format, **parts, transposed=self.transposed))
 
-    def to(self, *args: Any, non_blocking: bool = False, **kwargs: Any) -> Any:  # type: ignore[override]
+    def to(self, *args: Any, non_blocking: bool = False, **kwargs: Any) -> Any:
         """A dtype only relabels it: the bytes are the same in any."""
         target = self.codes.new_empty(0, dtype=self._view_dtype).to(*args, **kwargs)
         if not target.is_floating_point():
@@ -174,7 +174,7 @@ class _TracedWeight(_View):
         return _FUNCTIONS[func](*args, **(kwargs or {}))
 
 
-class Weight(_View, Tensor):  # type: ignore[misc]
+class Weight(_View, Tensor):  # type: ignore[misc, override]
     """The weight in eager code: a tensor without memory of its own."""
 
     def __new__(cls, *args: Any, **kwargs: Any) -> Any:
@@ -218,7 +218,7 @@ class Weight(_View, Tensor):  # type: ignore[misc]
     def __deepcopy__(self, memo: dict[int, Any]) -> Any:
         return _wrapped(copy.deepcopy(self._packed, memo), self._view_dtype)
 
-    def __repr__(self, *, tensor_contents: Any = None) -> str:
+    def __repr__(self, *, tensor_contents: Any = None) -> str:  # type: ignore[override, unused-ignore]
         return f"{QTensor.__repr__(self)[:-1]}, dtype={self._view_dtype})"
 
 

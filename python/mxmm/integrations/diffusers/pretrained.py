@@ -23,14 +23,15 @@ _WEIGHTS = "diffusion_pytorch_model"
 def load(name: str, config: Entry, options: dict[str, Any]) -> Any:
     """The model whose config.json this is."""
     entry = config["_class_name"]
-    found = getattr(diffusers, entry.of(str), None)
+    found: Any = getattr(diffusers, entry.of(str), None)
     if not (isinstance(found, type) and issubclass(found, diffusers.ModelMixin)):
         entry.refuse(f"diffusers {diffusers.__version__} has no such model")
     if config["quantization_config"]:
         config["quantization_config"]["quant_method"].expect("mxmm", note=" for diffusers models")
     elif options.get("quantization_config") is None:  # the keys may still be those of packed layers
         options["quantization_config"] = Described({})
-    return found.from_pretrained(name, **{"use_safetensors": True, **options})
+    load: Any = found.from_pretrained
+    return load(name, **{"use_safetensors": True, **options})
 
 
 def save(model: Any, folder: str, options: dict[str, Any]) -> None:

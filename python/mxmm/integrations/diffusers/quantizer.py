@@ -35,6 +35,7 @@ from mxmm.nn._module import PackedModule
 class PackedQuantizer(DiffusersQuantizer):
     """With a QuantConfig it packs the weights; with any other config they come packed."""
 
+    quantization_config: Any
     use_keep_in_fp32_modules = True
     supports_parallel_loading = False  # layers that share a scale wait for each other
     is_serializable = is_trainable = is_compileable = True
@@ -111,7 +112,7 @@ class PackedQuantizer(DiffusersQuantizer):
             return param_name in self.arrivals.keys
         return param_name in self.packed and param_name.endswith(STATE_DICT_CODES)
 
-    def create_quantized_param(
+    def create_quantized_param(  # type: ignore[override]
         self, model: Module, value: Tensor, key: str, device: Any, state: Any, *_: Any, **__: Any
     ) -> None:
         if self.arrivals is not None:

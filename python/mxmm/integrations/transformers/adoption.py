@@ -96,7 +96,8 @@ class _AdapterCheck:
         return (Module() if model is None else model,)
 
     def __setstate__(self, state: tuple[Module]) -> None:
-        self.model, self.checked = weakref.ref(state[0]), {}
+        self.model = weakref.ref(state[0])
+        self.checked: dict[str, int] = {}
 
     def __call__(self, *_: Any) -> None:
         if not torch.compiler.is_compiling():
