@@ -9,6 +9,7 @@ from mxmm._functional.plans import (
     linear_with_plan,
     planner_input,
 )
+from mxmm._ops.quantize import computed_global_scale
 from mxmm._tensor.formats import PACKED
 
 __all__ = [
@@ -24,4 +25,4 @@ __all__ = [
 
 def global_scale(x: torch.Tensor, format: str, by_row: bool) -> object:
     """The first pass of `quantize` alone."""
-    return torch.ops.mxmm._global_scale(x, PACKED[format].id, by_row)
+    return computed_global_scale(x, PACKED[format].id, by_row)

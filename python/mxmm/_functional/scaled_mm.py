@@ -109,7 +109,8 @@ def scaled_mm(
     scales_a, scales_b = _listed(scale_a), _listed(scale_b)
     a = _side("a", mat_a, a_dim, scales_a, _listed(scale_recipe_a), _listed(swizzle_a))
     b = _side("b", mat_b, b_dim, scales_b, _listed(scale_recipe_b), _listed(swizzle_b))
-    check_devices(mat_a, "mat_a", mat_b=mat_b)
+    if mat_b.device != mat_a.device:
+        check_devices(mat_a, "mat_a", mat_b=mat_b)
     k = _padded_k(a, b)
     if bias is not None:
         bias = _checked_bias(bias, mat_a, b.rows)

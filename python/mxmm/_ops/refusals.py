@@ -23,11 +23,15 @@ def _raise(grad: Tensor, dtype: torch.dtype, reason: str) -> Tensor:
     raise RuntimeError(reason)
 
 
+def _fake(grad: Tensor, dtype: torch.dtype, reason: str) -> Tensor:
+    return grad.new_empty((), dtype=dtype)
+
+
 # torch.compile traces backward along with forward, so the error has to wait inside an op. It takes
 # no sizes, since Inductor cannot always pass it symbolic ones.
 _refuse_gradient = define(
     "_refuse_gradient",
-    lambda grad, dtype, reason: grad.new_empty((), dtype=dtype),
+    _fake,
     schema="(Tensor grad, ScalarType dtype, str reason) -> Tensor",
     kernel=_raise,
 )

@@ -95,7 +95,8 @@ class QTensor(Packed):
     @property
     def shape(self) -> torch.Size:
         """The logical shape, in elements."""
-        sizes = [*self.codes.shape[:-1], PACKED[self.format].columns(self.codes.shape[-1])]
+        sizes = list(self.codes.shape)
+        sizes[-1] = PACKED[self.format].columns(sizes[-1])
         if self.transposed:
             sizes[-2], sizes[-1] = sizes[-1], sizes[-2]
         return torch.Size(sizes)

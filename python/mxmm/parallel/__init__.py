@@ -13,6 +13,7 @@ from mxmm._convert.dense_linear import has_hooks
 from mxmm._convert.pack import Model
 from mxmm._convert.survey import matching
 from mxmm._ops.tracking import needs_gradient
+from mxmm._tensor.checks import is_dense
 from mxmm._tensor.formats import PACKED, dense_id
 from mxmm._tensor.qtensor import PARTS, QTensor
 from mxmm._tensor.state import saved_parts
@@ -187,7 +188,7 @@ class RowParallelLinear(_Shard):
 
     def forward(self, input: Tensor | QTensor) -> Tensor:
         """Takes `[..., sizes[rank]]`, or with `split_input` `[..., K]`, the same on every rank."""
-        if not isinstance(input, Tensor):
+        if not is_dense(input):
             raise TypeError(f"input is a {type(input).__name__}; it must be a dense tensor")
         dense_id(input.dtype, "input")
         features = self._whole.shape[1] if self.split_input else self.in_features
