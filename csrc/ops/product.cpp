@@ -99,7 +99,7 @@ Results packed_product(const Product& p, LinearParams& params, Integers& shape) 
 
 // Returns the codes and scales of a packed output, or dense values and an undefined tensor, which
 // Python sees as None. An empty one would cost an allocation.
-Results product(Product& p) {
+Results product_forward(Product& p) {
   Integers shape;
   LinearParams params = checked(p, shape);
   if (!info(p.out_format).dense()) return packed_product(p, params, shape);
@@ -111,6 +111,14 @@ Results product(Product& p) {
   if (p.offsets) params.out.codes.batch_stride = 0;
   run(p, params);
   return {std::move(out), Tensor()};
+}
+
+// With an empty tensor for the undefined one, which AOTInductor cannot take from a saved program.
+Results product(Product& p) {
+  Results results = product_forward(p);
+  Tensor& scales = std::get<1>(results);
+  if (!scales.defined()) scales = new_tensor(p.w.codes, {0}, ScalarType::Byte);
+  return results;
 }
 
 // What the planner would be told: the fields of Problem, and of the Device.
@@ -131,7 +139,7 @@ std::tuple<Integers, Integers> planner_input(Product& p) {
 
 void implement(torch::stable::detail::StableLibrary& library) {
   library.impl("_product", MXMM_BOX(unboxed<product>));
-  library.impl("_product_forward", MXMM_BOX(unboxed<product>));
+  library.impl("_product_forward", MXMM_BOX(unboxed<product_forward>));
   library.impl("_planner_input", MXMM_BOX(unboxed<planner_input>));
 }
 

@@ -18,7 +18,10 @@ from mxmm._functional.plans import every_plan
 ops = torch.ops.mxmm
 # These only call torch's ops and the native ones.
 WRITTEN_IN_PYTHON = {"_identity", "_pack_result", "_refuse_gradient", "_unblock"}
-WRITTEN_IN_PYTHON |= {"_grouped_linear", "_linear", "_linear_activations", "_matmul"}
+RELEASED = {
+    op + end for op in ("_grouped_linear", "_linear", "_matmul") for end in ("", "_forward")
+}
+WRITTEN_IN_PYTHON |= {"_linear_activations", *RELEASED}
 H100 = _C.Device(90, 132, 232448, 233472, True)
 each_op = pytest.mark.parametrize("name", CALLS)
 

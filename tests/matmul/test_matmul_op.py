@@ -39,6 +39,8 @@ def test_terms_and_packed_output_over_several_tiles_of_an_expanded_batch(m, devi
     terms = {"bias": bias, "c": c, "alpha": -0.5, "beta": 3.0}
     out, nothing = call(x, w, **terms)
     assert nothing is None
+    _, nothing = torch.ops.mxmm._product(*operand(x, "x"), *operand(w, "w"), None, FP32)
+    assert (nothing.shape, nothing.dtype) == ((0,), torch.uint8)  # AOTInductor takes no None
     assert_within(out, -0.5 * decode(x) @ decode(w).mT + 3 * decode(c) + decode(bias))
     scale = torch.rand(2, m, 1, device=device) + 0.5
     for format in ("nvfp4", "mxfp4", "mxfp8"):

@@ -57,6 +57,11 @@ SAVED_SCHEMAS = [
         "-> (Tensor, Tensor, Tensor)"
     ),
 ]
+SAVED_SCHEMAS += [  # which TorchScript traces hold
+    schema.replace("(", "_forward(", 1)
+    for schema in SAVED_SCHEMAS
+    if schema.startswith(("_linear(", "_matmul(", "_grouped_linear("))
+]
 
 
 @pytest.mark.parametrize("schema", SAVED_SCHEMAS, ids=lambda schema: schema.split("(")[0])
@@ -104,6 +109,18 @@ def test_a_released_program_keeps_its_qtensors_and_gradients(decomposed, monkeyp
     assert found.keys() == stored.keys()
     for key, tensor in found.items():
         assert_within(tensor, stored[key].double(), 0.0, key)
+
+
+@pytest.mark.skipif(not hasattr(torch.jit, "load"), reason="this torch has no TorchScript")
+@pytest.mark.filterwarnings("ignore:The given buffer is not writable", "ignore:`torch.jit.load")
+def test_a_released_torchscript_trace_gives_the_results_that_it_gave(monkeypatch):
+    monkeypatch.setattr("logging.raiseExceptions", False)
+    x = torch.export.load(FIXTURES / "exported" / "pickled.pt2").example_inputs[0][0]
+    stored = load_file(FIXTURES / "exported" / "pickled.safetensors")
+    results = torch.jit.load(FIXTURES / "exported" / "traced.pt")(x)
+    names = ("input", "constant", "fp8", "mxfp4", "terms", "grouped")
+    for name, y in zip(names, results, strict=True):
+        assert_within(y, stored[f"{name}.0"].double(), 0.0, name)
 
 
 def test_a_new_program_pickles_only_the_public_class(monkeypatch):

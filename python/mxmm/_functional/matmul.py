@@ -98,7 +98,7 @@ def matmul_result(call: Call) -> Tensor | QTensor:
     """Runs a lowered `matmul`."""
     out, scales = product(*call.product)
     format, given, computed = call.packed, call.given_scale, None
-    if format is not None and scales is not None:
+    if format is not None and format.id == call.product.out_format:
         codes, scales = _packed_part(call, out), _packed_part(call, scales)
     else:
         out = call.batches.split(out, call.rows)

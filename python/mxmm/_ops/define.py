@@ -25,7 +25,17 @@ class Gradient(NamedTuple):
 
     remember: Callable[..., None]  # takes ctx, the op's result and then all of its arguments
     backward: Callable[..., dict[str, Tensor]]  # takes ctx and gradients; answers by argument name
-    ends_in_none: bool = False  # the op returns a tensor and None, unless `remember` raises
+
+
+class Twin(NamedTuple):
+    """A second name for an op of two results, which spares eager and compiled calls host time.
+
+    It has no backward of its own, and so takes no pass through Python. Where the op's second result
+    is empty, as it must be in any call that has a gradient, the twin's is None.
+    """
+
+    name: str
+    fake: Callable[..., Any]
 
 
 def define(
@@ -35,7 +45,7 @@ def define(
     *,
     schema: str | None = None,
     kernel: Callable[..., Any] | None = None,
-    twin: str | None = None,
+    twin: Twin | None = None,
 ) -> Fake:
     """Completes the op `mxmm::name`, and returns a function that calls it.
 
@@ -48,15 +58,12 @@ def define(
         gradient: Eager, compiled and exported code all get it. Without one, pass detached tensors.
         schema: For an op that is written in Python.
         kernel: Likewise.
-        twin: A second name of the op's kernel, which gets no backward. Compiled code then calls
-            that, and is spared a pass through Python.
+        twin: What to call instead, unless a program is being exported.
     """
     if schema is not None and kernel is not None:
         torch.library.define(f"mxmm::{name}", schema)
         torch.library.impl(f"mxmm::{name}", "default", kernel)
-    for each in filter(None, (name, twin)):
-        torch.library.register_fake(f"mxmm::{each}", fake)
-    op, bare = (each and getattr(torch.ops.mxmm, each).default for each in (name, twin))
+    op, bare = _with_fake(name, fake), None if twin is None else _with_fake(*twin)
     return cast(Fake, op if gradient is None else _differentiable(op, bare, gradient))
 
 
@@ -70,6 +77,11 @@ def define_in_terms_of_others(name: str, schema: str, kernel: Callable[..., Any]
         return kernel(**defaults | dict(zip(defaults, args, strict=False)))
 
     torch.library.impl(f"mxmm::{name}", "CompositeImplicitAutograd", by_name)
+
+
+def _with_fake(name: str, fake: Callable[..., Any]) -> Any:
+    torch.library.register_fake(f"mxmm::{name}", fake)
+    return getattr(torch.ops.mxmm, name).default
 
 
 def _differentiable(op: Any, twin: Any, gradient: Gradient) -> Callable[..., Any]:
@@ -91,8 +103,8 @@ def _differentiable(op: Any, twin: Any, gradient: Gradient) -> Callable[..., Any
                     return True
         return in_forward_mode()
 
-    recorded, _ = _functions(below_autograd, names, gradient)
-    plain, transformed = _functions(twin or below_autograd, names, gradient)
+    recorded, _ = _functions(below_autograd, names, gradient, False)
+    plain, transformed = _functions(twin or below_autograd, names, gradient, twin is not None)
     quickest = below_autograd if twin is None else twin.op
 
     # Exported programs hold ops and no autograd functions, and may be asked for a gradient later.
@@ -114,10 +126,10 @@ def _differentiable(op: Any, twin: Any, gradient: Gradient) -> Callable[..., Any
 
 
 def _functions(
-    run: Callable[..., Any], names: tuple[str, ...], gradient: Gradient
+    run: Callable[..., Any], names: tuple[str, ...], gradient: Gradient, ends_in_none: bool
 ) -> tuple[Callable[..., Any], Callable[..., Any]]:
     """`run` under an autograd function, and under the slower kind that torch.func needs."""
-    remember, by_name, ends_in_none = gradient
+    remember, by_name = gradient
 
     def run_for_tensors(*args: Any) -> Any:
         """torch.compile traces no autograd function that returns None."""

@@ -1,7 +1,7 @@
 """The product op's fake kernel and backward.
 
-`product` takes the fields of a Product. It returns dense values and None, or a packed output's
-codes and scales.
+`product` takes the fields of a Product. It returns the dense values or the codes, and then the
+block scales, which mean nothing if the output is dense.
 """
 
 from typing import Any
@@ -10,7 +10,7 @@ import torch
 from torch import Tensor
 
 from mxmm._ops.arguments import Operand, Product, has_row_scales, is_column_major
-from mxmm._ops.define import Gradient, define
+from mxmm._ops.define import Gradient, Twin, define
 from mxmm._ops.groups import group_sums, with_row_scales_in_x
 from mxmm._ops.invariance import NONE
 from mxmm._ops.quantize import quantized_by_row
@@ -34,7 +34,7 @@ _UNTRACKED = (
 _NOTHING = (None, None, None)
 
 
-def _fake(*args: Any) -> tuple[Tensor, Tensor | None]:
+def _fake_forward(*args: Any) -> tuple[Tensor, Tensor | None]:
     p = Product(*args)
     tensors = {name: arg for name, arg in p._asdict().items() if isinstance(arg, Tensor)}
     check_devices(p.x, "x", **tensors)
@@ -53,6 +53,11 @@ def _fake(*args: Any) -> tuple[Tensor, Tensor | None]:
         return p.x.new_empty(shape, dtype=format.code_dtype), None
     codes = p.x.new_empty(format.codes_shape(shape), dtype=torch.uint8)
     return codes, codes.new_empty(format.scales_shape(shape))
+
+
+def _fake(*args: Any) -> tuple[Tensor, Any]:
+    out, scales = _fake_forward(*args)
+    return out, out.new_empty(0, dtype=torch.uint8) if scales is None else scales
 
 
 def _remember(ctx: Any, _: Any, *args: Any) -> None:
@@ -101,7 +106,7 @@ def _frozen(p: Product, needs: Product) -> dict[str, str]:
     return reasons
 
 
-def _backward(ctx: Any, grad: Tensor) -> dict[str, Tensor]:
+def _backward(ctx: Any, grad: Tensor, *_: Tensor) -> dict[str, Tensor]:
     """This is the op again, on the same bytes, so it can be differentiated in turn."""
     offsets, x, x_scales, x_global_scale, w, w_scales, w_global_scale = ctx.saved_tensors
     x_format, w_format, transposed, invariance, alpha = ctx.settings
@@ -163,7 +168,7 @@ def _rows(tensor: Tensor) -> Tensor:
 
 
 product = define(
-    "_product", _fake, Gradient(_remember, _backward, ends_in_none=True), twin="_product_forward"
+    "_product", _fake, Gradient(_remember, _backward), twin=Twin("_product_forward", _fake_forward)
 )
 # The op with its backward, whoever calls it.
 recorded_product = torch.ops.mxmm._product.default

@@ -1,11 +1,11 @@
 """The product ops that saved programs of release 5ffe39d hold, as calls of today's one.
 
-Their names, arguments and meanings never change. Those programs' other ops are still in use.
+Their names, arguments and meanings never change. Exported programs hold the short names, and
+TorchScript traces those that end in `_forward`. The other ops of both are still in use.
 """
 
 from typing import Any
 
-import torch
 from torch import Tensor
 
 from mxmm._ops.arguments import Product
@@ -29,36 +29,33 @@ def _linear_activations(activations: str, **rest: Any) -> Any:
     return _run(activations=PACKED_IDS[activations], **rest)[0]
 
 
-def _matmul(**arguments: Any) -> Any:
-    out, scales = _run(**arguments)
-    return out, out.new_empty(0, dtype=torch.uint8) if scales is None else scales
-
-
 def _grouped_linear(x: Tensor, **rest: Any) -> Any:
     return _run(x=x, x_scales=None, x_global_scale=None, x_format=dense_id(x.dtype, "x"), **rest)[0]
 
 
-define_in_terms_of_others(
-    "_linear",
-    f"({_OPERANDS}, Tensor? bias, int out_format, int[]? plan, bool transposed=False, "
-    "bool fp8_activations=False, int invariance=0) -> Tensor",
-    _linear,
-)
+for _suffix in ("", "_forward"):
+    define_in_terms_of_others(
+        f"_linear{_suffix}",
+        f"({_OPERANDS}, Tensor? bias, int out_format, int[]? plan, bool transposed=False, "
+        "bool fp8_activations=False, int invariance=0) -> Tensor",
+        _linear,
+    )
+    define_in_terms_of_others(
+        f"_matmul{_suffix}",
+        f"({_OPERANDS}, Tensor? bias, Tensor? c, float alpha, float beta, int out_format, "
+        "Tensor? out_global_scale, bool transposed, int[]? plan, int invariance=0) "
+        "-> (Tensor, Tensor)",
+        _run,
+    )
+    define_in_terms_of_others(
+        f"_grouped_linear{_suffix}",
+        f"(Tensor x, {_W}, Tensor offsets, Tensor? bias, int out_format, bool transposed, "
+        "int[]? plan, int invariance=0) -> Tensor",
+        _grouped_linear,
+    )
 define_in_terms_of_others(
     "_linear_activations",
     f"({_OPERANDS}, Tensor? bias, bool transposed, str activations, int out_format, "
     "int invariance=0) -> Tensor",
     _linear_activations,
-)
-define_in_terms_of_others(
-    "_matmul",
-    f"({_OPERANDS}, Tensor? bias, Tensor? c, float alpha, float beta, int out_format, "
-    "Tensor? out_global_scale, bool transposed, int[]? plan, int invariance=0) -> (Tensor, Tensor)",
-    _matmul,
-)
-define_in_terms_of_others(
-    "_grouped_linear",
-    f"(Tensor x, {_W}, Tensor offsets, Tensor? bias, int out_format, bool transposed, int[]? plan, "
-    "int invariance=0) -> Tensor",
-    _grouped_linear,
 )
