@@ -32,7 +32,10 @@ NOT_DENSE = (
 def view_of(packed: QTensor, dtype: torch.dtype) -> Any:
     """`packed`, as a weight of this dtype."""
     if torch.compiler.is_compiling():  # no tracer can make a tensor that has no memory
-        return _TracedWeight(packed, dtype)
+        parts = (packed.codes, packed.scales, packed.global_scale)
+        traced = _TracedWeight(packed.format, *parts, transposed=packed.transposed)
+        traced._fill(packed, dtype)
+        return traced
     return _wrapped(packed, dtype)
 
 
@@ -151,9 +154,6 @@ class _TracedWeight(_View):
     """The weight under `torch.compile` and `torch.export`, which need only its methods."""
 
     ndim, requires_grad = 2, False
-
-    def __init__(self, packed: QTensor, dtype: torch.dtype) -> None:
-        self._fill(packed, dtype)
 
     def size(self, dim: int | None = None) -> Any:
         return self.shape if dim is None else self.shape[dim]
