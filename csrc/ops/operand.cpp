@@ -99,18 +99,6 @@ View checked_scales(const Operand& operand, const Matrix& matrix) {
   return scales.view;
 }
 
-View checked_global_scale(const Operand& operand, const Matrix& matrix) {
-  if (!operand.global_scale) return {};
-  const char* part = operand.global_scale_part;
-  check_part(operand, *operand.global_scale, part, ScalarType::Float);
-  const auto [size, view] = extents(*operand.global_scale, operand.name, part);
-  STD_TORCH_CHECK((size[0] == 1 || size[0] == matrix.batches) &&
-                      (size[1] == 1 || size[1] == matrix.rows) && size[2] == 1,
-                  operand.name, part, " has shape ", to_text(operand.global_scale->sizes()),
-                  "; it must broadcast to [..., ", matrix.rows, ", 1]");
-  return view;
-}
-
 }  // namespace
 
 std::string to_text(Shape shape) {
@@ -175,6 +163,18 @@ void check_dtype(const Operand& operand) {
   const bool bytes = dtype == ScalarType::Char || (e5m2 && dtype == ScalarType::Float8_e5m2);
   STD_TORCH_CHECK(dtype == needed || (bytes && !dense), operand.name, dense ? "" : ".codes", " is ",
                   dtype, "; ", info(format).name, " needs ", needed);
+}
+
+View checked_global_scale(const Operand& operand, const Matrix& matrix) {
+  if (!operand.global_scale) return {};
+  const char* part = operand.global_scale_part;
+  check_part(operand, *operand.global_scale, part, ScalarType::Float);
+  const auto [size, view] = extents(*operand.global_scale, operand.name, part);
+  STD_TORCH_CHECK((size[0] == 1 || size[0] == matrix.batches) &&
+                      (size[1] == 1 || size[1] == matrix.rows) && size[2] == 1,
+                  operand.name, part, " has shape ", to_text(operand.global_scale->sizes()),
+                  "; it must broadcast to [..., ", matrix.rows, ", 1]");
+  return view;
 }
 
 Matrix checked_matrix(const Operand& operand) {

@@ -44,6 +44,8 @@ struct Operand {
 };
 
 void check_dtype(const Operand& operand);
+// For an operand with the batches and rows of `matrix`.
+View checked_global_scale(const Operand& operand, const Matrix& matrix);
 
 // The view borrows the tensors' memory: keep them until the work is launched.
 Matrix checked_matrix(const Operand& operand);

@@ -50,29 +50,45 @@ auto unboxed(Tensor x, OptionalTensor x_scales, OptionalTensor x_global_scale, i
   return Body(product);
 }
 
-// Whether a GPU's plan quantises x, into the layout that its kernel reads.
-bool plan_quantizes(const Product& p) { return p.activations == Format::kFp8 && !p.transposed; }
+// Whether the back end quantises x itself, as a GPU's must: its layout depends on the plan.
+bool back_end_quantizes(const Product& p) { return p.activations == Format::kFp8 && !p.transposed; }
+
+void run_on_cpu(const Product& p, LinearParams& params) {
+  const bool invariant = p.invariance != Invariance::kNone;
+  if (!back_end_quantizes(p)) {
+    multiply_on_cpu(params, invariant);
+    return;
+  }
+  const cpu::Threads threads = cpu_threads();
+  const Matrix x = params.x;
+  const Tensor codes = new_tensor(p.x.codes, {x.batches, x.rows, x.columns}, ScalarType::Byte);
+  const Tensor scales = new_tensor(p.x.codes, {x.batches, x.rows, 1}, ScalarType::Float);
+  params.x = checked_matrix({"x", Format::kFp8, codes, {}, scales});
+  cpu::global_scale(x, global_range(Format::kFp8), true,
+                    static_cast<float*>(scales.mutable_data_ptr()), threads);
+  cpu::quantize(x, params.x, Recipe::kAmax, threads);
+  multiply_on_cpu(params, invariant);
+}
 
 // Fills params.out, which must not be empty. `x` is the tensor that params.x views.
 void launch(const Product& p, LinearParams& params, const Tensor& x) {
   if (x.is_cuda()) {
-    run_on_gpu(params, x, p.w.scales, plan_quantizes(p), p.plan, p.invariance);
+    run_on_gpu(params, x, p.w.scales, back_end_quantizes(p), p.plan, p.invariance);
     return;
   }
-  const bool invariant = p.invariance != Invariance::kNone;
   if (!is_packed_output(params.out.format)) {
-    multiply_on_cpu(params, invariant);
+    run_on_cpu(p, params);
     return;
   }
   const Matrix out = params.out;
   const Tensor values = new_tensor(x, {out.batches, out.rows, out.columns}, ScalarType::Float);
   params.out = fresh_matrix(values, Format::kFp32, out.batches, out.rows, out.columns);
-  multiply_on_cpu(params, invariant);
+  run_on_cpu(p, params);
   cpu::quantize(params.out, out, default_recipe(out.format), cpu_threads());
 }
 
 void run(const Product& p, LinearParams& params) {
-  if (!p.activations || (plan_quantizes(p) && p.x.codes.is_cuda())) {
+  if (!p.activations || back_end_quantizes(p)) {
     launch(p, params, p.x.codes);
     return;
   }
@@ -126,7 +142,7 @@ std::tuple<Integers, Integers> planner_input(Product& p) {
   Integers shape;
   LinearParams params = checked(p, shape);
   if (p.activations) params.x.format = row_format(*p.activations);
-  const Problem problem = problem_of(params, plan_quantizes(p));
+  const Problem problem = problem_of(params, back_end_quantizes(p));
   const Tensor& w = p.w.codes;
   const Device d = w.is_cuda() ? device_for(CudaScope(w).queue(), problem) : Device{};
   const auto id = [](auto value) { return static_cast<int64_t>(value); };

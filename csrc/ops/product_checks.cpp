@@ -85,7 +85,8 @@ float checked_factor(double value, const char* name) {
   return static_cast<float>(value);
 }
 
-void check_output(const Product& p, int64_t n) {
+void check_output(const Product& p, const LinearParams& params) {
+  const int64_t n = params.n();
   const FormatInfo& format = info(p.out_format);
   if (format.dense()) {
     STD_TORCH_CHECK(!p.out_global_scale, "out_global_scale is given, but out_format is ",
@@ -98,6 +99,8 @@ void check_output(const Product& p, int64_t n) {
                   " needs a multiple of ", format.block);
   if (p.out_global_scale) {
     check_same_device(*p.out_global_scale, "out_global_scale", p.w.codes, "w");
+    checked_global_scale({"out", p.out_format, p.w.codes, {}, p.out_global_scale, "_global_scale"},
+                         params.x);
   }
 }
 
@@ -150,7 +153,7 @@ LinearParams checked(Product& p, Integers& shape) {
   const float beta = checked_factor(p.beta, "beta");
   params.beta = p.c ? beta : 0;
   if (p.beta == 0) params.c = {};  // as in torch.addmm, NaN and Inf in c then have no effect
-  check_output(p, params.n());
+  check_output(p, params);
   return params;
 }
 

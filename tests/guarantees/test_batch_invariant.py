@@ -329,7 +329,7 @@ class Modes(torch.utils._python_dispatch.TorchDispatchMode):
     def __torch_dispatch__(self, op, types, args=(), kwargs=None):
         names = [argument.name for argument in op._schema.arguments]
         if "invariance" in names:
-            self.seen.append(len(args) == len(names) and args[-1] != 0)
+            self.seen.append(dict(zip(names, args, strict=False)).get("invariance", 0) != 0)
         return op(*args, **(kwargs or {}))
 
 

@@ -57,7 +57,7 @@ def test_activations_are_those_of_quantize(activations, device):
         x = random_operand("bf16", (2, m, 160), device)
         out, _ = call(x, w, activations=PACKED_IDS[activations], transposed=transposed)
         if activations == "fp8" and not transposed and device == "cuda":
-            continue  # the plan quantises x, and test_activations.py has its bound
+            continue  # which has plans of its own; see test_activations.py
         format = "fp8_group" if activations == "fp8_block" else activations
         rounded = mxmm.quantize(x.flatten(0, 1), format, global_scale="row")
         assert torch.equal(out.flatten(0, 1), call(rounded, w, transposed=transposed)[0])

@@ -217,7 +217,7 @@ MX, NV, ROWS, DEEP = ("mxfp8",) * 2, ("two_level",) * 2, ("row",) * 2, ("1x128",
 # The recipes, the argument to spoil and how, and the error. M is 8, and N and K are 512.
 BAD_CALLS = [
     (MX, "mat_a", lambda t: t.view(torch.uint8), TypeError, "mat_a is torch.uint8"),
-    (MX, "mat_b", lambda t: None, TypeError, "mat_b is a NoneType"),
+    (MX, "mat_b", lambda t: None, TypeError, "mat_b is None"),
     (MX, "mat_a", lambda t: t[None], ValueError, r"mat_a has shape \[1, 8, 512\]"),
     (ROWS, "mat_b", lambda t: t[:256], ValueError, "K = 512 but mat_b has K = 256"),
     (MX, "scale_b", lambda t: t[:-1], ValueError, "scale_b has .* padded to 8192 elements"),
