@@ -120,13 +120,14 @@ Results product_forward(Product& p) {
   LinearParams params = checked(p, shape);
   if (!info(p.out_format).dense()) return packed_product(p, params, shape);
 
+  static const Tensor none;
   Tensor out = new_tensor(p.x.codes, shape, dense_dtype(p.out_format));
-  if (out.numel() == 0) return {out, Tensor()};
-  if (params.w.batches == 0) return {torch::stable::zero_(out), Tensor()};  // no row has a group
+  if (out.numel() == 0) return {out, none};
+  if (params.w.batches == 0) return {torch::stable::zero_(out), none};  // no row has a group
   params.out = fresh_matrix(out, p.out_format, params.x.batches, params.x.rows, params.n());
   if (p.offsets) params.out.codes.batch_stride = 0;
   run(p, params);
-  return {std::move(out), Tensor()};
+  return {std::move(out), none};
 }
 
 // With an empty tensor for the undefined one, which AOTInductor cannot take from a saved program.
