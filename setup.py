@@ -10,15 +10,18 @@ import re
 import shlex
 import shutil
 import subprocess
-from concurrent.futures import ThreadPoolExecutor
-from functools import partial
+import sys
 from pathlib import Path
 
+import ninja
 import pybind11
+from packaging.version import Version
 from setuptools import Extension, setup
 from setuptools.command.build_ext import build_ext
 
 SOURCE = Path("csrc")
+# Every kind of build shares these. pip's own folder for `pip install -e` would be temporary.
+OBJECTS = "build/objects"
 # Orin (8.7) loads no sm_80 code before CUDA 13.2, so it needs that target's PTX.
 DEFAULT_ARCHS = "8.0+PTX 8.9 9.0+PTX 12.0"
 OLDEST_ARCH = 80
@@ -26,7 +29,7 @@ HOPPER = "sm_90a"
 BLACKWELL = {"sm_120a", "sm_120f", "sm_121a", "sm_121f"}
 BLACKWELL_SOURCES = SOURCE / "kernels/blackwell"
 DISPATCHER = SOURCE / "kernels/linear.cu"
-# The test build, in which Blackwell's kernels run on any card; see docs/hardware.md.
+# The test build, in which Blackwell's kernels run on any card; see docs/internals/blackwell.md.
 MODEL = os.environ.get("MXMM_BLACKWELL_MODEL") == "1"
 MODEL_FLAGS = ["-DMXMM_BLACKWELL_MODEL", "-Itests"]
 # The names that torch takes in TORCH_CUDA_ARCH_LIST.
@@ -64,9 +67,9 @@ def find_nvcc() -> Path | None:
     return Path(found).resolve() if found else None
 
 
-def nvcc_release(nvcc: Path) -> tuple[int, ...]:
+def nvcc_release(nvcc: Path) -> Version:
     text = subprocess.check_output([nvcc, "--version"], text=True)
-    return tuple(map(int, re.findall(r"release (\d+)\.(\d+)", text)[0]))
+    return Version(re.findall(r"release ([\d.]+)", text)[0])
 
 
 def cuda_library_flags(nvcc: Path) -> list[str]:
@@ -75,13 +78,15 @@ def cuda_library_flags(nvcc: Path) -> list[str]:
     return [*dict.fromkeys(re.findall(r'"(-L[^"]+)"', plan)), f"-L{nvcc.parents[1] / 'lib'}"]
 
 
-def cuda_targets(arch_list: str, release: tuple[int, ...]) -> list[str]:
+def cuda_targets(arch_list: str, release: Version) -> list[str]:
     """The images, as `sm_90a` or `compute_90`, for a TORCH_CUDA_ARCH_LIST and an nvcc release."""
-    if release < (12, 0):
-        raise SystemExit(f"nvcc is from CUDA {release[0]}; mxmm needs 12 or later, {CPU_REMEDY}")
+    if release.major < 12:
+        raise SystemExit(f"nvcc is from CUDA {release.major}; mxmm needs 12 or later, {CPU_REMEDY}")
     # Hopper's and Blackwell's own instructions need these targets.
-    suffixes = {"90": "a"} | dict.fromkeys(["120", "121"], "f" if release >= (12, 9) else "")
-    default = DEFAULT_ARCHS if release >= (12, 8) else DEFAULT_ARCHS.removesuffix(" 12.0")
+    suffixes = {"90": "a"} | dict.fromkeys(
+        ["120", "121"], "f" if release >= Version("12.9") else ""
+    )
+    default = DEFAULT_ARCHS if release >= Version("12.8") else DEFAULT_ARCHS.removesuffix(" 12.0")
     names = ARCH_NAMES | dict.fromkeys(["all", "common", "auto", "native"], default)
     words = re.findall(r"[^;,\s'\"]+", arch_list.lower()) or ["all"]
     targets = []
@@ -134,33 +139,25 @@ def device_commands(nvcc: Path, targets: list[str]) -> dict[Path, list[str]]:
     return commands
 
 
-def is_current(output: Path, command: list[str]) -> bool:
-    """Whether `output` was made by this command from the files as they are now."""
-    record, dependencies = output.with_suffix(".cmd"), output.with_suffix(".d")
-    if not (output.exists() and record.exists() and record.read_text() == shlex.join(command)):
-        return False
-    inputs = shlex.split(dependencies.read_text().replace("\\\n", " ").partition(":")[2])
-    built = output.stat().st_mtime
-    return all(path.exists() and path.stat().st_mtime < built for path in map(Path, inputs))
-
-
-def compile_source(folder: Path, source: Path, command: list[str]) -> Path:
-    modelled = MODEL_FLAGS[0] in command
-    output = folder / f"{source}{'.model' * modelled}.o"
-    command = [*command, "-MD", "-MF", str(output.with_suffix(".d"))]
-    command += ["-c", str(source), "-o", str(output)]
-    if not is_current(output, command):
-        print(f"compiling {source}", flush=True)
-        output.parent.mkdir(parents=True, exist_ok=True)
-        output.with_suffix(".cmd").unlink(missing_ok=True)
-        subprocess.run(command, check=True)
-        output.with_suffix(".cmd").write_text(shlex.join(command))
-    return output
+def compile_all(folder: Path, commands: dict[Path, list[str]]) -> list[str]:
+    """The objects. Ninja remakes those whose source, headers or command changed."""
+    folder.mkdir(parents=True, exist_ok=True)
+    objects = []
+    with (folder / "build.ninja").open("w") as file:
+        writer = ninja.Writer(file)  # type: ignore[arg-type]  # its stub says str
+        writer.variable("builddir", ninja.escape(str(folder)))
+        line = "$tool -MD -MF $out.d -c $in -o $out"
+        writer.rule("compile", line, description="compiling $in", depfile="$out.d", deps="gcc")
+        for source, command in commands.items():
+            objects.append(f"{folder / source}{'.model' * (MODEL_FLAGS[0] in command)}.o")
+            tool = ninja.escape(shlex.join(command))
+            writer.build(objects[-1:], "compile", [str(source)], variables={"tool": tool})
+    jobs = os.environ.get("MAX_JOBS") or len(os.sched_getaffinity(0))
+    subprocess.run([sys.executable, "-m", "ninja", "-f", file.name, f"-j{jobs}"], check=True)
+    return objects
 
 
 class Build(build_ext):
-    """Compiles in parallel, and only what changed."""
-
     def run(self) -> None:
         if MODEL:
             if self.editable_mode or not self.inplace:
@@ -200,18 +197,15 @@ class Build(build_ext):
         else:
             self.warn("nvcc was not found or is turned off: building mxmm for the CPU only")
 
-        # pip's own folder is temporary, and a second `pip install -e` would compile all again.
-        folder = Path("build/editable" if self.editable_mode else self.build_temp)
-        jobs = int(os.environ.get("MAX_JOBS") or len(os.sched_getaffinity(0)))
-        with ThreadPoolExecutor(jobs) as pool:
-            objects = list(pool.map(partial(compile_source, folder), commands, commands.values()))
+        objects = compile_all(Path(OBJECTS if self.editable_mode else self.build_temp), commands)
         module = Path(self.get_ext_fullpath(ext.name))
         module.parent.mkdir(parents=True, exist_ok=True)
         # Hiding the static CUDA runtime keeps it apart from the one that torch loads.
-        link = [*cxx, "-shared", "-Wl,--exclude-libs,ALL", *map(str, objects), *libraries]
+        link = [*cxx, "-shared", "-Wl,--exclude-libs,ALL", *objects, *libraries]
         link += shlex.split(os.environ.get("LDFLAGS", ""))
         subprocess.run([*link, "-o", str(module)], check=True)
 
 
 if __name__ == "__main__":
-    setup(ext_modules=[Extension("mxmm._C", sources=[])], cmdclass={"build_ext": Build})
+    modules, options = [Extension("mxmm._C", sources=[])], {"build": {"build_temp": OBJECTS}}
+    setup(ext_modules=modules, cmdclass={"build_ext": Build}, options=options)

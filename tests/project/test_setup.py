@@ -1,11 +1,15 @@
-"""How setup.py reads TORCH_CUDA_ARCH_LIST, and what it makes of the test build."""
+"""How setup.py reads TORCH_CUDA_ARCH_LIST, what it recompiles, and what it makes of test builds."""
 
+import ctypes
+import re
 import runpy
+import shutil
 import subprocess
 import sys
 from pathlib import Path
 
 import pytest
+from packaging.version import Version
 from support.paths import ROOT
 
 DEFAULT = "sm_80 compute_80 sm_89 sm_90a compute_90 sm_120f"
@@ -19,34 +23,35 @@ def cuda_targets():
 @pytest.mark.parametrize(
     ("arch_list", "release", "expected"),
     [
-        ("", (13, 0), DEFAULT),
-        ("All", (13, 0), DEFAULT),
-        ("", (12, 8), "sm_80 compute_80 sm_89 sm_90a compute_90 sm_120"),
-        ("", (12, 4), "sm_80 compute_80 sm_89 sm_90a compute_90"),
-        ("9.0", (13, 0), "sm_90a"),
-        ("9.0;9.0a;", (13, 0), "sm_90a"),
-        ("'8.6, 12.1a'", (13, 0), "sm_86 sm_121a"),
-        ("7.5 8.0 8.6 10.0 12.0+PTX", (13, 0), "sm_80 sm_86 sm_100 sm_120f compute_120"),
-        ("12.1", (13, 0), "sm_121f"),
-        ("7.0;7.5+PTX", (13, 0), "compute_80"),
-        ("Turing;Ampere;Hopper", (13, 0), "sm_80 sm_86 compute_86 sm_90a compute_90"),
+        ("", "13.0", DEFAULT),
+        ("All", "13.0", DEFAULT),
+        ("", "12.8", "sm_80 compute_80 sm_89 sm_90a compute_90 sm_120"),
+        ("", "12.4", "sm_80 compute_80 sm_89 sm_90a compute_90"),
+        ("12.0", "12.10", "sm_120f"),
+        ("9.0", "13.0", "sm_90a"),
+        ("9.0;9.0a;", "13.0", "sm_90a"),
+        ("'8.6, 12.1a'", "13.0", "sm_86 sm_121a"),
+        ("7.5 8.0 8.6 10.0 12.0+PTX", "13.0", "sm_80 sm_86 sm_100 sm_120f compute_120"),
+        ("12.1", "13.0", "sm_121f"),
+        ("7.0;7.5+PTX", "13.0", "compute_80"),
+        ("Turing;Ampere;Hopper", "13.0", "sm_80 sm_86 compute_86 sm_90a compute_90"),
     ],
 )
 def test_targets(cuda_targets, arch_list, release, expected):
-    assert cuda_targets(arch_list, release) == expected.split()
+    assert cuda_targets(arch_list, Version(release)) == expected.split()
 
 
 @pytest.mark.parametrize(
     ("arch_list", "release", "message"),
     [
-        ("sm_90", (13, 0), "'sm_90'; write entries as 8.9"),
-        ("7.5", (13, 0), "add 8.0 or later, or set MXMM_CUDA=0"),
-        ("", (11, 8), "CUDA 11; mxmm needs 12 or later"),
+        ("sm_90", "13.0", "'sm_90'; write entries as 8.9"),
+        ("7.5", "13.0", "add 8.0 or later, or set MXMM_CUDA=0"),
+        ("", "11.8", "CUDA 11; mxmm needs 12 or later"),
     ],
 )
 def test_refusals(cuda_targets, arch_list, release, message):
     with pytest.raises(SystemExit, match=message):
-        cuda_targets(arch_list, release)
+        cuda_targets(arch_list, Version(release))
 
 
 def commands_for(targets, monkeypatch, model):
@@ -72,14 +77,63 @@ def test_the_model_reaches_only_blackwells_kernels(monkeypatch):
     assert all("-DMXMM_BLACKWELL_MODEL" in modelled[source] for source in changed)
 
 
-@pytest.mark.parametrize("hook", ["build_wheel", "build_editable"])
-def test_no_wheel_is_made_with_the_model(hook, tmp_path, monkeypatch):
+@pytest.fixture
+def project(tmp_path, monkeypatch):
+    """This project with three lines for its C++, under a name that shells and ninja would split."""
+    folder = tmp_path / "a b$c"
+    (folder / "python/mxmm").mkdir(parents=True)
+    (folder / "csrc").mkdir()
     for name in ("setup.py", "pyproject.toml", "README.md", "python/mxmm/__init__.py"):
-        (tmp_path / name).parent.mkdir(parents=True, exist_ok=True)
-        (tmp_path / name).write_bytes((ROOT / name).read_bytes())
+        shutil.copy(ROOT / name, folder / name)
+    (folder / "csrc/module.cpp").write_text("int bound;")
+    (folder / "csrc/the value.h").write_text("#define VALUE 1")
+    exported = '[[gnu::visibility("default")]] int value = VALUE;'
+    (folder / "csrc/plain.cpp").write_text(f'#include "the value.h"\n{exported}')
+    monkeypatch.setenv("MXMM_CUDA", "0")
+    monkeypatch.delenv("MXMM_BLACKWELL_MODEL", raising=False)
+    return folder
+
+
+def python(project, *arguments):
+    command = [sys.executable, *arguments]
+    return subprocess.run(command, cwd=project, capture_output=True, text=True, check=False)
+
+
+def call_hook(project, hook):
+    return python(project, "-c", f"from setuptools import build_meta; build_meta.{hook}('.')")
+
+
+def compiled(result):
+    assert result.returncode == 0, result.stdout + result.stderr
+    return set(re.findall(r"compiling csrc/(\w+)", result.stdout))
+
+
+def test_only_what_changed_is_recompiled(project):
+    in_place = ["setup.py", "build_ext", "-i"]
+    assert compiled(call_hook(project, "build_editable")) == {"module", "plain"}
+    assert compiled(python(project, *in_place)) == set()
+
+    (project / "csrc/the value.h").write_text("#define VALUE 2")
+    assert compiled(call_hook(project, "build_editable")) == {"plain"}
+    (module,) = project.glob("python/mxmm/_C*.so")
+    assert ctypes.c_int.in_dll(ctypes.CDLL(module), "value").value == 2
+
+    # Each of pip's isolated environments has its headers in a new place.
+    assert compiled(python(project, *in_place, f"-I{project}")) == {"module"}
+
+
+def test_a_compilers_error_is_shown_and_fails_the_build(project):
+    (project / "csrc/the value.h").write_text("#error spoilt")
+    result = python(project, "setup.py", "build_ext", "-i")
+    assert result.returncode != 0
+    assert "#error spoilt" in result.stdout
+    assert list(project.rglob("*.so")) == []
+
+
+@pytest.mark.parametrize("hook", ["build_wheel", "build_editable"])
+def test_no_wheel_is_made_with_the_model(hook, project, monkeypatch):
     monkeypatch.setenv("MXMM_BLACKWELL_MODEL", "1")
-    command = [sys.executable, "-c", f"from setuptools import build_meta; build_meta.{hook}('.')"]
-    result = subprocess.run(command, cwd=tmp_path, capture_output=True, text=True, check=False)
+    result = call_hook(project, hook)
     assert result.returncode != 0
     assert "is for tests and is never installed" in result.stderr
-    assert list(tmp_path.rglob("*.whl")) == []
+    assert list(project.rglob("*.whl")) == []
