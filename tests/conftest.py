@@ -1,5 +1,6 @@
 """Fixtures shared by all tests. Whatever needs a GPU or outside data skips, and says why."""
 
+import gc
 import os
 from pathlib import Path
 
@@ -13,22 +14,40 @@ from mxmm import _C
 
 pytest.register_assert_rewrite("support")
 
+from support.pairwise import beyond_pairs  # noqa: E402
+
 # Under pytest-xdist the workers already fill the cores. Two threads still exercise threading.
 if "PYTEST_XDIST_WORKER" in os.environ:
     torch.set_num_threads(2)
 
 
+def pytest_addoption(parser):
+    parser.addoption("--slow", action="store_true", help="run slow tests too, as with a GPU")
+
+
 def pytest_configure(config):
+    config.addinivalue_line("markers", "slow: runs only with --slow, or where there is a GPU")
     config.addinivalue_line("markers", "gpu: needs a GPU; select with -m gpu")
 
 
-def pytest_collection_modifyitems(items):
+def pytest_collection_modifyitems(config, items):
     for item in items:
         if "cuda" in item.fixturenames:
             item.add_marker(pytest.mark.gpu)
         if item.get_closest_marker("gpu"):
             item.add_marker(pytest.mark.skipif(not torch.cuda.is_available(), reason="no GPU"))
             item.add_marker(pytest.mark.skipif(not _C.cuda_targets, reason="CPU-only build"))
+    for item in beyond_pairs(item for item in items if not item.get_closest_marker("gpu")):
+        item.add_marker(pytest.mark.slow)
+    if not (config.getoption("--slow") or torch.cuda.is_available()):
+        for item in items:
+            if item.get_closest_marker("slow"):
+                item.add_marker(pytest.mark.skip(reason="slow; pass --slow to run it"))
+
+
+def pytest_collection_finish():
+    """Spares each later walk over Python's heap the millions of objects that imports made."""
+    gc.freeze()
 
 
 @pytest.fixture(params=["cpu", pytest.param("cuda", marks=pytest.mark.gpu)])

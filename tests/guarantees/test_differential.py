@@ -85,6 +85,7 @@ sys.exit(differential.main("--device cpu --workers 2 --count 7".split()))
 """
 
 
+@pytest.mark.slow
 def test_the_command_outlives_a_crash_and_names_its_seed():
     result = run_python("-c", CRASH)
     assert result.returncode == 1, result.stderr

@@ -149,6 +149,7 @@ def test_bad_flags_leave_the_csv_alone(suite, flags, tmp_path):
     assert path.read_text() == "kept"
 
 
+@pytest.mark.slow
 def test_help_lists_the_suites():
     command = [sys.executable, "-m", "benchmarks", "--help"]
     text = subprocess.run(command, cwd=ROOT, capture_output=True, text=True, check=True).stdout
