@@ -8,6 +8,7 @@ import site
 import subprocess
 from collections import defaultdict
 from pathlib import Path
+from tempfile import TemporaryDirectory
 
 import pytest
 import torch
@@ -17,6 +18,9 @@ from mxmm import _C
 
 # NVIDIA's PyPI package puts cuobjdump here; not every CUDA Toolkit has it.
 PACKAGED_TOOLS = [f"{folder}/nvidia/cu13/bin" for folder in site.getsitepackages()]
+# CI builds only some kernels of some targets, into a library that it names here.
+SAMPLES = os.environ.get("MXMM_KERNEL_SAMPLES")
+KERNELS = Path(SAMPLES or _C.__file__).resolve()
 BLACKWELL = {"sm_120a", "sm_120f", "sm_121a", "sm_121f"}
 # Blackwell's matmul kernels, whose templates name the formats of x and w.
 NATIVE = re.compile(
@@ -37,11 +41,11 @@ def is_native(name):
     return any(part in name for part in ("9blackwell", "native_tile_kernel", "11BlockScaled"))
 
 
-def run(tool, *arguments, stdin=None):
+def run(tool, *arguments, stdin=None, cwd=None):
     program = shutil.which(tool, path=os.pathsep.join([*PACKAGED_TOOLS, *os.get_exec_path()]))
     if program is None:
         pytest.skip(f"{tool} is not installed")
-    return subprocess.check_output([program, *arguments], input=stdin, text=True)
+    return subprocess.check_output([program, *arguments], input=stdin, text=True, cwd=cwd)
 
 
 @pytest.fixture(scope="module")
@@ -56,7 +60,7 @@ def images():
     if not _C.cuda_targets:
         pytest.skip("CPU-only build")
     found = defaultdict(dict)
-    for section in run("cuobjdump", "-res-usage", "-ptx", _C.__file__).split("Fatbin ")[1:]:
+    for section in run("cuobjdump", "-res-usage", "-ptx", KERNELS).split("Fatbin ")[1:]:
         arch = re.search(r"arch = sm_(\w+)", section)[1]
         for name, stack in re.findall(r"Function (\S+):\s+REG:\d+ STACK:(\d+)", section):
             found[name][f"sm_{arch}"] = int(stack)
@@ -66,28 +70,35 @@ def images():
     return found
 
 
-def machine_code(target, *flags):
-    """Each kernel's, by its name."""
-    kernels = run("cuobjdump", "-sass", "-arch", target, *flags, _C.__file__).split("Function : ")
-    return {text.partition("\n")[0].strip(): text for text in kernels[1:]}
+def machine_code(target, names):
+    """Of the kernels with these names, by name. That is slow, so other files' code is left out."""
+    listing = ""
+    with TemporaryDirectory() as folder:
+        run("cuobjdump", "-xelf", "all", "-arch", target, KERNELS, cwd=folder)
+        for cubin in Path(folder).iterdir():
+            contents = cubin.read_bytes()
+            if any(name.encode() in contents for name in names):
+                listing += run("cuobjdump", "-sass", cubin)
+    code = {text.partition("\n")[0].strip(): text for text in listing.split("Function : ")[1:]}
+    return {name: code[name] for name in names}
 
 
 @pytest.fixture(scope="module")
-def hopper_code():
+def hopper_code(images):
     """The machine code of each of Hopper's matmul kernels."""
     if "sm_90a" not in _C.cuda_targets:
         pytest.skip("not built for Hopper")
-    return {name: text for name, text in machine_code("sm_90a").items() if "hopper_kernel" in name}
+    return machine_code("sm_90a", [name for name in images if "hopper_kernel" in name])
 
 
 @pytest.fixture(scope="module")
 def native_code(images):
     """The machine code of each of Blackwell's matmul kernels, by its demangled name."""
-    targets = sorted(BLACKWELL.intersection(_C.cuda_targets.split()))
-    if not targets or _C.blackwell_model:
+    targets = sorted(BLACKWELL & set().union(*images.values()))
+    if not SAMPLES and (not targets or _C.blackwell_model):
         pytest.skip("not built with Blackwell's instructions")
     names = [name for name in images if is_native(name) and "9blackwell" not in name]
-    code = machine_code(targets[0], "-fun", ",".join(names))
+    code = machine_code(targets[0], names)
     readable = run("c++filt", stdin="\n".join(names)).splitlines()
     return {title: code[name] for title, name in zip(readable, names, strict=True)}
 
@@ -151,7 +162,7 @@ def test_hopper_kernels_describe_x_from_uniform_registers(hopper_code):
 
 def test_hopper_kernels_that_move_registers_start_with_all_of_them(hopper_code):
     """With fewer, the consumers would wait for ever for what the producers cannot give up."""
-    usage = run("cuobjdump", "-res-usage", "-arch", "sm_90a", _C.__file__)
+    usage = run("cuobjdump", "-res-usage", "-arch", "sm_90a", KERNELS)
     registers = dict(re.findall(r"Function (\S+):\s+REG:(\d+)", usage))
     moving = [name for name, code in hopper_code.items() if "USETMAXREG" in code]
     # Those that follow the reordering kernel leave room for one of its blocks.
@@ -174,6 +185,12 @@ def test_native_kernels_multiply_with_the_instruction_for_their_formats(native_c
 
 def test_native_kernels_spill_nothing(native_code):
     assert [name for name, code in native_code.items() if re.search(r"\b(LDL|STL)\b", code)] == []
+
+
+def test_native_kernels_are_there_for_every_format_that_is_launched(native_code):
+    """One that is missing would still link, and fail the import."""
+    assert "launch_for<" in run("nm", "-C", "--defined-only", KERNELS)
+    assert "launch_for<" not in run("nm", "-C", "--undefined-only", KERNELS)
 
 
 def test_only_the_test_build_holds_the_model():
