@@ -42,7 +42,8 @@ def test_slow_tests_are_skipped_only_without_the_flag_and_a_gpu(
     pytester, monkeypatch, flags, has_gpu, skipped
 ):
     monkeypatch.setattr(torch.cuda, "is_available", lambda: has_gpu)
-    monkeypatch.setattr("gc.freeze", lambda: None)  # this process goes on to other tests
+    for name in ("gc.freeze", "gc.unfreeze"):  # this process goes on to other tests
+        monkeypatch.setattr(name, lambda: None)
     pytester.makeconftest((ROOT / "tests/conftest.py").read_text())
     pytester.makepyfile(SUITE)
     pytester.runpytest(*flags).assert_outcomes(passed=14 - skipped, skipped=skipped)
