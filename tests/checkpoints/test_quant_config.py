@@ -7,7 +7,6 @@ import sys
 import pytest
 import torch
 from support.checkpoints import (
-    DOWN,
     SIZES,
     TOKENS,
     Checkpoint,
@@ -111,6 +110,17 @@ def test_a_layer_whose_partner_is_not_in_the_files_keeps_its_values(tmp_path):
     torch.testing.assert_close(gate.weight.dequantize(), values.float(), rtol=2**-4, atol=1e-5)
 
 
+def test_experts_of_which_the_files_have_one_projection_keep_its_values(tmp_path):
+    dense = qwen()
+    dense.save_pretrained(tmp_path)
+    tensors = safetensors.load_file(tmp_path / "model.safetensors")
+    tensors = {k: t.clone() for k, t in tensors.items() if "expert" not in k or "down" in k}
+    safetensors.save_file(tensors, tmp_path / "model.safetensors")
+    found = AUTO.from_pretrained(tmp_path, quantization_config=mxmm.QuantConfig("mxfp8"))
+    expected = mxmm.quantize(dense.model.layers[0].mlp.experts.down_proj.detach(), "mxfp8")
+    assert torch.equal(found.model.layers[0].mlp.experts.down.dequantize(), expected.dequantize())
+
+
 def test_bad_settings_and_packed_checkpoints_are_refused(tmp_path):
     for options, text in [
         ({"format": "int4"}, "format"),
@@ -134,30 +144,30 @@ import re, sys, transformers, mxmm
 def status(name):
     return 1024 * int(re.search(name + r":\\s+(\\d+)", open("/proc/self/status").read())[1])
 config = mxmm.QuantConfig("nvfp4")
-transformers.LlamaForCausalLM.from_pretrained(sys.argv[1], quantization_config=config)
+transformers.AutoModelForCausalLM.from_pretrained(sys.argv[1], quantization_config=config)
 before = status("VmRSS")
-model = transformers.LlamaForCausalLM.from_pretrained(sys.argv[2], quantization_config=config)
+model = transformers.AutoModelForCausalLM.from_pretrained(sys.argv[2], quantization_config=config)
 print(status("VmHWM") - before, sum(t.nbytes for t in model.state_dict().values()))
 """
 
 
-@pytest.fixture
-def large(tmp_path):
+@pytest.fixture(params=["dense", "experts"])
+def large(request, tmp_path):
     """A folder with 288 MB of dense weights, and the size of the largest."""
-    config = transformers.LlamaConfig(
-        **{**SIZES, "num_hidden_layers": 4, "intermediate_size": 98304}
-    )
+    sizes = {"num_hidden_layers": 4, "intermediate_size": 98304, "moe_intermediate_size": 12288}
+    kept_dense = [0, 1, 2, 3] if request.param == "dense" else []
+    config = transformers.Qwen3MoeConfig(**SIZES | sizes, num_experts=8, mlp_only_layers=kept_dense)
     with torch.device("meta"):
-        model = transformers.LlamaForCausalLM(config).bfloat16()
+        model = transformers.Qwen3MoeForCausalLM(config).bfloat16()
     for parameter in model.to_empty(device="cpu").parameters():
         parameter.data.fill_(0.01)
     model.save_pretrained(tmp_path / "large")
-    yield tmp_path / "large", model.get_submodule(DOWN).weight.nbytes
+    yield tmp_path / "large", max(parameter.nbytes for parameter in model.parameters())
     shutil.rmtree(tmp_path / "large")
 
 
 def test_peak_memory_on_the_cpu(tmp_path, large):
-    llama().save_pretrained(tmp_path / "small")
+    qwen(num_hidden_layers=2, mlp_only_layers=[0]).save_pretrained(tmp_path / "small")
     output = subprocess.check_output([sys.executable, "-c", PEAK, tmp_path / "small", large[0]])
     peak, packed = map(int, output.split())
     assert 0.9 * packed < peak <= packed + 2 * large[1]

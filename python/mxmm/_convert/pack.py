@@ -1,13 +1,13 @@
 """Swaps a model's dense linear layers and experts for packed ones."""
 
 import warnings
-from collections.abc import Collection
+from collections.abc import Callable, Collection
 from functools import partial
 from typing import Any, TypeVar
 
 import torch
 from torch import Tensor
-from torch.nn import Module, TransformerEncoder, TransformerEncoderLayer
+from torch.nn import Module, Parameter, TransformerEncoder, TransformerEncoderLayer
 from tqdm.auto import tqdm
 
 from mxmm._convert.dense_experts import dense_projection, is_dense_experts, standing_in
@@ -72,17 +72,26 @@ class Packer:
         groups = joined_layers(features) if shares else []
         self.batches: list[Batch] = [[ties.pop(name) for name in group] for group in groups]
         self.batches += [[names] for names in (*ties.values(), *self.survey.experts)]
+        self.ahead: dict[tuple[Module, str], QTensor] = {}
 
-    def pack(self, batch: Batch) -> None:
+    def pack_ahead(self, experts: Module, projection: str) -> None:
+        """Quantises and releases one weight of these experts, which are to be packed later."""
+        self.ahead[experts, projection] = self.quantize(dense_projection(experts, projection))
+        key = f"{projection}_proj"
+        experts._parameters[key] = Parameter(getattr(experts, key).to("meta"))
+
+    def pack(self, batch: Batch, after_each: Callable[[], None] = lambda: None) -> None:
         """Swaps the modules. Each dense weight is released as soon as its own is swapped."""
         if is_dense_experts(self.model.get_submodule(batch[0][0])):
             self._pack_experts(batch[0])
+            after_each()
             return
         weights = [dense_weight(self.model.get_submodule(names[0])) for names in batch]
         scale = _shared_scale(weights, self.settings.traits) if len(batch) > 1 else None
         del weights
         for names in batch:
             self._pack_linears(names, scale)
+            after_each()
 
     def _pack_linears(self, names: list[str], scale: Tensor | None) -> None:
         layers = {name: self.model.get_submodule(name) for name in names}
@@ -99,7 +108,12 @@ class Packer:
 
     def _pack_experts(self, names: list[str]) -> None:
         dense = self.model.get_submodule(names[0])
-        gate_up, down = (self.quantize(dense_projection(dense, name)) for name in PROJECTIONS)
+        gate_up, down = (
+            self.ahead.pop((dense, name))
+            if (dense, name) in self.ahead
+            else self.quantize(dense_projection(dense, name))
+            for name in PROJECTIONS
+        )
         gate_up = with_row_scales(gate_up)
         packed = standing_in(dense, gate_up, down)
         for name in names:

@@ -2,6 +2,7 @@
 
 import ctypes
 from collections.abc import Collection, Iterable
+from functools import partial
 from pathlib import Path
 
 from torch import Tensor
@@ -11,6 +12,7 @@ from mxmm._checkpoints.tensors import Tensors, is_dense
 from mxmm._convert.dense_experts import is_dense_experts
 from mxmm._convert.pack import Batch, Packer
 from mxmm._tensor.settings import Settings
+from mxmm.nn._experts import PROJECTIONS
 from mxmm.nn._module import PackedModule
 
 _MADV_PAGEOUT = 21
@@ -45,30 +47,44 @@ class Arrivals:
             raise ValueError(
                 f"{key} has shape {list(tensor.shape)}; the model needs {list(needed)}"
             )
-        parameter = module._parameters[attribute] = Parameter(tensor)
-        vars(parameter)["_is_hf_initialized"] = True  # in case its partners never come
-        del module, parameter, tensor
+        module._parameters[attribute] = Parameter(tensor)
+        del tensor
         batch, missing = self.awaited.pop(key)
         missing.remove(key)
         if missing:
+            if (projection := attribute.removesuffix("_proj")) in PROJECTIONS:
+                self.packer.pack_ahead(module, projection)
+                release_pages(self.files)
+            # In case its partners never come.
+            vars(module._parameters[attribute])["_is_hf_initialized"] = True
             return {}
-        self.packer.pack(batch)
-        self._release_pages()
+        del module
+        self.packer.pack(batch, partial(release_pages, self.files))
         packed = {names[0]: self.model.get_submodule(names[0]) for names in batch}
         return {name: each for name, each in packed.items() if isinstance(each, PackedModule)}
 
-    def _release_pages(self) -> None:
-        """The loader maps the files, whose pages would all stay in this process until it ends.
+    def finish(self) -> None:
+        """Packs the experts of which the files had only a part. The loader made up the rest."""
+        for batch, _ in self.awaited.values():
+            module = self.model.get_submodule(batch[0][0])
+            if any((module, name) in self.packer.ahead for name in PROJECTIONS):
+                self.packer.pack(batch)
 
-        This advice changes no content, so it is safe for whatever else is in those maps.
-        """
-        advise = ctypes.CDLL(None).madvise
-        advise.argtypes = ctypes.c_void_p, ctypes.c_size_t, ctypes.c_int
-        for line in Path("/proc/self/maps").read_text(errors="surrogateescape").splitlines():
-            addresses, *_, path = line.split(maxsplit=5)
-            if path in self.files:
-                start, end = (int(each, 16) for each in addresses.split("-"))
-                advise(start, end - start, _MADV_PAGEOUT)
+
+def release_pages(files: Collection[str]) -> None:
+    """The loader maps the files, whose pages would all stay in this process until it ends.
+
+    This advice changes no content, so it is safe for whatever else is in those maps.
+    """
+    libc = ctypes.CDLL(None)
+    libc.malloc_trim(0)  # glibc keeps freed blocks of up to 32 MB
+    advise = libc.madvise
+    advise.argtypes = ctypes.c_void_p, ctypes.c_size_t, ctypes.c_int
+    for line in Path("/proc/self/maps").read_text(errors="surrogateescape").splitlines():
+        addresses, *_, path = line.split(maxsplit=5)
+        if path in files:
+            start, end = (int(each, 16) for each in addresses.split("-"))
+            advise(start, end - start, _MADV_PAGEOUT)
 
 
 def _check_dense(files: Iterable[str]) -> None:

@@ -5,11 +5,24 @@ from typing import Any
 import torch
 from torch import Tensor
 from transformers import PreTrainedModel
-from transformers.core_model_loading import ConversionOps
+from transformers.core_model_loading import ConversionOps, MergeModulelist
 
 from mxmm._convert.pack import pack_model
 from mxmm._tensor.settings import Settings
-from mxmm.integrations.arrivals import Arrivals
+from mxmm.integrations.arrivals import Arrivals, release_pages
+
+
+class _Stack(MergeModulelist):
+    """Stacks experts, and lets go of their pages before gate and up are joined in a third copy."""
+
+    def __init__(self, dim: int, files: set[str]) -> None:
+        super().__init__(dim)
+        self.files = files
+
+    def convert(self, *args: Any, **kwargs: Any) -> Any:
+        stacked = super().convert(*args, **kwargs)
+        release_pages(self.files)
+        return stacked
 
 
 class PackingJob(ConversionOps):
@@ -29,6 +42,10 @@ class PackingJob(ConversionOps):
 
     def conversions(self, usual: list[Any]) -> list[Any]:
         """Those for transformers to apply."""
+        for conversion in usual:
+            for index, step in enumerate(getattr(conversion, "operations", ())):
+                if type(step) is MergeModulelist:
+                    conversion.operations[index] = _Stack(step.dim, self.arrivals.files)
         return usual
 
     def convert(  # type: ignore[override, unused-ignore]
@@ -53,4 +70,5 @@ class PackingJob(ConversionOps):
 
     def finish(self, model: PreTrainedModel) -> None:
         """Packs what was tied or is not in the files, and names the layers that stay dense."""
+        self.arrivals.finish()
         pack_model(model, self.settings, progress=False)
