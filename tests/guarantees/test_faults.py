@@ -1,6 +1,6 @@
 """Known faults of block-scaled matmuls, by each way into the kernels other than a plain `linear`.
 
-docs/testing.md lists the other tests of each kind.
+docs/internals/testing.md lists the other tests of each kind.
 """
 
 import math

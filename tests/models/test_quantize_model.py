@@ -223,6 +223,18 @@ def test_a_state_dict_with_layers_that_were_left_dense_names_the_call_that_loads
     torch.testing.assert_close(model.state_dict(), earlier, rtol=0, atol=0)
 
 
+@torch.no_grad()
+def test_the_recipe_for_loading_without_dense_weights_keeps_rotary_buffers():
+    accelerate = pytest.importorskip("accelerate")
+    from support.checkpoints import TOKENS, llama, quantized
+
+    saved = quantized(llama(torch.float32), "nvfp4")
+    with accelerate.init_empty_weights():
+        model = type(saved)(saved.config)
+    quantized(model, "nvfp4").load_state_dict(saved.state_dict(), assign=True)
+    assert torch.equal(model(TOKENS).logits, saved(TOKENS).logits)
+
+
 def test_meta_skeleton_loads_a_saved_model():
     saved = mxmm.quantize_model(small_model(), "nvfp4")
     with torch.device("meta"):

@@ -9,7 +9,7 @@ from support.reference import Product
 import mxmm
 
 README = ROOT / "README.md"
-PAGES = sorted((ROOT / "docs").glob("*.md"))
+PAGES = sorted((ROOT / "docs").rglob("*.md"))
 
 
 def prose(page):
@@ -22,23 +22,38 @@ def anchors(page):
     return {re.sub(r"[^\w -]", "", heading.lower()).replace(" ", "-") for heading in headings}
 
 
-def test_the_example_runs():
-    readme = README.read_text(encoding="utf-8")
-    (code,) = re.findall(r"```python\n(.*?)```", readme, re.DOTALL)
-    names = {}
+def examples():
+    return re.findall(r"```python\n(.*?)```", README.read_text(encoding="utf-8"), re.DOTALL)
+
+
+@pytest.mark.slow
+def test_the_first_example_goes_from_a_hub_name_to_tokens(capsys):
+    hub = pytest.importorskip("huggingface_hub")
+    code, names = examples()[0], {}
+    try:
+        hub.hf_hub_download(re.search(r'name = "(.*?)"', code)[1], "config.json")
+    except (OSError, hub.errors.HfHubHTTPError):
+        pytest.skip("the hub cannot be reached")
     exec(code, names)
+    assert isinstance(names["model"].model.layers[0].mlp.up_proj, mxmm.nn.Linear)
+    assert "Paris" in capsys.readouterr().out
+
+
+def test_the_second_example_runs():
+    names = {}
+    exec(examples()[1], names)
     layer = names["model"][0]
     assert isinstance(layer, mxmm.nn.Linear)
     Product(names["x"], layer.weight, layer.bias).check(names["y"])
 
 
 def test_the_table_lists_every_page():
-    listed = re.findall(r"^\| \[.*?\]\(docs/(\w+\.md)\)", prose(README), re.MULTILINE)
-    assert sorted(listed) == [page.name for page in PAGES]
+    listed = re.findall(r"^\| \[.*?\]\((docs/\w+/\w+\.md)\)", prose(README), re.MULTILINE)
+    assert sorted(listed) == [str(page.relative_to(ROOT)) for page in PAGES]
 
 
 def test_the_api_page_names_everything_public():
-    text = prose(ROOT / "docs/api.md")
+    text = prose(ROOT / "docs/reference/api.md")
     assert [name for name in mxmm.__all__ if not re.search(rf"`{name}[`.]", text)] == []
 
 

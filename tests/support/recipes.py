@@ -1,4 +1,4 @@
-"""The quantisation rules of docs/formats.md in numpy's fp32, rounded by ml_dtypes."""
+"""The quantisation rules of docs/reference/formats.md in numpy's fp32, rounded by ml_dtypes."""
 
 import ml_dtypes
 import numpy as np

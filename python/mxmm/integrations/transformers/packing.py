@@ -19,7 +19,7 @@ class _Stack(MergeModulelist):
         super().__init__(dim)
         self.files = files
 
-    def convert(self, *args: Any, **kwargs: Any) -> Any:
+    def convert(self, *args: Any, **kwargs: Any) -> Any:  # type: ignore[override, unused-ignore]
         stacked = super().convert(*args, **kwargs)
         release_pages(self.files)
         return stacked
