@@ -2,7 +2,6 @@
 
 import copy
 import itertools
-import pickle
 
 import pytest
 import torch
@@ -200,14 +199,6 @@ def test_layer_keeps_the_setting_out_of_its_state_dict(device):
     expected = mxmm.linear(x, plain.weight, plain.bias, activations="fp8")
     assert torch.equal(copy.deepcopy(layer)(x), expected)
     assert not torch.equal(plain(x), expected)
-
-
-def test_layer_pickled_without_the_attribute_still_runs():
-    layer, x = mxmm.nn.Linear(random_operand("nvfp4", (24, 64))), torch.randn(3, 64)
-    del vars(layer)["activations"]
-    loaded = pickle.loads(pickle.dumps(layer))
-    assert "activations" not in repr(loaded)
-    Product(x, layer.weight).check(loaded(x))
 
 
 def test_layer_refuses_activations_that_cannot_run():

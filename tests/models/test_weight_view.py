@@ -106,11 +106,15 @@ def test_compiled_code_keeps_the_order_of_square_operands(use):
 
 
 def test_it_passes_into_compiled_code():
+    def use(x, w, linear):
+        views = (w[8:], w.chunk(2)[1], w.to("cpu"), w.t().mT)
+        return torch.cat([linear(x, w), x @ w.T, *(linear(x, view) for view in views)], 1)
+
     torch.compiler.reset()
     (packed, dense), x = layers(), torch.randn(3, 64)
-    call = torch.compile(mxmm.linear, fullgraph=True, backend="aot_eager")
-    expected = F.linear(x.double(), dense.weight)
-    torch.testing.assert_close(call(x, packed.weight).double(), expected, rtol=0, atol=1e-5)
+    found = torch.compile(use, fullgraph=True, backend="aot_eager")(x, packed.weight, mxmm.linear)
+    expected = use(x.double(), dense.weight, F.linear)
+    torch.testing.assert_close(found.double(), expected, rtol=0, atol=1e-5)
 
 
 @pytest.mark.parametrize(

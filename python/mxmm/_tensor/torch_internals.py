@@ -19,6 +19,7 @@ is_autocasting = torch._C._is_any_autocast_enabled
 is_transformed = torch._C._are_functorch_transforms_active  # by torch.func
 script_trace = torch._C._get_tracing_state  # None unless TorchScript is tracing
 skipping_autograd = torch._C._AutoDispatchBelowAutograd  # a context
+as_plain_tensors = torch._C.DisableTorchFunctionSubclass  # a context
 
 
 def in_forward_mode() -> bool:

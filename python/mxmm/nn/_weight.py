@@ -19,6 +19,7 @@ from mxmm._functional.linear import linear
 from mxmm._functional.matmul import matmul
 from mxmm._tensor.qtensor import PARTS, QTensor, assembled
 from mxmm._tensor.rows import join_rows
+from mxmm._tensor.torch_internals import as_plain_tensors
 
 aten = torch.ops.aten
 
@@ -59,8 +60,10 @@ class _View(QTensor):
         object.__setattr__(self, "_parent", packed._parent or packed)
         object.__setattr__(self, "_view_dtype", dtype)
 
-    def _like(self, packed: QTensor) -> Any:
-        return view_of(packed, self._view_dtype)
+    def _like(self, packed: QTensor, dtype: torch.dtype | None = None) -> Any:
+        # A weight that was passed into compiled code is a tensor there, and so are its views.
+        stays_tensor = isinstance(self, Tensor) and not torch.compiler.is_dynamo_compiling()
+        return (_wrapped if stays_tensor else view_of)(packed, dtype or self._view_dtype)
 
     @property
     def _packed(self) -> QTensor:
@@ -107,7 +110,7 @@ class _View(QTensor):
         target = self.codes.new_empty(0, dtype=self._view_dtype).to(*args, **kwargs)
         if not target.is_floating_point():
             _refuse(f"a cast to {target.dtype}")
-        return view_of(self._packed.to(target.device, non_blocking=non_blocking), target.dtype)
+        return self._like(self._packed.to(target.device, non_blocking=non_blocking), target.dtype)
 
     def float(self) -> Any:
         return self.to(torch.float32)
@@ -186,7 +189,7 @@ class Weight(_View, Tensor):  # type: ignore[misc, override]
     ) -> Any:
         if func in _FUNCTIONS:
             return _FUNCTIONS[func](*args, **(kwargs or {}))
-        with torch._C.DisableTorchFunctionSubclass():
+        with as_plain_tensors():
             return func(*args, **(kwargs or {}))
 
     @classmethod
@@ -303,6 +306,7 @@ _OPERATORS: dict[Any, Callable[..., Any]] = {
     aten.copy_: _copy,
     aten.t: _method("t"),
     aten.transpose: lambda weight, *dims: _alias(weight.transpose(*dims)),
+    aten.permute: lambda weight, dims: _alias(weight.mT if dims[0] % 2 else weight),
     aten.clone: _method("clone"),
     aten.detach: _alias,
     aten.alias: _alias,
