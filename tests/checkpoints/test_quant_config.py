@@ -65,7 +65,7 @@ def test_the_bytes_are_those_of_quantize_model(tmp_path, model, format, options,
 
 
 @pytest.mark.parametrize(
-    ("model", "place"), [("llama", "cpu"), ("llama", "disk"), ("gpt-oss", "disk")]
+    ("model", "place"), [("llama", "cpu"), ("llama", "disk"), ("gpt-oss", "disk"), ("qwen", "cpu")]
 )
 @torch.no_grad()
 def test_offloading_and_saving_what_is_offloaded(tmp_path, model, place, device):

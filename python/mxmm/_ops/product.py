@@ -18,6 +18,7 @@ from mxmm._ops.refusals import NO_PACKED_GRADIENT, refusal, refused_gradients
 from mxmm._ops.tracking import untracked
 from mxmm._tensor.checks import check_devices
 from mxmm._tensor.formats import DENSE_IDS, FORMATS, IS_DENSE
+from mxmm._tensor.torch_internals import straight_to_dispatcher
 
 _FROZEN = (
     "mxmm.linear and mxmm.matmul have no gradient for a QTensor's {}, which requires one; detach "
@@ -173,6 +174,6 @@ product = define(
 # The op with its backward, whoever calls it.
 recorded_product = torch.ops.mxmm._product.default
 # For a caller that has seen to it that no gradient is wanted and nothing is being traced.
-bare_product = torch.ops.mxmm._product_forward.default.op
+bare_product = straight_to_dispatcher(torch.ops.mxmm._product_forward.default)
 # Takes the same arguments and checks them. It returns the fields of _C.Problem and of _C.Device.
 planner_fields = torch.ops.mxmm._planner_input.default

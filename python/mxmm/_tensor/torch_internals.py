@@ -4,6 +4,7 @@ torch.compile traces through these, so each is either torch's own object or a pl
 """
 
 from collections.abc import Callable
+from functools import partial
 from typing import Any, TypeVar
 
 import torch
@@ -35,6 +36,11 @@ def version_of(tensor: Tensor) -> int:
 def arguments_of(op: Any) -> list[Any]:
     """Those of an op's schema, each with a `name`, a `type` and a `default_value`."""
     return list(op._schema.arguments)
+
+
+def straight_to_dispatcher(op: Any) -> Callable[..., Any]:
+    """Calls `op` with no search of its arguments for `__torch_function__`, which takes 1.6 µs."""
+    return partial(torch._C._dispatch_call_boxed, op._handle)
 
 
 def constant_in_traces(function: Function) -> Function:

@@ -17,6 +17,7 @@ from mxmm._checkpoints.commit import replacing
 from mxmm._checkpoints.dialects import compressed_tensors, modelopt
 from mxmm._checkpoints.origin import Origin
 from mxmm._checkpoints.tensors import CONFIG, is_dense
+from mxmm._tensor.qtensor import PARTS
 from mxmm.integrations.hub import take_upload
 from mxmm.integrations.transformers.adoption import ORIGIN
 from mxmm.integrations.transformers.layout import Contents, Layout, anew, as_loaded
@@ -83,6 +84,10 @@ def _state(model: Module, given: dict[str, Tensor] | None) -> dict[str, Tensor]:
     for key, tensor in state.items():
         if isinstance(tensor, Tensor) and tensor.is_meta:
             state[key] = _offloaded(model, key)
+            # A weight's fp32 scales are buffers, which offloading leaves on the GPU.
+            for scale in (key.removesuffix("codes") + part for part in PARTS[1:]):
+                if scale in state and not state[scale].is_meta:
+                    state[scale] = state[scale].cpu()
         elif isinstance(tensor, DTensor):
             raise ValueError(f"{key} is sharded; pass a full state dict as state_dict")
     return state
