@@ -20,6 +20,11 @@ def gpt2():
     return transformers.GPT2LMHeadModel(config).eval()
 
 
+def llama4():
+    config = transformers.Llama4TextConfig(**SIZES, num_local_experts=2, intermediate_size_mlp=64)
+    return transformers.Llama4ForCausalLM(config).eval()
+
+
 def t5():
     config = transformers.T5Config(vocab_size=64, d_model=32, d_ff=32, num_layers=1, num_heads=2)
     return transformers.T5ForConditionalGeneration(config).eval()
@@ -51,6 +56,7 @@ def cases(folder):
     yield "gpt-oss", packed(gpt_oss(**EVERY), "mxfp4", skip=ONLY_EXPERTS), True
     yield "mixtral", packed(build("Mixtral", num_local_experts=3, **EVERY), "mxfp4"), True
     yield "granite", packed(build("GraniteMoe", num_local_experts=3, **EVERY), "fp8"), False
+    yield "llama 4", packed(llama4(), "fp8"), False
     yield "some experts", packed(qwen(num_hidden_layers=2, **EVERY), "mxfp4", skip="0.mlp"), False
     yield "two formats", packed(packed(qwen(**EVERY), "fp8", skip=ONLY_EXPERTS), "nvfp4"), True
     yield "conv1d", packed(gpt2(), "nvfp4"), False
@@ -88,5 +94,5 @@ def test_plain_transformers_is_right_or_raises(tmp_path):
         else:  # both sides round to bf16 after each layer
             bound = 0.04 * values.abs().max().item()
             torch.testing.assert_close(results[name], values, rtol=0, atol=bound, msg=name)
-    for name in ("experts nvfp4", "conv1d", "rows nvfp4", "calibrated modelopt fp8"):
+    for name in ("experts nvfp4", "llama 4", "conv1d", "rows nvfp4", "calibrated modelopt fp8"):
         assert "load it with mxmm.from_pretrained" in results[name]

@@ -17,6 +17,7 @@ from support.checkpoints import (
     packed_layers,
     quantized,
     refused,
+    safetensors,
     saved_config,
     saved_tensors,
 )
@@ -136,6 +137,54 @@ def test_activations_are_saved(tmp_path, format):
     assert set(settings(mxmm.from_pretrained(tmp_path, activations="mxfp8")).values()) == {"mxfp8"}
     mxmm.from_pretrained(tmp_path, activations=None).save_pretrained(tmp_path)
     assert set(settings(mxmm.from_pretrained(tmp_path)).values()) == {None}
+
+
+def test_quantising_while_loading_keeps_unused_tensors(tmp_path):
+    llama().save_pretrained(tmp_path)
+    spare = {"mtp.fc.weight": UNUSED["mtp.fc.weight"]}
+    tensors = {key: tensor.clone() for key, tensor in saved_tensors(tmp_path).items()}
+    safetensors.save_file(tensors | spare, tmp_path / "model.safetensors")
+    model = mxmm.from_pretrained(tmp_path, quantization_config=mxmm.QuantConfig("fp8"))
+    model.save_pretrained(tmp_path)
+    check_same_bits({key: saved_tensors(tmp_path)[key] for key in spare}, spare)
+
+
+@pytest.mark.parametrize("is_packed", [False, True])
+@torch.no_grad()
+def test_a_folder_with_an_adapter_gives_back_both(tmp_path, is_packed):
+    peft = pytest.importorskip("peft")
+    model = quantized(llama(), "fp8") if is_packed else llama()
+    model.save_pretrained(tmp_path / "both")
+    lora = peft.LoraConfig(init_lora_weights=False, task_type="CAUSAL_LM")
+    peft.get_peft_model(model, lora).save_pretrained(tmp_path / "both")
+    options = {} if is_packed else {"quantization_config": mxmm.QuantConfig("fp8", skip="lm_head")}
+    loaded = mxmm.from_pretrained(tmp_path / "both", **options)
+    loaded.save_pretrained(tmp_path / "again")
+    again = mxmm.from_pretrained(tmp_path / "again")
+    assert any("lora_A" in key for key in again.state_dict())
+    assert torch.equal(again(TOKENS).logits, loaded(TOKENS).logits)
+
+
+def test_a_dequantised_model_replaces_its_packed_files(tmp_path):
+    quantized(llama(), "nvfp4").save_pretrained(tmp_path)
+    model = mxmm.from_pretrained(tmp_path).dequantize()
+    model.save_pretrained(tmp_path, max_shard_size="100KB")
+    check_same_bits(saved_tensors(tmp_path), model.state_dict())
+
+
+@pytest.mark.parametrize("is_loaded", [False, True])
+def test_a_config_that_is_saved_alone_stops_transformers(tmp_path, is_loaded):
+    model = quantized(llama(), "nvfp4")
+    model.save_pretrained(tmp_path)
+    model = mxmm.from_pretrained(tmp_path) if is_loaded else model
+    model.config.save_pretrained(tmp_path)
+    with pytest.raises(ValueError, match="quant_method"):
+        type(model).from_pretrained(tmp_path)
+    (tmp_path / "model.safetensors").unlink()
+    safetensors.save_file(model.state_dict(), tmp_path / "model.safetensors")
+    check_same_bits(mxmm.from_pretrained(tmp_path).state_dict(), model.state_dict())
+    loaded = type(model).from_pretrained(tmp_path, config=model.config)
+    check_same_bits(loaded.state_dict(), model.state_dict())
 
 
 def test_a_later_version_is_refused(tmp_path):

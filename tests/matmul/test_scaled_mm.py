@@ -60,7 +60,7 @@ def test_the_signature_is_torchs():
 
 
 def test_the_manuals_example_runs():
-    page = (ROOT / "docs" / "scaled_mm.md").read_text(encoding="utf-8")
+    page = (ROOT / "docs/reference/scaled_mm.md").read_text(encoding="utf-8")
     names = {}
     exec(re.findall(r"```python\n(.*?)```", page, re.DOTALL)[0], names)
     Product(names["x"], names["w"]).check(names["y"])

@@ -1,6 +1,7 @@
 """mxmm.nn.Linear: computing, moving, saving and loading."""
 
 import copy
+import io
 import itertools
 
 import pytest
@@ -10,6 +11,7 @@ from support.harness import capture
 from support.reference import FORMATS, Product, decode, fit_k, random_operand
 from torch._dynamo.testing import CompileCounterWithBackend
 from torch.nn.utils import prune
+from torch.optim import swa_utils
 
 import mxmm
 from mxmm.nn import Linear
@@ -252,3 +254,30 @@ def test_compiled_with_cuda_graphs(cuda):
 def test_exports(format):
     layer, x = random_layer(format), random_operand("bf16", (3, 256))
     Product(x, layer.weight, layer.bias).check(torch.export.export(layer, (x,)).module()(x))
+
+
+@pytest.mark.parametrize("average", [None, swa_utils.get_ema_multi_avg_fn(0.9)], ids=["swa", "ema"])
+def test_averaging_a_model_leaves_its_bytes(average):
+    layer = random_layer("nvfp4")
+    averaged = swa_utils.AveragedModel(layer, multi_avg_fn=average)
+    for _ in range(3):
+        averaged.update_parameters(layer)
+    assert same(averaged.module, layer)
+
+
+def test_a_state_dict_of_parameters_needs_no_allow_list():
+    layer, other, file = random_layer("nvfp4"), random_layer("nvfp4"), io.BytesIO()
+    torch.save(layer.state_dict(keep_vars=True), file)
+    file.seek(0)
+    other.load_state_dict(torch.load(file))
+    assert same(other, layer)
+    assert {type(tensor) for tensor in layer.state_dict().values()} == {torch.Tensor}
+
+
+def test_casts_that_swap_parameters():
+    layer = random_layer("nvfp4")
+    torch.__future__.set_swap_module_params_on_conversion(True)
+    try:
+        assert same(copy.deepcopy(layer).double().float(), layer)
+    finally:
+        torch.__future__.set_swap_module_params_on_conversion(False)

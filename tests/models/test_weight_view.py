@@ -9,6 +9,7 @@ import torch
 import torch.nn.functional as F
 from support.reference import FORMATS, decode
 from torch import nn
+from torch.fx.experimental.proxy_tensor import make_fx
 
 import mxmm
 
@@ -115,6 +116,12 @@ def test_it_passes_into_compiled_code():
     found = torch.compile(use, fullgraph=True, backend="aot_eager")(x, packed.weight, mxmm.linear)
     expected = use(x.double(), dense.weight, F.linear)
     torch.testing.assert_close(found.double(), expected, rtol=0, atol=1e-5)
+
+
+def test_a_trace_that_would_take_its_parts_for_constants_is_refused():
+    (packed, _), x = layers(), torch.randn(3, 64)
+    with pytest.raises(TypeError, match="cannot be an input"):
+        make_fx(lambda x, w: mxmm.linear(x, w, None))(x, packed.weight)
 
 
 @pytest.mark.parametrize(

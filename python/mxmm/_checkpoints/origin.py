@@ -87,6 +87,7 @@ class Origin:
     divisors: dict[str, Tensor] = field(default_factory=dict)
     keys: dict[str, str] = field(default_factory=dict)  # of dense tensors that were only renamed
     unused: dict[str, Tensor] = field(default_factory=dict)
+    has_adapter: bool = False  # in the same folder
 
     @classmethod
     def of(cls, config: Entry, own: Entry, notes: Notes) -> Origin:

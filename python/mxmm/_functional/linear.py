@@ -111,11 +111,11 @@ def linear_result(x: Tensor | QTensor, args: Arguments) -> Tensor:
 
 def weight(w: Tensor | QTensor) -> tuple[Operand, bool]:
     """`stored`, for a `w` that `linear` takes."""
-    if not isinstance(w, QTensor):
-        parts, transposed = stored(w, "w")
-    elif not w.transposed:
-        parts, transposed = (w.codes, w.scales, w.global_scale, PACKED_IDS[w.format]), False
+    if type(w) is QTensor:  # the usual case, without two calls
+        parts, transposed = (w.codes, w.scales, w.global_scale, PACKED_IDS[w.format]), w.transposed
     else:
+        parts, transposed = stored(w, "w")
+    if transposed and isinstance(w, QTensor):
         raise ValueError(
             "w is a transposed QTensor, but linear sums along the blocks; pass w.mT (linear itself "
             "transposes w), or use mxmm.matmul to sum across them"

@@ -4,6 +4,7 @@ import torch
 from torch import Tensor
 
 from mxmm._ops.arguments import Operand, is_column_major
+from mxmm._tensor.checks import check_traceable
 from mxmm._tensor.formats import DENSE_IDS, IS_DENSE, PACKED_IDS, dense_id
 from mxmm._tensor.qtensor import QTensor
 from mxmm._tensor.torch_internals import is_autocasting
@@ -14,6 +15,7 @@ _BF16 = DENSE_IDS[torch.bfloat16]
 def operand(value: Tensor | QTensor, name: str) -> Operand:
     """The tensors of `value` as they are stored."""
     if isinstance(value, QTensor):
+        check_traceable(value)
         return value.codes, value.scales, value.global_scale, PACKED_IDS[value.format]
     if not isinstance(value, Tensor):
         raise TypeError(f"{name} is a {type(value).__name__}; it must be a Tensor or a QTensor")

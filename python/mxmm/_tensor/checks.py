@@ -1,9 +1,11 @@
 """Checks of arguments that many functions share."""
 
 from collections.abc import Sequence
-from typing import TypeGuard
+from typing import Any, TypeGuard
 
 from torch import Tensor
+
+from mxmm._tensor.torch_internals import is_recorded
 
 
 class Packed:
@@ -27,6 +29,16 @@ def check_is_tensor(value: object, name: str, *, optional: bool = False) -> None
     if type(value) is not Tensor and not (optional and value is None) and not is_dense(value):
         needed = "a dense tensor or None" if optional else "a dense tensor"
         raise TypeError(f"{name} is a {type(value).__name__}; it must be {needed}")
+
+
+def check_traceable(weight: Any) -> None:
+    """`make_fx` follows a layer's weight and not its parts, which it would take for constants."""
+    codes = weight.codes
+    if isinstance(weight, Tensor) and is_recorded(weight) and not is_recorded(codes):
+        raise TypeError(
+            "a layer's weight cannot be an input of this trace; pass "
+            "mxmm.QTensor(w.format, w.codes, w.scales, w.global_scale)"
+        )
 
 
 def check_devices(main: Tensor, name: str, **others: Tensor | None) -> None:

@@ -11,7 +11,7 @@ import torch
 from torch import Tensor
 from torch.autograd import forward_ad
 from torch.nn import Module
-from torch.utils import _pytree
+from torch.utils import _python_dispatch, _pytree
 
 Function = TypeVar("Function", bound=Callable[..., Any])
 
@@ -57,6 +57,16 @@ def current_trace() -> tuple[int | None, int | None] | None:
     """Which function torch.compile is tracing, and how often it has done so before."""
     trace = torch._guards.CompileContext.current_compile_id()
     return None if trace is None else (trace.frame_id, trace.frame_compile_id)
+
+
+def is_recorded(tensor: Tensor) -> bool:
+    """Whether `make_fx` or a non-strict export is tracing, and has a node for this tensor."""
+    if torch.compiler.is_dynamo_compiling() or not _python_dispatch.is_in_torch_dispatch_mode():
+        return False
+    from torch.fx.experimental.proxy_tensor import get_proxy_mode, has_proxy_slot
+
+    mode = get_proxy_mode()
+    return mode is not None and has_proxy_slot(tensor, mode.tracer)
 
 
 def is_known(condition: bool) -> bool:

@@ -5,6 +5,7 @@ from collections.abc import Collection, Iterable
 from functools import partial
 from pathlib import Path
 
+import torch
 from torch import Tensor
 from torch.nn import Module, Parameter
 
@@ -47,6 +48,8 @@ class Arrivals:
             raise ValueError(
                 f"{key} has shape {list(tensor.shape)}; the model needs {list(needed)}"
             )
+        if getattr(module, attribute).dtype == torch.float32 and self.packer.is_narrow:
+            tensor = tensor.float()  # the model itself made this layer wider than the rest
         module._parameters[attribute] = Parameter(tensor)
         del tensor
         batch, missing = self.awaited.pop(key)

@@ -30,9 +30,20 @@ class Frozen(Parameter):
         if name != "requires_grad":
             super().__setattr__(name, value)
 
+    def detach(self) -> Frozen:
+        return Frozen(self)
+
+    def copy_(self, other: Any, non_blocking: bool = False) -> Any:
+        """An average of a byte with itself, as in torch's EMA, may fall just short of it."""
+        if isinstance(other, Tensor) and other.is_floating_point() and other.itemsize > 1:
+            other = other if self.is_floating_point() else other.round()
+        return super().copy_(other, non_blocking)
+
     def __reduce_ex__(self, protocol: Any) -> Any:
-        """pickle alone cannot load a tensor of an FP8 dtype."""
-        return _unpickled, (self.detach().view(torch.uint8), self.dtype)
+        """As a plain parameter, which needs no allow-list. pickle alone cannot load FP8 dtypes."""
+        if self.is_floating_point():
+            return _unpickled, (self.data.view(torch.uint8), self.dtype)
+        return Parameter(self.data, False).__reduce_ex__(protocol)
 
 
 def _unpickled(data: Tensor, dtype: torch.dtype) -> Frozen:
@@ -118,7 +129,7 @@ class PackedModule(Module):
             for part, dtype in (("codes", saved_code_dtype(format)), ("scales", torch.uint8)):
                 held = self._parameters.get(f"{name}_{part}")
                 if held is not None:
-                    self._parameters[f"{name}_{part}"] = Frozen(held.detach().to(dtype))
+                    self._parameters[f"{name}_{part}"] = Frozen(held.to(dtype))
         self._announce()
 
     def __setattr__(self, name: str, value: Any) -> None:
@@ -128,7 +139,14 @@ class PackedModule(Module):
 
     def __setstate__(self, state: dict[str, Any]) -> None:
         super().__setstate__(state)  # type: ignore[no-untyped-call, unused-ignore]
+        self._freeze()
         self._announce()
+
+    def _freeze(self) -> None:
+        """Unpickling, and a move from the meta device, make plain parameters."""
+        for key, part in self._parameters.items():
+            if type(part) is Parameter and part.itemsize == 1:
+                self._parameters[key] = Frozen(part)
 
     def _apply(self: Packed, fn: Callable[[Tensor], Tensor], recurse: bool = True) -> Packed:
         packed = [getattr(self, f"{name}_{part}") for name in self._formats for part in PARTS]
@@ -143,11 +161,15 @@ class PackedModule(Module):
         dtype = fn(torch.empty(0, dtype=self._dtype, device=packed[0].device)).dtype
         super()._apply(move_but_cast_none, recurse)  # type: ignore[no-untyped-call, unused-ignore]
         self._dtype = dtype
-        for key, part in self._parameters.items():  # a move from the meta device makes plain ones
-            if type(part) is Parameter and part.itemsize == 1:
-                self._parameters[key] = Frozen(part.detach())
+        self._freeze()
         self._settle()
         return self
+
+    def _save_to_state_dict(self, destination: Any, prefix: str, keep_vars: bool) -> None:
+        super()._save_to_state_dict(destination, prefix, keep_vars)  # type: ignore[no-untyped-call, unused-ignore]
+        for key, part in self._parameters.items():
+            if type(part) is Frozen and not keep_vars:
+                destination[prefix + key] = Tensor.detach(part)
 
     def _load_from_state_dict(
         self, state_dict: dict[str, Any], prefix: str, metadata: dict[str, Any], *reports: Any
@@ -184,6 +206,7 @@ class PackedModule(Module):
     @staticmethod
     def _take(name: str, state: dict[str, Any], prefix: str, like: QTensor) -> QTensor:
         saved = {f"{prefix}{name}_{p}": state.pop(f"{prefix}{name}_{p}", None) for p in PARTS}
+        saved |= {key: Tensor.detach(t) for key, t in saved.items() if isinstance(t, Parameter)}
         needed = [getattr(like, part) is not None for part in PARTS]
         return saved_weight(saved, needed, like.format, like.shape)
 
@@ -199,6 +222,8 @@ class PackedModule(Module):
         if assigns:
             for name, weight in weights.items():
                 self._hold(name, weight)
+                if isinstance(bias := rest.get(prefix + self._biases[name]), Tensor):
+                    self._dtype = bias.dtype
             return
         pairs = [(self._weight(name), weight) for name, weight in weights.items()]
         for held, weight in pairs:
@@ -223,7 +248,7 @@ class PackedModule(Module):
 def _as_bytes(part: Tensor, dtype: torch.dtype) -> Tensor:
     """A parameter's memory as uint8. The parameter itself would follow the module when it moves."""
     # FSDP's mixed precision casts parameters to 16 bits, which hold any byte's value.
-    part = part.detach().to(dtype)
+    part = Tensor.detach(part).to(dtype)
     return part if dtype == torch.uint8 else part.view(torch.uint8)
 
 

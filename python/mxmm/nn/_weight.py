@@ -17,6 +17,7 @@ from torch import Tensor
 
 from mxmm._functional.linear import linear
 from mxmm._functional.matmul import matmul
+from mxmm._tensor.checks import check_traceable
 from mxmm._tensor.qtensor import PARTS, QTensor, assembled
 from mxmm._tensor.rows import join_rows
 from mxmm._tensor.torch_internals import as_plain_tensors
@@ -67,6 +68,7 @@ class _View(QTensor):
 
     @property
     def _packed(self) -> QTensor:
+        check_traceable(self)
         parts = (self.codes, self.scales, self.global_scale)
         return assembled(self.format, *parts, transposed=self.transposed, parent=self._parent)
 
@@ -88,6 +90,9 @@ class _View(QTensor):
         return self._like(self._packed.mT)
 
     T = mT
+
+    def dequantize(self, dtype: torch.dtype = torch.float32) -> Tensor:
+        return self._packed.dequantize(dtype)
 
     def t(self) -> Any:
         return self.mT

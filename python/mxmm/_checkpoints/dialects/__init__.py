@@ -33,7 +33,7 @@ def method_of(config: Entry, own: Entry) -> str:
     found = find_config(config)
     if found["quant_method"].value in (None, modelopt.METHOD) and (own or found["quant_algo"]):
         return modelopt.METHOD
-    if not found:
+    if not found or (found["groups"] and not found["quant_method"]):
         return native.METHOD
     found["quant_method"].choose(_READERS, ", and no integer format")
     return found["quant_method"].of(str)

@@ -44,7 +44,7 @@ def save(model: Any, folder: str, options: dict[str, Any]) -> None:
         raise TypeError("packed weights are saved only as a folder's main safetensors files")
     layers = {n: m for n, m in model.named_modules() if isinstance(m, PackedLayer)}
     for name, layer in layers.items():
-        if not isinstance(layer, Linear) or type(layer.weight_codes.detach()) is not Tensor:
+        if not isinstance(layer, Linear) or type(layer.weight.codes) is not Tensor:
             raise ValueError(f"{name} is sharded; load it whole")
     for key, tensor in model.state_dict().items():
         if tensor.is_meta:

@@ -2,6 +2,7 @@
 
 import os
 import weakref
+from pathlib import Path
 from typing import Any
 
 import torch
@@ -9,12 +10,14 @@ from torch.nn import Module
 from transformers import PreTrainedModel
 
 from mxmm._checkpoints.dialects import native
+from mxmm._checkpoints.tensors import CONFIG
 from mxmm._convert.dequantize import unpack_model
-from mxmm.integrations.adoption import bind, holds_packed, models_around, unbind
+from mxmm.integrations.adoption import Bound, bind, holds_packed, models_around, unbind
 from mxmm.integrations.libraries import integration
 from mxmm.integrations.peft import check_adapters
 
 ORIGIN = "_mxmm_origin"
+CONVERSIONS = "_mxmm_conversions"  # of the checkpoint. Loading an adapter replaces the model's own.
 _HOOK_KEY = -2  # one for all models, so that adopting one again replaces its hook
 
 
@@ -23,7 +26,7 @@ def converted(root: Module) -> None:
     adopt(root)
     for model in models_around(root, PreTrainedModel):
         if holds_packed(model):
-            bind(model, save_pretrained=_save)
+            _guard_saving(model)
         else:
             _release(model)
 
@@ -36,10 +39,16 @@ def adopt(root: Module) -> None:
         if not holds_packed(model):
             _release(model)
             continue
-        # The inherited method would write packed tensors under a config that calls them dense.
         bind(model, save_pretrained=_save)
         if model not in inner:
+            _guard_saving(model)
             _declare_quantised(model)
+
+
+def _guard_saving(model: PreTrainedModel) -> None:
+    """The inherited methods would put packed tensors under a config that calls them dense."""
+    bind(model, save_pretrained=_save)
+    model.config.quantization_config = integration("transformers", "quantizer").config_of(model)
 
 
 def _declare_quantised(model: PreTrainedModel) -> None:
@@ -56,15 +65,15 @@ def _declare_quantised(model: PreTrainedModel) -> None:
 
 def _release(model: PreTrainedModel) -> None:
     """For a model that has no packed layer, or none any more."""
+    was_ours = ORIGIN in vars(model) or isinstance(vars(model).get("save_pretrained"), Bound)
     unbind(model)
     model.base_model._forward_pre_hooks.pop(_HOOK_KEY, None)
     if vars(model).get("quantization_method") == native.METHOD:
         for name in ("hf_quantizer", "quantization_method", "is_quantized"):
             vars(model).pop(name, None)
+    if was_ours:
         vars(model.config).pop("quantization_config", None)
-    origin = vars(model).get(ORIGIN)
-    if origin is not None and origin.unused:
-        bind(model, save_pretrained=_save)
+        bind(model, save_pretrained=_save_dense)
 
 
 def _save(
@@ -76,6 +85,19 @@ def _save(
 ) -> None:
     options = {"is_main_process": is_main_process, **kwargs}
     integration("transformers", "save").save(model, os.fspath(save_directory), keep_unused, options)
+
+
+def _save_dense(
+    model: PreTrainedModel, save_directory: str | os.PathLike[str], *args: Any, **kwargs: Any
+) -> None:
+    """transformers would drop unused tensors, and leave packed files beside shards of its own."""
+    origin = vars(model).get(ORIGIN)
+    is_needed = (origin is not None and origin.unused) or Path(save_directory, CONFIG).exists()
+    if is_needed and not kwargs.get("variant"):
+        _save(model, save_directory, *args, **kwargs)
+    else:
+        kwargs.pop("keep_unused", None)
+        type(model).save_pretrained(model, save_directory, *args, **kwargs)
 
 
 def _dequantize(model: Module, dtype: torch.dtype | None = None) -> Module:

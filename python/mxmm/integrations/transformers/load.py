@@ -19,6 +19,7 @@ from mxmm._checkpoints.tensors import Tensors
 from mxmm._tensor.formats import DENSE_IDS
 from mxmm._tensor.settings import Settings
 from mxmm.integrations.adoption import holds_packed
+from mxmm.integrations.transformers.adoption import ORIGIN
 from mxmm.integrations.transformers.experts.reading import refuse_before_download
 from mxmm.integrations.transformers.job import Job
 from mxmm.integrations.transformers.quantizer import PackedConfig
@@ -65,6 +66,7 @@ def load(source: Source, activations: str | None, fuse: bool, options: dict[str,
         for file in ("adapter_model.safetensors", "adapter_model.bin"):
             source.find(file)  # downloads it
         model.load_adapter(str(adapter.parent))
+        vars(model)[ORIGIN].has_adapter = True
     return model, report
 
 
@@ -72,7 +74,9 @@ def _load_dense(source: Source, options: dict[str, Any]) -> Any:
     _check_counts(source.config)
     model_class = _model_class(source, bool(options.get("trust_remote_code")))
     options = {**source.options, **options, "output_loading_info": True, "use_safetensors": True}
-    return model_class.from_pretrained(source.name, **options)
+    result: Any = model_class.from_pretrained(source.name, **options)
+    vars(result[0])[ORIGIN].has_adapter = bool(getattr(result[0], "peft_config", None))
+    return result
 
 
 def check_loads(folder: Path, saved: PreTrainedModel) -> None:

@@ -38,13 +38,29 @@ class Match:
     foreign: list[str] = field(default_factory=list)  # keys of parts that the model lacks
 
 
+class Spare:
+    """Tells which tensors a model can do without, by their keys in the files and in the model."""
+
+    def __init__(self, model: PreTrainedModel, state: dict[str, Tensor]) -> None:
+        self.unwanted = [*_COMPUTED, *(model._keys_to_ignore_on_load_unexpected or ())]
+        self.parts = {key.partition(".")[0] for key in (*state, *model.base_model.state_dict())}
+        self.prefix = f"{model.base_model_prefix}."
+
+    def is_unwanted(self, key: str, final: str) -> bool:
+        return bool(_CALIBRATION.search(key)) or any(
+            re.search(pattern, name) for pattern in self.unwanted for name in (key, final)
+        )
+
+    def is_foreign(self, final: str) -> bool:
+        """Whether it belongs to a part that the model lacks."""
+        return final.removeprefix(self.prefix).partition(".")[0] not in self.parts
+
+
 def match(model: PreTrainedModel, checkpoint: Checkpoint, names: Names) -> Match:
     """Reads the packed weights of `model`, which is still dense and on the meta device."""
     tensors, rules, origin = checkpoint.tensors, checkpoint.rules, checkpoint.origin
     state, result, unused = model.state_dict(), Match(), []
-    unwanted = [*_COMPUTED, *(model._keys_to_ignore_on_load_unexpected or ())]
-    parts = {key.partition(".")[0] for key in state}
-    parts |= {key.partition(".")[0] for key in model.base_model.state_dict()}
+    spare = Spare(model, state)
     suffixes = {suffix for scheme in rules.schemes for suffix in scheme.suffixes} - {"weight"}
 
     # Such a model widens some tensors, which must not pass through a narrower range first.
@@ -96,11 +112,9 @@ def match(model: PreTrainedModel, checkpoint: Checkpoint, names: Names) -> Match
                 value = tensor if keeps_fp32 else _cast_in_place(tensor, dtype)
                 # transformers casts no tensor of a quantised checkpoint that it converts.
                 result.dense[slot] = value.to(dtype) if converted else value
-            elif _CALIBRATION.search(key) or any(
-                re.search(pattern, name) for pattern in unwanted for name in (key, final)
-            ):
+            elif spare.is_unwanted(key, final):
                 unused.append(key)
-            elif final.removeprefix(f"{model.base_model_prefix}.").partition(".")[0] not in parts:
+            elif spare.is_foreign(final):
                 result.foreign.append(key)
             else:
                 tensors.refuse(

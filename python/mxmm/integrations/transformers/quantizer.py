@@ -22,7 +22,7 @@ from mxmm._checkpoints.entry import Entry
 from mxmm._tensor.formats import dense_id
 from mxmm._tensor.settings import Settings
 from mxmm.integrations.adoption import describe
-from mxmm.integrations.transformers.adoption import adopt
+from mxmm.integrations.transformers.adoption import CONVERSIONS, adopt
 from mxmm.integrations.transformers.feeding import FedJob
 from mxmm.integrations.transformers.job import Job
 from mxmm.integrations.transformers.packing import PackingJob
@@ -37,6 +37,18 @@ class PackedConfig(QuantizationConfigMixin):
         vars(self).update(members, quant_method=native.METHOD)
         if isinstance(job, Job):
             self.job = job
+
+    def get(self, key: str, default: Any = None) -> Any:
+        """transformers takes the quantization_config of a config that it is passed for a dict."""
+        return vars(self).get(key, default)
+
+    def to_dict(self) -> dict[str, Any]:
+        """For a config that is saved on its own, and so cannot know which files it will lie beside.
+
+        transformers raises if there is no method. It would pass over one that it doesn't know, and
+        load random weights.
+        """
+        return {key: value for key, value in super().to_dict().items() if key != "quant_method"}
 
 
 class _Claim:
@@ -73,10 +85,15 @@ def claim_dialects() -> None:
             configs[method] = _Claim(configs.get(method))
 
 
+def config_of(model: PreTrainedModel) -> PackedConfig:
+    """For the model's present layers."""
+    return PackedConfig(**describe(model))
+
+
 def of_packed_model() -> HfQuantizer:
     """For a model that was packed after it was loaded."""
     quantizer = PackedQuantizer(PackedConfig())
-    del quantizer.job
+    quantizer.job = None
     return quantizer
 
 
@@ -85,7 +102,7 @@ class PackedQuantizer(HfQuantizer):
     """Hands each step of loading to a job. The model keeps its quantiser, but not the job."""
 
     def __init__(self, quantization_config: Any, **kwargs: Any) -> None:
-        self.job: Job | PackingJob
+        self.job: Any  # a Job or a PackingJob, and None once the model is loaded
         if isinstance(quantization_config, Settings):
             self.job = PackingJob(quantization_config)
         else:  # transformers copies and saves the config
@@ -115,7 +132,7 @@ class PackedQuantizer(HfQuantizer):
         self.job.prepare(model, dtype, kwargs.get("checkpoint_files") or [])
 
     def update_weight_conversions(self, weight_conversions: list[Any], *_: Any) -> list[Any]:
-        return self.job.conversions(weight_conversions)
+        return self.job.conversions(weight_conversions) if self.job else weight_conversions
 
     def param_needs_quantization(self, model: Any, param_name: str, **kwargs: Any) -> bool:
         return isinstance(self.job, PackingJob) and param_name in self.job.arrivals.keys
@@ -133,10 +150,10 @@ class PackedQuantizer(HfQuantizer):
             if isinstance(module, PackedModule):
                 module._end_loading()
         self.job.finish(model)
-        del self.job
-        self.quantization_config = PackedConfig(**describe(model))
-        model.config.quantization_config = self.quantization_config
+        vars(model)[CONVERSIONS] = model._weight_conversions
+        self.job, self.pre_quantized = None, True  # an adapter is loaded through this object too
         vars(model)["quantization_method"] = native.METHOD
+        self.quantization_config = model.config.quantization_config = config_of(model)
         adopt(model)
 
     def is_serializable(self) -> bool:

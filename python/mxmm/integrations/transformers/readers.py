@@ -3,7 +3,10 @@
 This follows transformers 5.17 to 5.27, vLLM 0.36 and SGLang 1.0.
 """
 
+from typing import Any
+
 import torch
+from transformers.quantizers.base import MODULES_TO_PATCH_FOR_QUANTIZATION
 
 from mxmm._checkpoints.dialects import compressed_tensors, gpt_oss, native, quark
 from mxmm._convert.dense_experts import is_dense_experts
@@ -22,6 +25,10 @@ def transformers_misreads(layout: Layout, contents: Contents) -> str | None:
         return None
     if layout.method == native.METHOD:
         return _UNKNOWN
+    for kind in {type(module).__name__ for module in contents.model.modules()}:
+        patch: Any = MODULES_TO_PATCH_FOR_QUANTIZATION.get(kind, {})
+        if layout.method in patch.get("quantization_methods", ()):
+            return f"transformers expects a matrix for each expert, and would drop a {kind}'s"
     schemes = {scheme for scheme, _ in layout.weights.values()}
     experts = {s for name, (s, _) in layout.weights.items() if name not in contents.linears}
     for name in contents.experts.layers:

@@ -17,9 +17,10 @@ from mxmm._checkpoints.commit import replacing
 from mxmm._checkpoints.dialects import compressed_tensors, modelopt
 from mxmm._checkpoints.origin import Origin
 from mxmm._checkpoints.tensors import CONFIG, is_dense
+from mxmm._convert.survey import comes_from
 from mxmm._tensor.qtensor import PARTS
 from mxmm.integrations.hub import take_upload
-from mxmm.integrations.transformers.adoption import ORIGIN
+from mxmm.integrations.transformers.adoption import CONVERSIONS, ORIGIN
 from mxmm.integrations.transformers.layout import Contents, Layout, anew, as_loaded
 from mxmm.integrations.transformers.load import check_loads
 from mxmm.integrations.transformers.readers import engines_misread, transformers_misreads
@@ -39,9 +40,15 @@ def save(model: Module, folder: str, keep_unused: bool, options: dict[str, Any])
             "other modules, save the state dict)"
         )
     inherited, twin = type(model).save_pretrained, _twin(model)
-    if getattr(model, "_hf_peft_config_loaded", False):  # only the adapter is to be saved
-        inherited(twin, folder, **options)
-        return
+    adapted = twin if getattr(model, "_hf_peft_config_loaded", False) else None
+    if adapted is not None:
+        if not getattr(vars(model).get(ORIGIN), "has_adapter", False):  # it has a base elsewhere
+            inherited(adapted, folder, **options)
+            return
+        twin, adapter_state = _without_adapters(twin), options.pop("state_dict", None)
+        vars(twin)["_hf_peft_config_loaded"] = False
+    if CONVERSIONS in vars(model):
+        vars(twin)["_weight_conversions"] = vars(model)[CONVERSIONS]
     for option in filter(options.get, _OTHER_LAYOUTS):
         raise TypeError(
             f"a quantization_config describes only a folder's main weights, no {option}"
@@ -59,10 +66,12 @@ def save(model: Module, folder: str, keep_unused: bool, options: dict[str, Any])
         inherited(twin, staging, state_dict=tensors, save_original_format=False, **options)
         _describe(staging, layout, contents, origin)
         try:
-            check_loads(staging, model)
+            check_loads(staging, twin)
         except ValueError as error:
             reason = str(error).replace(f"{staging}/", "")
             raise ValueError(f"nothing was saved, as it would not load: {reason}") from None
+        if adapted is not None:
+            inherited(adapted, staging, state_dict=adapter_state)
         files = [file.name for file in staging.iterdir()]
     if upload:
         upload(files)
@@ -73,6 +82,20 @@ def _twin(model: PreTrainedModel) -> PreTrainedModel:
     twin = copy.copy(model)
     vars(twin).update(config=forget_files(copy.deepcopy(model.config)), hf_quantizer=None)
     vars(twin).pop("hf_device_map", None)  # the state that it is given is whole
+    return twin
+
+
+def _without_adapters(module: Any) -> Any:
+    """Copies of the modules down to the packed ones, with the tensors of the originals."""
+    while comes_from(module, "peft"):
+        module = module._modules.get("base_layer") or module.original_module
+    if isinstance(module, PackedModule):
+        return module
+    twin = copy.copy(module)
+    twin._modules = {
+        name: None if child is None else _without_adapters(child)
+        for name, child in module._modules.items()
+    }
     return twin
 
 
