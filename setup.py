@@ -23,7 +23,7 @@ SOURCE = Path("csrc")
 # Every kind of build shares these. pip's own folder for `pip install -e` would be temporary.
 OBJECTS = "build/objects"
 # Orin (8.7) loads no sm_80 code before CUDA 13.2, so it needs that target's PTX.
-DEFAULT_ARCHS = "8.0+PTX 8.9 9.0+PTX 12.0"
+DEFAULT_ARCHS = "8.0+PTX 8.9 9.0+PTX 10.0 12.0"
 OLDEST_ARCH = 80
 HOPPER = "sm_90a"
 BLACKWELL = {"sm_120a", "sm_120f", "sm_121a", "sm_121f"}
@@ -86,7 +86,7 @@ def cuda_targets(arch_list: str, release: Version) -> list[str]:
     suffixes = {"90": "a"} | dict.fromkeys(
         ["120", "121"], "f" if release >= Version("12.9") else ""
     )
-    default = DEFAULT_ARCHS if release >= Version("12.8") else DEFAULT_ARCHS.removesuffix(" 12.0")
+    default = DEFAULT_ARCHS if release >= Version("12.8") else DEFAULT_ARCHS.partition(" 10.0")[0]
     names = ARCH_NAMES | dict.fromkeys(["all", "common", "auto", "native"], default)
     words = re.findall(r"[^;,\s'\"]+", arch_list.lower()) or ["all"]
     targets = []
@@ -115,8 +115,10 @@ def targets_of(source: Path, targets: list[str]) -> list[str]:
     return targets
 
 
-def gencode(target: str) -> str:
-    return f"-gencode=arch=compute_{target.partition('_')[2]},code={target}"
+def gencode(target: str, targets: list[str]) -> str:
+    """Making PTX takes most of the time, and portable kernels have none newer than sm_90's."""
+    shares = target in (HOPPER, "sm_100") and "compute_90" in targets
+    return f"-gencode=arch=compute_{90 if shares else target.partition('_')[2]},code={target}"
 
 
 def blackwell_flags(targets: list[str]) -> list[str]:
@@ -135,7 +137,7 @@ def device_commands(nvcc: Path, targets: list[str]) -> dict[Path, list[str]]:
             native = BLACKWELL_SOURCES in source.parents
             flags = blackwell_flags(targets) * (native or source == DISPATCHER)
             flags += MODEL_FLAGS * (native and MODEL)
-            commands[source] = [*device, *flags, *map(gencode, own)]
+            commands[source] = [*device, *flags, *(gencode(each, own) for each in own)]
     return commands
 
 

@@ -9,10 +9,14 @@ import subprocess
 from pathlib import Path
 
 # A file with each use of FP8 instructions and conversions, all that sm_89 adds to sm_80.
-FP8 = ["tile/fp8_tile", "instances/fp8_group", "quantize/rows"]
+FP8 = ["tile/fp8_tile", "instances/fp8_group", "quantize/rows", "detours/rewrite"]
 # Blackwell's own kernels whole, and a file of each other family.
 BLACKWELL = ["blackwell/**/*", "linear", "general/*", "tile/*", "instances/nvfp4"]
-SAMPLES = {"sm_89": FP8, "sm_120f": [*BLACKWELL, "moe/pointwise", "quantize/rows"]}
+SAMPLES = {
+    "sm_89": FP8,
+    "sm_100": ["instances/bf16", "detours/finish"],  # it has no code of its own
+    "sm_120f": [*BLACKWELL, "moe/pointwise", "quantize/rows"],
+}
 # With the software model, as PTX: two formats, which between them use each instruction.
 MODELLED = ["blackwell/trial", "blackwell/instances/nvfp4", "blackwell/instances/mxfp4"]
 

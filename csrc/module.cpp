@@ -11,7 +11,9 @@
 #include "formats/formats.h"
 #include "ops/cpu_linear.h"
 #include "ops/native.h"
+#include "plan/activations.h"
 #include "plan/choose.h"
+#include "plan/detour.h"
 #include "plan/remembered.h"
 
 namespace mxmm {
@@ -33,7 +35,7 @@ void bind_formats(py::module_& module) {
 
 Problem make_problem(int x_format, int w_format, int64_t batches, int64_t m, int64_t n, int64_t k,
                      bool w_aligned, bool scales_aligned, bool transposed, bool w_row_scales,
-                     bool quantizes_x, bool grouped) {
+                     bool quantizes_x, bool grouped, bool fast_accum) {
   if (std::min(x_format, w_format) < 0 || std::max(x_format, w_format) >= kFormatCount ||
       std::min({batches, m, n}) < 1 || k < 0) {
     throw std::invalid_argument("a problem needs known formats and at least one output");
@@ -49,7 +51,10 @@ Problem make_problem(int x_format, int w_format, int64_t batches, int64_t m, int
           transposed,
           w_row_scales,
           quantizes_x,
-          grouped};
+          grouped,
+          false,
+          false,
+          fast_accum};
 }
 
 void bind_planner(py::module_& module) {
@@ -57,7 +62,8 @@ void bind_planner(py::module_& module) {
   py::class_<Problem>(module, "Problem")
       .def(py::init(&make_problem), "x_format"_a, "w_format"_a, "batches"_a, "m"_a, "n"_a, "k"_a,
            "w_aligned"_a = true, "scales_aligned"_a = true, "transposed"_a = false,
-           "w_row_scales"_a = false, "quantizes_x"_a = false, "grouped"_a = false)
+           "w_row_scales"_a = false, "quantizes_x"_a = false, "grouped"_a = false,
+           "fast_accum"_a = false)
       .def_readwrite("invariant", &Problem::invariant)
       .def_readwrite("invariant_in_n", &Problem::invariant_in_n);
   py::class_<Device>(module, "Device")
@@ -91,7 +97,7 @@ void bind_planner(py::module_& module) {
       .def_readwrite("cluster", &hopper::Deal::cluster);
   py::class_<Plan>(module, "Plan")
       .def(py::init(&plan_from_integers))
-      .def("integers", &to_integers)
+      .def("integers", py::overload_cast<const Plan&>(&to_integers))
       .def_readwrite("kernel", &Plan::kernel)
       .def_readwrite("tokens", &Plan::tokens)
       .def_readwrite("stages", &Plan::stages)
@@ -106,10 +112,39 @@ void bind_planner(py::module_& module) {
       .def_readwrite("deal", &Plan::deal);
   module.def("choose", &choose);
   module.def("choose_or_recall", &choose_or_recall);
+  module.def("rounding_pays", &rounding_pays);
   module.def("every_plan", &every_plan);
-  module.def("obstacle", &obstacle);
-  module.def("describe", &describe);
+  module.def("obstacle", py::overload_cast<const Problem&, const Device&, const Plan&>(&obstacle));
+  module.def("describe", py::overload_cast<const Problem&, const Plan&>(&describe));
   module.def("shared_bytes", &shared_bytes_of);
+}
+
+void bind_detours(py::module_& module) {
+  py::enum_<Way>(module, "Way")
+      .value("slices", Way::kSlices)
+      .value("expand", Way::kExpand)
+      .value("halves", Way::kHalves)
+      .value("fold", Way::kFold)
+      .value("planes", Way::kPlanes)
+      .value("swap", Way::kSwap)
+      .value("torch", Way::kTorch);
+  py::class_<Detour>(module, "Detour")
+      .def(py::init(&detour_from_integers))
+      .def("integers", py::overload_cast<const Detour&>(&to_integers))
+      .def_readonly("way", &Detour::way)
+      .def_readonly("batches", &Detour::batches)
+      .def_readonly("tokens", &Detour::tokens)
+      .def_readonly("outputs", &Detour::outputs)
+      .def_readonly("by_torch", &Detour::by_torch);
+  module.def("choose_detour", [](const Problem& problem, const Device& device) {
+    return choose_detour(problem, device, choose(problem, device));
+  });
+  module.attr("detour_integers") = kDetourIntegers;
+  module.attr("workspace_bytes") = kWorkspaceBytes;
+  module.def("every_detour", &every_detour);
+  module.def("sized_detour", &sized);
+  module.def("describe_detour",
+             py::overload_cast<const Problem&, const Device&, const Detour&>(&describe));
 }
 
 void bind_native(py::module_& module) {
@@ -138,6 +173,7 @@ void bind_cpu(py::module_& module) {
 PYBIND11_MODULE(_C, module) {
   mxmm::bind_formats(module);
   mxmm::bind_planner(module);
+  mxmm::bind_detours(module);
   mxmm::bind_native(module);
   mxmm::bind_cpu(module);
   module.attr("cuda_targets") = MXMM_CUDA_TARGETS;

@@ -20,8 +20,9 @@ from support.random_cases import check_result, draw_case
 from torch.utils import _pytree as pytree
 
 from mxmm import _C
+from mxmm._functional.plans import describe_plan
 
-FORCED_PLANS = 2  # for each case, beside the planner's choice
+FORCED_PLANS = 2  # for each case, beside the planner's choice, and as many detours
 BATCH = 40  # cases for each wait on the device
 
 
@@ -87,14 +88,14 @@ def _plans(case, rng, listed_only):
     found = case.planner_input()
     if found is None:
         return [("no plan", "cpu or none", None)]
-    plans = [_C.choose(*found), *random_plans(rng, found, FORCED_PLANS, listed_only)]
+    chosen = _C.choose_detour(*found) or _C.choose(*found)
+    detours = _C.every_detour(*found)
+    plans = [chosen, *random_plans(rng, found, FORCED_PLANS, listed_only)]
+    plans += rng.sample(detours, min(FORCED_PLANS, len(detours)))
+    names = [f"{plan.integers()} {describe_plan(*found, plan.integers())}" for plan in plans]
     return [
-        (
-            f"{'forced' if at else 'chosen'} {plan.integers()} {_C.describe(found[0], plan)}",
-            variant(plan),
-            plan.integers() if at else None,
-        )
-        for at, plan in enumerate(plans)
+        (f"{'forced' if at else 'chosen'} {name}", variant(plan), plan.integers() if at else None)
+        for at, (plan, name) in enumerate(zip(plans, names, strict=True))
     ]
 
 

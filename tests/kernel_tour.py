@@ -19,6 +19,7 @@ from torch.utils import _pytree as pytree
 
 import mxmm
 from mxmm import _C, QTensor
+from mxmm._functional.plans import describe_plan
 from mxmm._ops.routes import gate, sort_routes, sum_routes
 
 # (M, N, K), with K long enough to come round every ring. The second has rows of scales that start
@@ -46,6 +47,10 @@ def products():
     def linear(x, w, **options):
         return Case("linear", [x, w], options, exact=True)
 
+    def rounded(format, shape, **options):
+        x, w = exact_activations("bf16", shape[::2]), exact_operand(format, shape[1:])
+        return linear(x, w, activations="fp8", **options)
+
     m, n, k = ODD
     yield matmul("bf16", "nvfp4", EVEN)
     yield matmul("bf16", "mxfp4", ODD)
@@ -55,9 +60,8 @@ def products():
     packed = {"out_format": "nvfp4", "out_global_scale": torch.ones(())}
     yield matmul("bf16", "nvfp4", (37, 160, 1024), **packed)
     yield matmul("fp8_group", "fp8_block", ODD)
-    yield linear(
-        exact_activations("bf16", (m, k)), exact_operand("mxfp4", (n, k)), activations="fp8"
-    )
+    yield rounded("mxfp4", ODD)
+    yield rounded("nvfp4", (37, 264, 1280))
     yield matmul("nvfp4", "nvfp4", ODD)
     yield matmul("bf16", "bf16", (19, 136, 520), (2,), c=exact_operand("fp32", (2, 19, 136)))
     yield matmul("bf16", "mxfp6_e2m3", ODD)
@@ -78,6 +82,20 @@ def products():
     yield matmul("bf16", "fp8_group", ODD)
     yield matmul("bf16", "mxfp4", (m, 1056, 137), across=True)
     yield linear(exact_operand("bf16", (1, k)).expand(m, k), exact_operand("fp8", (n, k)))
+    yield rounded("mxfp6_e2m3", ODD)
+    # Rows that are no multiple of 16 bytes are copied.
+    yield matmul("bf16", "nvfp4", (m, n, 1072))
+    yield matmul("fp8", "fp8", (m, n, 1001))
+    yield matmul("bf16", "fp8", (m, 131, 301), across=True, scale="tensor")
+    yield rounded("mxfp8", ODD, fast_accum=True)
+    # Detours that the cases above don't reach.
+    yield matmul("fp32", "fp8_group", (131, 133, 301), across=True)
+    yield matmul("fp32", "fp32", (m, n, 301), (2,))
+    yield matmul("fp8_group", "nvfp4", (131, n, 272))
+    yield linear(exact_operand("fp8_block", (131, 288)), exact_operand("mxfp4", (136, 288)))
+    yield grouped("mxfp6_e3m2", dtype="fp32")
+    yield matmul("fp16", "mxfp4", (m, 160, 301), across=True)
+    yield matmul("mxfp4", "fp16", (131, n, 96))
 
 
 def some_plans(found, turn):
@@ -96,6 +114,9 @@ def some_plans(found, turn):
 
 
 def family_of(case, plan):
+    if isinstance(plan, _C.Detour):
+        stored_by_tma = plan.way == _C.Way.swap and "bias" not in case.options
+        return "unseen" if stored_by_tma or plan.by_torch or plan.way == _C.Way.torch else "detours"
     if plan.kernel == _C.Kernel.hopper:
         x, w = case.operands[:2]
         is_plain = case.op == "matmul" and getattr(w, "transposed", True) and torch.is_tensor(x)
@@ -149,9 +170,9 @@ def calls(family, device):
     for turn, case in enumerate(products()):
         there = case.map(move)
         found = there.planner_input()
-        for plan in some_plans(found, turn):
+        for plan in [*some_plans(found, turn), *_C.every_detour(*found)]:
             if family_of(case, plan) == family:
-                name = f"{case} {plan.integers()} {_C.describe(found[0], plan)}"
+                name = f"{case} {plan.integers()} {describe_plan(*found, plan.integers())}"
                 yield variant(plan), name, functools.partial(there.call, plan.integers()), case
 
 

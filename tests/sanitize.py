@@ -14,7 +14,10 @@ import time
 from collections import Counter
 from pathlib import Path
 
-FAMILIES = ["decode", "hopper", "hopper_more", "others"]  # see kernel_tour.family_of
+FAMILIES = ["decode", "detours", "hopper", "hopper_more", "others", "unseen"]  # see family_of
+# Detours whose sums cuBLAS or the copy engine writes. initcheck sees neither's stores, and
+# racecheck doesn't survive cuBLAS's kernels.
+LEFT_OUT = {("initcheck", "unseen"), ("racecheck", "unseen")}
 OURS = ["--kernel-name", "kns=mxmm"]
 TOOLS = {
     "memcheck": [*OURS, "--padding", "1024", "--destroy-on-device-error", "kernel"],
@@ -88,6 +91,8 @@ def main():
     begin, jobs, clean = time.time(), [], True
     deadline = begin + options.seconds
     for at, (tool, family) in enumerate(itertools.product(options.tools, options.families)):
+        if (tool, family) in LEFT_OUT:
+            continue
         log = options.logs / f"{tool}-{family}.log"
         # Each tool talks to its program on one of the ten local ports from the given one.
         jobs.append((log, start(tool, family, deadline, 49152 + 10 * at, log)))

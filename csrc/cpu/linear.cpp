@@ -90,7 +90,7 @@ std::vector<LinearParams> split_groups(const LinearParams& params) {
     group.offsets = {};
     group.w.batches = 1;
     group.x.rows = group.out.rows = end - begin;
-    for (View* view : {&group.x.codes, &group.out.codes}) {
+    for (View* view : {&group.x.codes, &group.x.scales, &group.x.global_scale, &group.out.codes}) {
       if (view->data) view->data = view->row(0, begin);
     }
     for (View* view : {&group.w.codes, &group.w.scales, &group.w.global_scale, &group.bias.codes}) {

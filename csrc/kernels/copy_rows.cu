@@ -1,5 +1,5 @@
-// Copies for operands that a kernel can't read as they lie. Block scales are a small part of an
-// operand, so copying them is far cheaper than the general kernel.
+// Copies for operands that a kernel can't read as they lie. Even a copy of a weight's codes is far
+// cheaper than the general kernel.
 #include "kernels/launch.cuh"
 #include "kernels/linear.h"
 #include "ptx/copy.cuh"
@@ -74,12 +74,23 @@ void copy_scales(const Queue& queue, const Matrix& from, const Matrix& to, bool 
 }
 
 void copy_codes(const Queue& queue, const Matrix& from, const View& to, bool overlap) {
-  View chunks = from.codes;
-  chunks.column_stride = kChunkBytes;
-  copy_rows<uint4>(queue,
-                   {chunks, to, from.batches, static_cast<int>(from.rows),
-                    static_cast<int>(to.row_stride / kChunkBytes), 1},
-                   overlap);
+  const int code_bits = info(from.format).code_bits;
+  const int64_t bytes = from.columns * code_bits / 8;
+  View items = from.codes;
+  int64_t width = ceil_div(code_bits, 8);
+  if (items.column_stride == width) {  // then as wide as every row allows
+    const int64_t spread = reinterpret_cast<intptr_t>(items.data) | items.batch_stride |
+                           items.row_stride | bytes | kChunkBytes;
+    items.column_stride = width = spread & -spread;
+  }
+  const Copy copy{
+      items, to, from.batches, static_cast<int>(from.rows), static_cast<int>(bytes / width), 1};
+  const auto launch_copy = width == 16  ? copy_rows<uint4>
+                           : width == 8 ? copy_rows<uint2>
+                           : width == 4 ? copy_rows<uint32_t>
+                           : width == 2 ? copy_rows<uint16_t>
+                                        : copy_rows<uint8_t>;
+  launch_copy(queue, copy, overlap);
 }
 
 }  // namespace mxmm::cuda

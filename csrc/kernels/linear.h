@@ -18,7 +18,7 @@ void linear(const Queue& queue, const LinearParams& params, const Problem& probl
 // fp8_group, each row gets its block's.
 void copy_scales(const Queue& queue, const Matrix& from, const Matrix& to, bool overlap);
 
-// Copies rows of codes that are whole aligned chunks to `to`, which has no gaps between them.
+// Copies codes of any layout to `to`, whose rows are whole chunks with no gaps, and end in zeros.
 void copy_codes(const Queue& queue, const Matrix& from, const View& to, bool overlap);
 
 void launch_general(const Queue& queue, const LinearParams& params, const Problem& problem,

@@ -6,6 +6,7 @@
 #include <stdexcept>
 #include <string>
 
+#include "kernels/capture.h"
 #include "kernels/driver.h"
 #include "kernels/hopper/launch.h"
 #include "kernels/launch.cuh"
@@ -110,6 +111,14 @@ const Device& use_device(int index) {
   Device& device = devices.at(index);
   if (device.arch == 0) device = describe(index);
   return device;
+}
+
+bool is_capturing(const Queue& queue) {
+  cudaStreamCaptureStatus status{};
+  const bool known =
+      cudaStreamIsCapturing(static_cast<cudaStream_t>(queue.stream), &status) == cudaSuccess;
+  cudaGetLastError();
+  return !known || status != cudaStreamCaptureStatusNone;
 }
 
 Device share_of(Device device, [[maybe_unused]] void* stream) {

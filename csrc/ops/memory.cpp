@@ -107,6 +107,8 @@ Tensor new_tensor(const Tensor& like, Shape shape, std::optional<ScalarType> dty
   return torch::stable::new_empty(like, shape, dtype);
 }
 
+bool quietly(const std::function<bool()>& attempt) { return LogGate::quietly(attempt); }
+
 Tensor contiguous_copy(const Tensor& tensor) {
   Tensor copy = new_tensor(tensor, tensor.sizes());
   torch::stable::copy_(copy, tensor);

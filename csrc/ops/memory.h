@@ -3,6 +3,7 @@
 
 #include <torch/csrc/stable/library.h>
 
+#include <functional>
 #include <new>
 #include <optional>
 #include <utility>
@@ -17,6 +18,9 @@ namespace mxmm::ops {
 Tensor new_tensor(const Tensor& like, Shape shape, std::optional<ScalarType> dtype = {});
 
 Tensor contiguous_copy(const Tensor& tensor);
+
+// Returns whether a call of torch's C interface succeeded, and keeps torch from printing if not.
+bool quietly(const std::function<bool()>& attempt);
 
 // An op, with the failures of allocators other than torch's reported in the same way.
 template <auto Op>

@@ -5,11 +5,12 @@
 
 #include <optional>
 #include <tuple>
+#include <utility>
 
 #include "kernels/moe/moe.h"
 #include "ops/context.h"
 #include "ops/memory.h"
-#include "ops/operand.h"
+#include "ops/product.h"
 
 namespace mxmm::ops {
 namespace {
@@ -41,18 +42,24 @@ Routes checked_routes(const Tensor& ids, const Tensor& x, int64_t experts) {
           static_cast<uint32_t>(experts)};
 }
 
-// Returns the fields of SortedRoutes.
-std::tuple<Tensor, Tensor, Tensor> sort_routes(const Tensor& x, const Tensor& expert_ids,
-                                               int64_t experts) {
-  const Matrix in = dense_rows(x, "x");
-  const Routes routes = checked_routes(expert_ids, x, experts);
-  Tensor sorted = new_tensor(x, {routes.count(), in.columns});
-  Tensor offsets = new_tensor(x, {experts}, ScalarType::Int);
-  Tensor rows = new_tensor(x, expert_ids.sizes(), ScalarType::Int);
-  const SortedRoutes out{fresh_matrix(sorted, in.format, 1, routes.count(), in.columns).codes,
-                         static_cast<int32_t*>(offsets.mutable_data_ptr()),
-                         static_cast<int32_t*>(rows.mutable_data_ptr())};
-  if (x.is_cuda()) {
+// The fields of SortedRoutes, not yet written.
+struct Sorted {
+  Tensor x, offsets, rows;
+
+  Sorted(const Tensor& like, const Routes& routes)
+      : x(new_tensor(like, {routes.count(), like.size(1)})),
+        offsets(new_tensor(like, {routes.experts}, ScalarType::Int)),
+        rows(new_tensor(like, {routes.tokens, routes.top_k}, ScalarType::Int)) {}
+
+  // `in` may have no columns.
+  void write(const Routes& routes, const Matrix& in) const {
+    const SortedRoutes out{fresh_matrix(x, in.format, 1, routes.count(), x.size(1)).codes,
+                           static_cast<int32_t*>(offsets.mutable_data_ptr()),
+                           static_cast<int32_t*>(rows.mutable_data_ptr())};
+    if (!x.is_cuda()) {
+      cpu::sort_routes(routes, in, out, cpu_threads());
+      return;
+    }
     const CudaScope scope(x);
     if constexpr (kWithCuda) {
       const int64_t words = cuda::sort_workspace(routes);
@@ -62,26 +69,101 @@ std::tuple<Tensor, Tensor, Tensor> sort_routes(const Tensor& x, const Tensor& ex
           scope.queue(), routes, in, out,
           static_cast<uint32_t*>(workspace ? workspace->mutable_data_ptr() : nullptr));
     }
-  } else {
-    cpu::sort_routes(routes, in, out, cpu_threads());
   }
-  return {sorted, offsets, rows};
+};
+
+std::tuple<Tensor, Tensor, Tensor> sort_routes(const Tensor& x, const Tensor& expert_ids,
+                                               int64_t experts) {
+  const Matrix in = dense_rows(x, "x");
+  const Routes routes = checked_routes(expert_ids, x, experts);
+  const Sorted sorted(x, routes);
+  sorted.write(routes, in);
+  return {sorted.x, sorted.offsets, sorted.rows};
 }
 
-Tensor gate(const Tensor& gate_up, bool gpt_oss) {
-  const Matrix in = dense_rows(gate_up, "gate_up");
-  STD_TORCH_CHECK(in.columns % 2 == 0, "gate_up has ", in.columns,
+Gating gating_of(bool gpt_oss) { return gpt_oss ? Gating::kGptOss : Gating::kSwiglu; }
+
+void check_pairs(int64_t columns) {
+  STD_TORCH_CHECK(columns % 2 == 0, "gate_up has ", columns,
                   " columns; gates and ups come in pairs, so it needs an even number");
-  const Gating kind = gpt_oss ? Gating::kGptOss : Gating::kSwiglu;
-  Tensor result = new_tensor(gate_up, {in.rows, in.columns / 2});
+}
+
+void write_gated(const Matrix& in, Gating kind, const Tensor& result) {
   const Matrix out = fresh_matrix(result, in.format, 1, in.rows, in.columns / 2);
-  if (gate_up.is_cuda()) {
-    const CudaScope scope(gate_up);
+  if (result.is_cuda()) {
+    const CudaScope scope(result);
     if constexpr (kWithCuda) cuda::gate(scope.queue(), in, kind, out);
   } else {
     cpu::gate(in, kind, out, cpu_threads());
   }
+}
+
+Tensor gate(const Tensor& gate_up, bool gpt_oss) {
+  const Matrix in = dense_rows(gate_up, "gate_up");
+  check_pairs(in.columns);
+  Tensor result = new_tensor(gate_up, {in.rows, in.columns / 2});
+  write_gated(in, gating_of(gpt_oss), result);
   return result;
+}
+
+// Sorting, both products with fp8 activations, and the gate, to the bits of those ops in turn. It
+// has no gradient, so the launches that quantise can sort and gate on their way.
+std::tuple<Tensor, Tensor> rounded_experts(
+    const Tensor& x, const Tensor& expert_ids, Tensor gate_up, OptionalTensor gate_up_scales,
+    OptionalTensor gate_up_global_scale, int64_t gate_up_format, OptionalTensor gate_up_bias,
+    Tensor down, OptionalTensor down_scales, OptionalTensor down_global_scale, int64_t down_format,
+    OptionalTensor down_bias, bool gpt_oss, int64_t invariance, bool only_if_faster,
+    bool fast_accum) {
+  Matrix in = dense_rows(x, "x");
+  STD_TORCH_CHECK(gate_up.dim() == 3 && down.dim() == 3 && gate_up.size(0) == down.size(0),
+                  "gate_up has shape ", to_text(gate_up.sizes()), " and down has shape ",
+                  to_text(down.sizes()), "; each must have a matrix for each expert");
+  check_pairs(gate_up.size(1));
+  const Routes routes = checked_routes(expert_ids, x, gate_up.size(0));
+  Sorted sorted(x, routes);
+  const Tensor gated = new_tensor(x, {routes.count(), gate_up.size(1) / 2});
+  const auto by_expert = [&](const Tensor& rows, Operand w, OptionalTensor bias) {
+    return Product{{"x", in.format, rows, {}, {}},
+                   std::move(w),
+                   std::move(bias),
+                   in.format,
+                   false,
+                   Format::kFp8,
+                   checked_invariance(invariance),
+                   sorted.offsets,
+                   {},
+                   1,
+                   1,
+                   {},
+                   {},
+                   only_if_faster,
+                   fast_accum};
+  };
+  Product first = by_expert(sorted.x,
+                            {"gate_up", checked_format(gate_up_format), std::move(gate_up),
+                             std::move(gate_up_scales), std::move(gate_up_global_scale)},
+                            std::move(gate_up_bias));
+  Product second = by_expert(gated,
+                             {"down", checked_format(down_format), std::move(down),
+                              std::move(down_scales), std::move(down_global_scale)},
+                             std::move(down_bias));
+  const bool feeds_first = takes_feed(first);
+  const bool feeds_second =
+      takes_feed(second) && gated.size(1) * info(in.format).code_bits % 128 == 0;
+
+  const cuda::RowFeed tokens{in, static_cast<const int32_t*>(sorted.rows.data_ptr()), routes.top_k};
+  if (feeds_first) first.feed = &tokens, in.columns = 0;
+  sorted.write(routes, in);
+  const Tensor both = dense_product(first);
+  first.x.codes = sorted.x = Tensor();  // the second product's output can take its memory
+
+  const cuda::RowFeed gates{dense_rows(both, "gate_up"), nullptr, 1, gating_of(gpt_oss)};
+  if (feeds_second) {
+    second.feed = &gates;
+  } else {
+    write_gated(gates.from, gates.gating, gated);
+  }
+  return {dense_product(second), sorted.rows};
 }
 
 Tensor sum_routes(const Tensor& y, const Tensor& rows, const Tensor& expert_weights) {
@@ -108,6 +190,7 @@ Tensor sum_routes(const Tensor& y, const Tensor& rows, const Tensor& expert_weig
 void implement(torch::stable::detail::StableLibrary& library) {
   library.impl("_sort_routes", MXMM_BOX(sort_routes));
   library.impl("_gate", MXMM_BOX(gate));
+  library.impl("_rounded_experts", MXMM_BOX(rounded_experts));
   library.impl("_sum_routes", MXMM_BOX(sum_routes));
 }
 
@@ -116,6 +199,11 @@ void implement(torch::stable::detail::StableLibrary& library) {
 STABLE_TORCH_LIBRARY_FRAGMENT(mxmm, library) {
   library.def("_sort_routes(Tensor x, Tensor expert_ids, int experts) -> (Tensor, Tensor, Tensor)");
   library.def("_gate(Tensor gate_up, bool gpt_oss) -> Tensor");
+  library.def(
+      "_rounded_experts(Tensor x, Tensor expert_ids, Tensor gate_up, Tensor? gate_up_scales, "
+      "Tensor? gate_up_global_scale, int gate_up_format, Tensor? gate_up_bias, Tensor down, "
+      "Tensor? down_scales, Tensor? down_global_scale, int down_format, Tensor? down_bias, "
+      "bool gpt_oss, int invariance, bool only_if_faster, bool fast_accum) -> (Tensor, Tensor)");
   library.def("_sum_routes(Tensor y, Tensor rows, Tensor expert_weights) -> Tensor");
 }
 

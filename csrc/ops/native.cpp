@@ -8,6 +8,7 @@
 
 #include "kernels/blackwell/launch.h"
 #include "kernels/blackwell/trial.h"
+#include "kernels/capture.h"
 #include "ops/native_check.h"
 #include "ops/python.h"
 #include "plan/blackwell_geometry.h"
@@ -55,7 +56,7 @@ bool could_be_native(const Problem& problem) {
 bool fails_check(Card& card, [[maybe_unused]] const cuda::Queue& queue) {
   bool failed = false;
   if constexpr (blackwell::kBuilt) {
-    if (blackwell::is_capturing(queue)) return false;
+    if (cuda::is_capturing(queue)) return false;
     std::call_once(card.checked, [&] {
       Comparison comparison = compare_native_with_portable(card.device, queue.device_index);
       card.finding = std::move(comparison.finding);

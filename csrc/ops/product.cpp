@@ -24,7 +24,8 @@ namespace {
   "Tensor w, Tensor? w_scales, Tensor? w_global_scale, int w_format, "                      \
   "Tensor? bias, int out_format, bool transposed=False, int? activations=None, "            \
   "int invariance=0, Tensor? offsets=None, Tensor? c=None, float alpha=1., float beta=1., " \
-  "Tensor? out_global_scale=None, int[]? plan=None)"
+  "Tensor? out_global_scale=None, int[]? plan=None, bool only_if_faster=False, "            \
+  "bool fast_accum=False)"
 
 template <auto Body>
 auto unboxed(Tensor x, OptionalTensor x_scales, OptionalTensor x_global_scale, int64_t x_format,
@@ -32,7 +33,7 @@ auto unboxed(Tensor x, OptionalTensor x_scales, OptionalTensor x_global_scale, i
              OptionalTensor bias, int64_t out_format, bool transposed,
              std::optional<int64_t> activations, int64_t invariance, OptionalTensor offsets,
              OptionalTensor c, double alpha, double beta, OptionalTensor out_global_scale,
-             std::optional<Integers> plan) {
+             std::optional<Integers> plan, bool only_if_faster, bool fast_accum) {
   Product product{
       {"x", checked_format(x_format), std::move(x), std::move(x_scales), std::move(x_global_scale)},
       {"w", checked_format(w_format), std::move(w), std::move(w_scales), std::move(w_global_scale)},
@@ -46,16 +47,27 @@ auto unboxed(Tensor x, OptionalTensor x_scales, OptionalTensor x_global_scale, i
       alpha,
       beta,
       std::move(out_global_scale),
-      std::move(plan)};
+      std::move(plan),
+      only_if_faster,
+      fast_accum};
   return Body(product);
 }
 
+// Under batch invariance nothing may depend on the number of rows, so x is then always quantised.
+bool may_keep_x(const Product& p) { return p.only_if_faster && p.invariance == Invariance::kNone; }
+
 // Whether the back end quantises x itself, as a GPU's must: its layout depends on the plan.
-bool back_end_quantizes(const Product& p) { return p.activations == Format::kFp8 && !p.transposed; }
+bool back_end_quantizes(const Product& p) {
+  return p.activations == Format::kFp8 && (!p.transposed || may_keep_x(p));
+}
+
+Fp8Activations fp8_activations(const Product& p) {
+  return {back_end_quantizes(p), may_keep_x(p), p.fast_accum, p.feed};
+}
 
 void run_on_cpu(const Product& p, LinearParams& params) {
   const bool invariant = p.invariance != Invariance::kNone;
-  if (!back_end_quantizes(p)) {
+  if (!back_end_quantizes(p) || may_keep_x(p)) {
     multiply_on_cpu(params, invariant);
     return;
   }
@@ -73,7 +85,7 @@ void run_on_cpu(const Product& p, LinearParams& params) {
 // Fills params.out, which must not be empty. `x` is the tensor that params.x views.
 void launch(const Product& p, LinearParams& params, const Tensor& x) {
   if (x.is_cuda()) {
-    run_on_gpu(params, x, p.w.scales, back_end_quantizes(p), p.plan, p.invariance);
+    run_on_gpu(params, x, p.w.scales, fp8_activations(p), p.plan, p.invariance);
     return;
   }
   if (!is_packed_output(params.out.format)) {
@@ -139,17 +151,19 @@ Results product(Product& p) {
 }
 
 // What the planner would be told: the fields of Problem, and of the Device.
-std::tuple<Integers, Integers> planner_input(Product& p) {
+std::tuple<Integers, Integers> planner_fields(Product& p) {
   Integers shape;
   LinearParams params = checked(p, shape);
-  if (p.activations) params.x.format = row_format(*p.activations);
-  const Problem problem = problem_of(params, back_end_quantizes(p));
-  const Tensor& w = p.w.codes;
-  const Device d = w.is_cuda() ? device_for(CudaScope(w).queue(), problem) : Device{};
+  if (p.activations && !back_end_quantizes(p)) params.x.format = row_format(*p.activations);
+  std::optional<CudaScope> scope;
+  if (p.w.codes.is_cuda()) scope.emplace(p.w.codes);
+  const auto [problem, d] =
+      planner_input(params, scope ? &scope->queue() : nullptr, fp8_activations(p), p.invariance);
   const auto id = [](auto value) { return static_cast<int64_t>(value); };
   return {{id(problem.x_format), id(problem.w_format), problem.batches, problem.m, problem.n,
            problem.k, id(problem.w_aligned), id(problem.scales_aligned), id(problem.transposed),
-           id(problem.w_row_scales), id(problem.quantizes_x), id(problem.grouped)},
+           id(problem.w_row_scales), id(problem.quantizes_x), id(problem.grouped),
+           id(problem.fast_accum)},
           {d.arch, d.sms, d.shared_bytes, d.shared_bytes_per_sm, id(d.has_wgmma),
            id(d.block_scaled_mma), d.idle_sms, d.largest_cluster}};
 }
@@ -157,10 +171,20 @@ std::tuple<Integers, Integers> planner_input(Product& p) {
 void implement(torch::stable::detail::StableLibrary& library) {
   library.impl("_product", MXMM_BOX(unboxed<product>));
   library.impl("_product_forward", MXMM_BOX(unboxed<product_forward>));
-  library.impl("_planner_input", MXMM_BOX(unboxed<planner_input>));
+  library.impl("_planner_input", MXMM_BOX(unboxed<planner_fields>));
 }
 
 }  // namespace
+
+bool takes_feed(Product& p) {
+  Integers shape;
+  const LinearParams params = checked(p, shape);
+  const bool has_work = p.x.codes.numel() > 0 && p.w.codes.numel() > 0;
+  return p.x.codes.is_cuda() && has_work &&
+         takes_feed(params, p.x.codes, fp8_activations(p), p.invariance);
+}
+
+Tensor dense_product(Product& p) { return std::get<0>(product_forward(p)); }
 
 STABLE_TORCH_LIBRARY_FRAGMENT(mxmm, library) {
   // The op has a second name that Python gives no backward, since one costs host time even where no

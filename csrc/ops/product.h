@@ -22,6 +22,9 @@ struct Product {
   double beta;
   OptionalTensor out_global_scale;
   std::optional<Integers> plan;
+  bool only_if_faster;  // `activations` may be left out
+  bool fast_accum;
+  const cuda::RowFeed* feed = nullptr;  // see Fp8Activations
 };
 
 Invariance checked_invariance(int64_t id);
@@ -29,5 +32,11 @@ Invariance checked_invariance(int64_t id);
 // All that a back end is given but `out`, whose shape goes to `shape`. Leading dimensions that w
 // lacks become rows, in the product's own x and c too.
 LinearParams checked(Product& product, Integers& shape);
+
+// Checks the product, and tells whether it may be given a feed.
+bool takes_feed(Product& product);
+
+// Checks and runs a product whose output is dense.
+Tensor dense_product(Product& product);
 
 }  // namespace mxmm::ops

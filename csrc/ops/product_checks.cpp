@@ -25,7 +25,6 @@ void check_groups(const Product& p) {
   };
   refuse(!info(p.x.format).dense(), "x is ", info(p.x.format).name);
   refuse(p.x.global_scale.has_value(), "x has a global scale");
-  refuse(p.activations.has_value(), "so are activations");
   refuse(p.c.has_value(), "so is c");
   refuse(p.alpha != 1, "alpha is not 1");
   refuse(!info(p.out_format).dense(), "the output format is ", info(p.out_format).name);
@@ -139,6 +138,8 @@ LinearParams checked(Product& p, Integers& shape) {
   STD_TORCH_CHECK(params.k() == w_k, "x has K = ", params.k(), " but w has K = ", w_k,
                   "; the dimensions that are summed over must match");
   if (p.activations) check_activations(p.x, info(*p.activations), params.k());
+  STD_TORCH_CHECK(!p.only_if_faster || p.activations == Format::kFp8,
+                  "only_if_faster is set; it needs fp8 activations");
   if (p.offsets) {
     STD_TORCH_CHECK(!p.transposed || !params.w.has_row_scales(),
                     "w has a global scale for each row, which lies along the transposed sum; "

@@ -12,7 +12,8 @@ namespace {
 
 // batch_invariant() fixes its orders of summation among the portable kernels.
 bool applies(const Problem& problem, const Device& device) {
-  return device.block_scaled_mma && !problem.invariant && takes(problem.x_format, problem.w_format);
+  return device.block_scaled_mma && !problem.invariant && problem.w_aligned &&
+         takes(problem.x_format, problem.w_format);
 }
 
 // The same product for kernels that decode the weight.
@@ -52,6 +53,9 @@ const char* obstacle(const Problem& problem, const Device& device, const Plan& p
   if (!is_built(plan.kernel, plan.tokens, kernel_format(x_format_of(problem, plan)),
                 kernel_format(problem.w_format))) {
     return "no such kernel multiplies these formats exactly";
+  }
+  if (!problem.w_aligned) {
+    return "the weight's rows are not contiguous, aligned multiples of 16 bytes";
   }
   if (plan.kernel == Kernel::kBlackwellTile) return nullptr;
   if (plan.tall) return "no such kernel has tall passes";

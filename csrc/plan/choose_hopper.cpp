@@ -35,15 +35,22 @@ constexpr double kNarrowTilePower = 0.16;
 constexpr double kReordering = 1200;
 constexpr double kReorderedBytesPerCycle = 700;
 constexpr double kSummingAfter = 2500;    // reordering leaves the summing kernel no room to wait in
-constexpr int kLargestInbox = 128 << 10;  // what the rings of a wide tile are sure to hold
-constexpr int kShortShareK = 3072;   // columns of a block up to which its fixed costs matter most
+constexpr int kLargestInbox = 168 << 10;  // what the rings of a wide tile are sure to hold
+constexpr int kShortShareK = 3072;  // columns of a block up to which its fixed costs matter most
+// Groups' wide tiles differ in their time, and some blocks draw more than their share of long ones.
+constexpr double kUnevenTiles = 1.04;
 constexpr double kWaveStart = 3000;  // an estimate: nothing overlaps a later block's first fetch
 
 // One warp's cycles for one wgmma. It takes the tensor core for tokens / 2 cycles, and holds other
 // instructions up for more than half of those.
-double wgmma_cycles(const Shape& shape) {
+double wgmma_cycles(const Shape& shape, bool fast_accum) {
   const double tensor = shape.tokens / 2.0;
-  double others = shape.folds() ? 62 : shape.w.scale_bits == 8 ? 40 : 35;
+  if (shape.folds()) {
+    const double decoding = shape.w.code_bits == 4 ? 38 : shape.w.code_bits == 6 ? 68 : 46;
+    const double carrying = fast_accum ? 0 : shape.tokens > kMostFp32CarryTokens ? 0.1 : 0.03;
+    return std::max(tensor, decoding + std::max((0.68 + carrying) * tensor, 30.0));
+  }
+  double others = shape.w.scale_bits == 8 ? 40 : 35;
   if (shape.x.code_bits == shape.w.code_bits) others = 28;
   if (shape.w.code_bits == 6) others += shape.reordered ? 5 : 14;
   if (shape.reordered) others -= shape.tokens > 64 ? 11 : shape.w.block == Nvfp4::kBlock ? 10 : 7;
@@ -78,9 +85,9 @@ Plan with_stages(const Problem& problem, const Device& device, Plan plan) {
     if (wants_inbox && layout.inbox_offset == 0) return false;
     return layout.bytes <= device.shared_bytes && (!beside || leaves_room(layout, device));
   };
-  const bool is_fast = shape.w.code_bits > 4 || (shape.reordered && is_long);
+  const bool is_fast = shape.w.code_bits > 4 || shape.folds() || (shape.reordered && is_long);
   plan.stages = is_fast && shape.tokens <= 128 ? 4 : 3;
-  plan.x_stages = shape.x_chunks() == 1 ? 6 : 4;
+  plan.x_stages = shape.folds() ? kMaxStages : shape.x_chunks() == 1 ? 6 : 4;
   // A narrow tile is through these stages so soon that only more of them cover memory's latency.
   if (is_long && shape.w.code_bits > 4 && shape.tokens <= 64 && !shape.transposed) {
     plan.stages = shape.w.code_bits == 6 ? 6 : 5;
@@ -148,16 +155,18 @@ class Dealer {
     const auto share =
         static_cast<double>(ceil_div<int64_t>(left * steps_, std::max(deal.sharers, 1)));
     const double live_tokens = static_cast<double>(
-        std::min<int64_t>(shape_.swapped() ? problem_.n : problem_.m, shape_.tokens));
+        std::min<int64_t>(shape_.swapped() ? problem_.n : problem_.m, typical_shape().tokens));
     const double stage_bytes =
         shape_.code_bytes() + shape_.stage_chunks() * live_tokens * kChunkRowBytes;
-    const double step = std::max(wgmma_cycles(shape_) * 4 * shape_.stage_chunks() * kWarpgroups,
+    const double step = std::max(wgmma_cycles(typical_shape(), problem_.fast_accum) * 4 *
+                                     shape_.stage_chunks() * kWarpgroups,
                                  stage_bytes / kFetchedBytesPerCycle);
-    const double tile_end = kTileEndPerToken * shape_.tokens;
+    const double tile_end = kTileEndPerToken * typical_shape().tokens;
     const bool straddles = left > 0 && deal.sharers % left != 0;
     const bool drifts = straddles && (problem_.m > shape_.tokens || problem_.transposed);
     double compute = rounds * (static_cast<double>(steps_) * step + tile_end) +
                      share * step * (drifts ? kDriftSlowdown : 1);
+    if (problem_.grouped && shape_.is_wide()) compute *= kUnevenTiles;
     if (deal.pair == 2) compute = compute * kPairSpeedup + kPairStart;
     if (is_long_product(problem_)) compute *= 1 + kNarrowTilePower * (1 - shape_.tokens / 256.0);
     // The last round may have too few blocks to draw what the memory could give.
@@ -186,6 +195,16 @@ class Dealer {
   }
 
  private:
+  // A group's wide tiles share its tokens evenly, and each runs no wider than it needs to.
+  Shape typical_shape() const {
+    Shape shape = shape_;
+    if (problem_.grouped && shape.is_wide()) {
+      const int64_t mean = problem_.m / token_tiles(problem_, shape.tokens) + 8;
+      shape.tokens = static_cast<int>(std::clamp<int64_t>(mean, kMostNarrowTokens, shape.tokens));
+    }
+    return shape;
+  }
+
   int largest_cluster() const {
     int size = static_cast<int>(std::min<int64_t>(steps_, kMaxCluster));
     while (shape_.inbox_bytes(size) > kLargestInbox) --size;
@@ -232,16 +251,25 @@ std::optional<Plan> choose(const Problem& problem, const Device& device) {
   std::optional<Plan> best;
   double best_cycles = std::numeric_limits<double>::infinity();
   const std::optional<SumOrder> order = required_order(problem, device);
-  std::array<bool, 2>
-      covered{};  // whether a narrower tile held all the tokens, for each order of x
+  std::array<int64_t, 2> fewest{INT64_MAX, INT64_MAX};  // tiles of tokens, for each order of x
   for_each_tile(problem, device, [&](const Plan& outline, int tokens) {
-    bool& is_covered = covered.at(outline.reorders_x ? 1 : 0);
-    if (is_covered || (tokens < 64 && typical_tokens(problem) > tokens)) return;
-    // The model favours this tile for groups, but there it measured slower than 192 tokens.
-    if (tokens == 208 && problem.grouped) return;
-    is_covered = tokens >= problem.m;
-    for (int pair = 1;
-         pair <= (tokens >= 192 && std::min(device.sms, device.largest_cluster) > 1 ? 2 : 1);
+    if (tokens < 64 && typical_tokens(problem) > tokens) return;
+    // A wider tile gains nothing unless fewer of them hold the tokens. The swapped one is another.
+    Plan widened = outline;
+    widened.tokens = tokens;
+    const Shape shape = shape_of(problem, widened);
+    int64_t& least = fewest.at(outline.reorders_x ? 1 : 0);
+    const auto count = ceil_div<int64_t>(problem.m, tokens);
+    if (count >= least && (count == 1 || !shape.swapped())) return;
+    if (problem.grouped && shape.is_wide() && count > 1 && tokens != kMostFp32CarryTokens &&
+        tokens != kWideTokens) {
+      return;
+    }
+    least = count;
+    for (int pair = 1; pair <= (tokens >= (shape.x.code_bits == 8 ? 128 : 168) &&
+                                        std::min(device.sms, device.largest_cluster) > 1
+                                    ? 2
+                                    : 1);
          ++pair) {
       const Dealer dealer(problem, device, outline, tokens, pair);
       const int workers = dealer.most_workers();
@@ -262,14 +290,27 @@ std::optional<Plan> choose(const Problem& problem, const Device& device) {
   return best;
 }
 
+double cycles(const Problem& problem, const Device& device, const Plan& plan) {
+  return Dealer(problem, device, plan, plan.tokens, plan.deal.pair).cycles(plan.deal);
+}
+
 std::vector<Plan> every_plan(const Problem& problem, const Device& device) {
   std::vector<Plan> plans;
   for_each_tile(problem, device, [&](const Plan& outline, int tokens) {
     const Dealer single(problem, device, outline, tokens, 1);
     const Dealer paired(problem, device, outline, tokens, 2);
     const auto add = [&](const Plan& plan) { plans.push_back(with_stages(problem, device, plan)); };
+    // Widths in between differ only in their main loop, and in ending within a box of outputs.
+    if (tokens > 160 && tokens % 32 != 0) {
+      if (problem.grouped) return;
+      add(tokens % 24 == 0   ? single.clustered(2)
+          : tokens % 24 == 8 ? paired.whole(3)
+                             : paired.shared(paired.most_workers(), false));
+      return;
+    }
     if (problem.grouped) {
       add(single.whole(tokens % 64 == 0 ? single.most_workers() : 3));
+      add(paired.whole(tokens % 64 == 0 ? 3 : paired.most_workers()));
       return;
     }
     if (const std::optional<SumOrder> order = required_order(problem, device)) {

@@ -22,8 +22,12 @@ const char* split_obstacle(const Problem& problem, const Plan& plan, const Shape
                                  ceil_div<int64_t>(problem.n, kRows)
                            : tiles;
   if (most > INT32_MAX) return "there are too many tiles";
-  if (problem.grouped && (deal.pair > 1 || deal.sharers > 0))
-    return "a group's tiles go whole to single blocks";
+  if (problem.grouped && deal.sharers > 0) return "a group's tiles go whole to their workers";
+  if (problem.grouped && deal.pair > 1 &&
+      (!shape.is_wide() || shape.tokens % kGroupBoxTokens != 0)) {
+    return "only wide tiles of whole boxes pair up for groups";
+  }
+  if (problem.grouped && shape.swapped()) return "that tile takes no groups";
   if (deal.cluster < 1 || deal.cluster > kMaxCluster) return "a cluster has 1 to 8 blocks";
   if (deal.cluster > 1 &&
       (deal.pair > 1 || deal.sharers != tiles * deal.cluster || deal.workers != deal.sharers)) {
@@ -68,8 +72,9 @@ int64_t steps_of(const Problem& problem, const Shape& shape, int planes) {
 int64_t partial_sums_bytes(const Problem& problem, const Plan& plan) {
   const Deal& deal = plan.deal;
   if (plan.kernel != Kernel::kHopper || !deal.needs_summing()) return 0;
-  const int64_t shared = deal.shared_tiles(tiles_of(problem, shape_of(problem, plan), deal.pair));
-  return (deal.sharers + shared - 1) * deal.pair * plan.tokens * kRows * 4;
+  const Shape shape = shape_of(problem, plan);
+  const int64_t shared = deal.shared_tiles(tiles_of(problem, shape, deal.pair));
+  return (deal.sharers + shared - 1) * deal.pair * shape.capacity() * kRows * 4;
 }
 
 double reordered_bytes(const Problem& problem, const Plan& plan) {
@@ -80,7 +85,8 @@ double reordered_bytes(const Problem& problem, const Plan& plan) {
 }
 
 int64_t workspace_bytes(const Problem& problem, const Plan& plan) {
-  return partial_sums_bytes(problem, plan) + static_cast<int64_t>(reordered_bytes(problem, plan));
+  return partial_sums_bytes(problem, plan) + static_cast<int64_t>(reordered_bytes(problem, plan)) +
+         (folds(problem, plan) ? problem.batches * problem.n : 0);
 }
 
 const char* obstacle(const Problem& problem, const Device& device, const Plan& plan) {
@@ -90,6 +96,11 @@ const char* obstacle(const Problem& problem, const Device& device, const Plan& p
   if (!is_tile || !takes(x, problem.w_format, problem.transposed, problem.quantizes_x) ||
       !has_tile(x, problem.w_format, problem.transposed, plan.tokens, plan.reorders_x)) {
     return "no such kernel multiplies these formats exactly";
+  }
+  const Shape shape = shape_of(problem, plan);
+  if (shape.folds() && plan.tokens > kMostFp32CarryTokens && !problem.fast_accum) {
+    if (problem.k > kMostBf16CarryK) return "so wide a tile can't carry so long a sum";
+    if (problem.invariant) return "so wide a tile carries its sums in another way";
   }
   if (reordered_bytes(problem, plan) > kMaxReorderedBytes) return "x is too large to reorder";
   if (problem.n > kMaxN) return "N is above 2^28";
@@ -106,7 +117,7 @@ const char* obstacle(const Problem& problem, const Device& device, const Plan& p
   if (deal.band < 1 || deal.prefetch < 0 || deal.prefetch > kMaxStages) {
     return "the band or the prefetch is out of range";
   }
-  return split_obstacle(problem, plan, shape_of(problem, plan));
+  return split_obstacle(problem, plan, shape);
 }
 
 std::string describe(const Problem& problem, const Plan& plan) {
@@ -114,8 +125,14 @@ std::string describe(const Problem& problem, const Plan& plan) {
   const Deal& deal = plan.deal;
   std::ostringstream text;
   text << "hopper: wgmma" << (shape.x.code_bits == 8 ? " on fp8 tensor cores" : "")
-       << (shape.folds() ? " with MX exponents folded into e4m3" : "") << ", tiles of "
-       << (shape.swapped() ? kRows : plan.tokens) << " tokens x "
+       << (shape.folds() ? " with block scales folded in" : "");
+  if (shape.folds() && problem.fast_accum) {
+    text << ", which keep the sums";
+  } else if (shape.folds()) {
+    text << ", in runs of " << kRunChunks * shape.chunk_k() << " terms";
+    if (plan.tokens > kMostFp32CarryTokens) text << " whose upper bits are carried in bf16";
+  }
+  text << ", tiles of " << (shape.swapped() ? kRows : plan.tokens) << " tokens x "
        << (shape.swapped() ? plan.tokens : kRows) << (problem.transposed ? " columns" : " rows")
        << " on " << deal.workers << (deal.pair == 2 ? " pairs of blocks" : " blocks");
   if (deal.cluster > 1) text << ", K over clusters of " << deal.cluster;

@@ -10,16 +10,18 @@
 
 namespace mxmm::hopper {
 
-constexpr std::array<int, 11> kTileTokens{32, 48, 64, 96, 128, 144, 160, 192, 208, 224, 256};
+constexpr std::array<int, 19> kTileTokens{32,  48,  64,  96,  128, 144, 160, 168, 176, 184,
+                                          192, 200, 208, 216, 224, 232, 240, 248, 256};
 
-// Whether the kernel reads x in this format. Only x that the op quantised may meet folded MXFP4.
+// Whether the kernel reads x in this format. Only x that the op quantised may meet byte
+// scales, which are then folded.
 constexpr bool takes(Format x, Format w, bool transposed, bool quantizes_x) {
   if (info(x).code_bits == 8) {
     if (transposed) return false;
     if (x == Format::kFp8E5m2) return w == Format::kFp8;
     if (x != Format::kFp8 && x != Format::kFp8Group) return false;
-    if (w == Format::kMxfp4) return x == Format::kFp8 && quantizes_x;
-    return info(w).code_bits == 8 && info(w).scale_bits != 8;
+    if (info(w).scale_bits == 8) return x == Format::kFp8 && quantizes_x;
+    return info(w).code_bits == 8;
   }
   if (info(x).code_bits != 16) return false;
   if (info(w).dense()) return x == w;
@@ -27,7 +29,7 @@ constexpr bool takes(Format x, Format w, bool transposed, bool quantizes_x) {
 }
 
 constexpr Shape shape_of(Format x, Format w, bool transposed, int tokens, bool reordered) {
-  const bool swapped = x == Format::kFp8Group && w == Format::kFp8Block && tokens == 256;
+  const bool swapped = x == Format::kFp8Group && w == Format::kFp8Block && tokens == kWideTokens;
   return {info(swapped ? w : x), info(swapped ? x : w), transposed, tokens, reordered};
 }
 
@@ -37,18 +39,26 @@ constexpr bool has_tile(Format x, Format w, bool transposed, int tokens, bool re
   const bool is_power_of_two = (tokens & (tokens - 1)) == 0;
   const bool is_narrow = x == Format::kBf16 && !transposed && info(w).code_bits < 8;
   const bool is_fp4 = is_narrow && info(w).code_bits == 4;
+  const bool is_rare =
+      info(w).dense() || w == Format::kFp8E5m2 || w == Format::kMxfp8E5m2 || x == Format::kFp8E5m2;
   // Wider tiles hide the decoding of FP4, so a copy of x would gain them nothing.
   if (reordered) return is_fp4 ? tokens <= 160 : is_narrow && is_power_of_two;
   if (shape.swapped()) return true;
-  if (transposed) return tokens % 64 == 0;
   // Scales for every token take the registers of a wider tile.
-  if (shape.x.scale_bits > 0) return is_power_of_two && tokens <= 128;
-  if (info(w).dense() || w == Format::kFp8E5m2 || x == Format::kFp8E5m2) return is_power_of_two;
-  // FP6 is faster with x reordered, so these serve only where that is ruled out.
-  if (is_narrow && !is_fp4) return tokens == 64 || tokens == 192 || tokens == 256;
-  if (is_power_of_two || tokens == 192) return true;
-  if (tokens == 48 || info(w).code_bits == 6 || w == Format::kMxfp8E5m2) return false;
-  return tokens == 96 || (x != Format::kFp16 && !shape.promotes());
+  if (shape.x.scale_bits > 0) return is_power_of_two && tokens <= kMostNarrowTokens;
+  if (shape.is_wide()) {
+    // The carry in bf16 would turn an infinite sum into NaN.
+    if (shape.folds() && is_rare) return false;
+    if (is_rare) return tokens % 64 == 0;
+    if (x == Format::kFp16 || shape.promotes() || info(w).code_bits == 6 || transposed) {
+      return tokens % 32 == 0;
+    }
+    return !shape.folds() || tokens % 16 == 0;
+  }
+  if (transposed || shape.folds()) return tokens % 64 == 0;
+  // FP6 is faster with x reordered, so this serves only where that is ruled out.
+  if (is_narrow && !is_fp4) return tokens == 64;
+  return is_power_of_two || (tokens == 96 && !is_rare && info(w).code_bits != 6);
 }
 
 Shape shape_of(const Problem& problem, const Plan& plan);
@@ -58,7 +68,8 @@ Layout layout_of(const Problem& problem, const Plan& plan);
 int64_t tiles_of(const Problem& problem, const Shape& shape, int pair);
 int64_t steps_of(const Problem& problem, const Shape& shape, int planes);
 
-// The workspace holds partial sums, and then x if that is reordered.
+// The workspace holds partial sums, and then x if that is reordered, or the largest scale of each
+// weight row if scales are folded.
 int64_t partial_sums_bytes(const Problem& problem, const Plan& plan);
 double reordered_bytes(const Problem& problem, const Plan& plan);
 int64_t workspace_bytes(const Problem& problem, const Plan& plan);

@@ -22,16 +22,30 @@ constexpr int kMaxSharedBytes = 227 << 10;
 constexpr int kMaxInboxBytes = 32 << 10;
 constexpr int kTickets = 2;
 constexpr int kTicketHeadBytes = 32;
-constexpr int kFoldEntries = 20;  // a block 19 binades below its neighbour rounds to zeros
+// The tensor cores drop the low bits of each FP8 product. Sums of one sign lose 1.5% over this many
+// chunks, and twice that over twice as many.
+constexpr int kRunChunks = 8;
+// Sums are carried from run to run in fp32 up to this many tokens, and beyond in bf16, with the
+// remainder left in the tensor cores. That grows with K, and counts against the run.
+constexpr int kMostFp32CarryTokens = 160;
+constexpr int64_t kMostBf16CarryK = 32768;
+// Tiles above the first of these share one kernel, which has a main loop for each width.
+constexpr int kMostNarrowTokens = 128;
+constexpr int kWideTokens = 256;
+// A group's wide tile is fetched in as many boxes of this many as it needs.
+constexpr int kGroupBoxTokens = 32;
 
-// What a kernel is compiled for.
+// What a kernel is compiled for, but for the tokens of a wide tile.
 struct Shape {
   FormatInfo x;
   FormatInfo w;
   bool transposed;
   int tokens;
-  bool reordered = false;  // x comes in the order that suits the weights; see reorder.cu
+  bool reordered = false;  // 16-bit x comes in the order that suits the weights; see reorder.cu
 
+  constexpr bool is_wide() const { return tokens > kMostNarrowTokens && !reordered && !swapped(); }
+  // The tokens that the tile's kernel has registers and tickets for.
+  constexpr int capacity() const { return is_wide() ? kWideTokens : tokens; }
   constexpr int chunk_k() const { return kChunkRowBytes * 8 / x.code_bits; }
   // A weight stage holds 128 bytes for each row, or 96 of 6-bit codes.
   constexpr int stage_k() const {
@@ -46,13 +60,17 @@ struct Shape {
   // Whether each chunk is summed apart and then added in fp32: FP8 tensor cores keep too few bits,
   // and no 16-bit operand holds code x fp32 scale.
   constexpr bool promotes() const {
-    return x.code_bits == 8 || (w.scale_bits == 32 && !transposed);
+    return (x.code_bits == 8 && !folds()) || (w.scale_bits == 32 && !transposed);
   }
-  // MXFP4 on FP8 tensor cores; see FoldingOperand.
-  constexpr bool folds() const { return x.code_bits == 8 && w.code_bits == 4; }
+  // Byte scales on FP8 tensor cores; see folding.cuh.
+  constexpr bool folds() const { return x.code_bits == 8 && w.scale_bits == 8; }
+  // An MXFP4 block that lies 19 binades below its row's largest rounds to zeros.
+  constexpr int table_bytes() const {
+    return !folds() || w.code_bits > 4 ? 0 : 8 * (w.block == Nvfp4::kBlock ? 512 : 20);
+  }
   // Chunks in a stage of x. With few tokens, one would be over before its barriers are.
   constexpr int x_chunks() const {
-    if (promotes() || tokens > 128) return 1;
+    if (x.code_bits == 8 || promotes() || tokens > 128) return 1;
     return std::min(tokens <= 64 ? 4 : 2, stage_chunks());
   }
 
@@ -74,22 +92,23 @@ struct Shape {
 
   // Outputs leave in boxes, of which each warpgroup can have two on their way.
   constexpr int out_box_tokens() const {
-    return tokens % 64 == 0 ? 64 : tokens % 48 == 0 ? 48 : tokens % 32 == 0 ? 32 : 16;
+    return capacity() % 64 == 0 ? 64 : tokens % 48 == 0 ? 48 : tokens % 32 == 0 ? 32 : 16;
   }
   constexpr int out_box_bytes() const { return out_box_tokens() * kGroupRows * 2; }
-  constexpr int out_boxes() const { return std::min(tokens / out_box_tokens(), 2); }
-  // A Patch takes the boxes' place. Folding leaves no registers for a large one.
-  constexpr int patch_tokens() const {
-    return out_boxes() * out_box_tokens() == 128 && !folds() ? 64 : 32;
-  }
+  constexpr int out_boxes() const { return std::min(capacity() / out_box_tokens(), 2); }
+  // A Patch takes the boxes' place.
+  constexpr int patch_tokens() const { return out_boxes() * out_box_tokens() == 128 ? 64 : 32; }
   constexpr int out_bytes() const {
     return std::max(out_boxes() * out_box_bytes(), patch_tokens() * kGroupRows * 4);
   }
 
   // A cluster that splits K cuts each warpgroup's sums into this many parts; see gather.cuh. Two
-  // pay once they save an owner about 20 KiB. The planner gives wider tiles no such clusters.
+  // pay once they save an owner about 20 KiB. Registers can't be indexed, so a wide tile is not
+  // cut.
   constexpr int sum_parts(int cluster) const {
-    return cluster >= 2 * kWarpgroups && tokens <= 160 && (cluster - 1) * tokens >= 160 ? 2 : 1;
+    return cluster >= 2 * kWarpgroups && !is_wide() && !swapped() && (cluster - 1) * tokens >= 160
+               ? 2
+               : 1;
   }
   // What the owner of a part receives.
   constexpr int inbox_bytes(int cluster) const {
@@ -100,7 +119,8 @@ struct Shape {
     return !reordered && tokens <= (x.scale_bits > 0 ? 32 : 64);
   }
   constexpr int ticket_bytes() const {
-    return kTicketHeadBytes + (kRows + tokens + (swapped() ? tokens : kRows)) * 4;
+    return kTicketHeadBytes + (kRows + capacity() + (swapped() ? tokens : kRows)) * 4 +
+           (folds() ? kRows : 0);
   }
 };
 
@@ -131,14 +151,14 @@ constexpr Layout make_layout(const Shape& shape, int x_stages, int w_stages, int
   const int out_end = layout.out_offset + kWarpgroups * shape.out_bytes();
   const int tickets_bytes = kTickets * shape.ticket_bytes();
   const int barriers_bytes = (x_stages + w_stages + 2 * kTickets + 1) * 16;
-  layout.bytes = out_end + tickets_bytes + kFoldEntries * 8 + barriers_bytes;
+  layout.bytes = out_end + tickets_bytes + shape.table_bytes() + barriers_bytes;
   const int inbox_bytes = shape.inbox_bytes(cluster);
   if (inbox_bytes <= std::clamp(kMaxSharedBytes - layout.bytes, 0, kMaxInboxBytes)) {
     layout.inbox_offset = out_end;
     layout.bytes += inbox_bytes;
   }
   layout.barriers_offset = layout.bytes - barriers_bytes;
-  layout.table_offset = layout.barriers_offset - kFoldEntries * 8;
+  layout.table_offset = layout.barriers_offset - shape.table_bytes();
   layout.tickets_offset = layout.table_offset - tickets_bytes;
   return layout;
 }

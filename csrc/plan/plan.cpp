@@ -77,7 +77,8 @@ std::string describe_staging(const Problem& problem, const Plan& plan) {
   if (scales_x(problem, plan)) add("multiplied by the weight's row scales");
   if (split) add("split into two bf16 planes");
   if (plan.kernel == Kernel::kHopper && plan.reorders_x) add("reordered");
-  return steps;
+  const bool copies_w = !problem.w_aligned && plan.kernel != Kernel::kGeneral;
+  return steps + (copies_w ? "; w is first copied into aligned rows" : "");
 }
 
 }  // namespace
@@ -139,9 +140,12 @@ bool scales_x(const Problem& problem, const Plan& plan) {
   return problem.transposed && problem.w_row_scales && plan.kernel != Kernel::kGeneral;
 }
 
+bool folds(const Problem& problem, const Plan& plan) {
+  return plan.kernel == Kernel::kHopper && hopper::shape_of(problem, plan).folds();
+}
+
 RowLayout x_layout_of(const Problem& problem, const Plan& plan) {
-  const bool folds = plan.kernel == Kernel::kHopper && hopper::shape_of(problem, plan).folds();
-  return folds ? RowLayout::kInterleaved : RowLayout::kPlain;
+  return folds(problem, plan) ? RowLayout::kInterleaved : RowLayout::kPlain;
 }
 
 bool packs_outputs(const Plan& plan) { return is_decode(plan) || plan.kernel == Kernel::kHopper; }
@@ -193,9 +197,6 @@ const char* obstacle(const Problem& problem, const Device& device, const Plan& p
     return "that kernel sums in the weight's other direction";
   }
   if (problem.k == 0 || problem.k > kMaxMmaK) return "K is 0 or above 2^28";
-  if (!problem.w_aligned) {
-    return "the weight's rows are not contiguous, aligned multiples of 16 bytes";
-  }
   const char* reason = is_hopper         ? hopper::obstacle(problem, device, plan)
                        : is_decode(plan) ? decode_obstacle(problem, device, plan)
                                          : tile_obstacle(device, plan);

@@ -25,11 +25,12 @@ struct Problem {
   bool transposed = false;     // w is stored as [k, n]; see LinearParams
   bool w_row_scales = false;   // w's global scale differs between its stored rows
   // The op quantises x to fp8 itself, at the caller's wish. It can then lay x out for the kernel,
-  // and MX exponents may be folded into e4m3.
+  // block scales may be folded into FP8, and sums may stay longer in the tensor cores.
   bool quantizes_x = false;
   bool grouped = false;    // the batches share the m tokens out; see LinearParams::offsets
   bool invariant = false;  // a token's bits must not depend on the other tokens or their number
   bool invariant_in_n = false;  // nor on n, for a product in which w may be what holds the tokens
+  bool fast_accum = false;      // FP8 sums may stay in the tensor cores to their end
 };
 
 enum class Kernel : uint8_t {
@@ -115,6 +116,9 @@ int x_planes(const Problem& problem, const Plan& plan);
 
 // Whether w's row scales, which lie along a transposed sum, are multiplied into x beforehand.
 bool scales_x(const Problem& problem, const Plan& plan);
+
+// Whether the plan's kernel folds w's block scales into FP8.
+bool folds(const Problem& problem, const Plan& plan);
 
 // How the plan's kernel wants the rows of an x that the op quantises.
 RowLayout x_layout_of(const Problem& problem, const Plan& plan);

@@ -19,6 +19,31 @@ __device__ __forceinline__ uint32_t select_bits(uint32_t mask, uint32_t a, uint3
   return d;
 }
 
+// `b`, with the bits flipped that are set in both the mask and `a`.
+__device__ __forceinline__ uint32_t flip_bits(uint32_t mask, uint32_t a, uint32_t b) {
+  uint32_t d;
+  asm("lop3.b32 %0, %1, %2, %3, 0x6c;" : "=r"(d) : "r"(a), "r"(b), "r"(mask));
+  return d;
+}
+
+// Four e4m3 as two pairs of fp16. Only for sm_89 and later.
+__device__ __forceinline__ void widen_e4m3(uint32_t codes, uint32_t& low, uint32_t& high) {
+  asm("{.reg .b16 low, high; mov.b32 {low, high}, %2; cvt.rn.f16x2.e4m3x2 %0, low;"
+      "cvt.rn.f16x2.e4m3x2 %1, high;}"
+      : "=r"(low), "=r"(high)
+      : "r"(codes));
+}
+
+// Two pairs of fp16, each value as the nearest finite e4m3 or NaN. Only for sm_89 and later.
+__device__ __forceinline__ uint32_t narrow_to_e4m3(uint32_t low, uint32_t high) {
+  uint32_t d;
+  asm("{.reg .b16 low, high; cvt.rn.satfinite.e4m3x2.f16x2 low, %1;"
+      "cvt.rn.satfinite.e4m3x2.f16x2 high, %2; mov.b32 %0, {low, high};}"
+      : "=r"(d)
+      : "r"(low), "r"(high));
+  return d;
+}
+
 // Unlike fmaxf, NaN if either is.
 __device__ __forceinline__ float max_or_nan(float a, float b) {
   float d;
@@ -31,6 +56,13 @@ __device__ __forceinline__ float max_or_nan(float a, float b) {
 __device__ __forceinline__ uint32_t keep(uint32_t value) {
   asm volatile("" : "+r"(value));
   return value;
+}
+
+// a + b, where a subnormal counts as zero.
+__device__ __forceinline__ float add_flushing(float a, float b) {
+  float sum;
+  asm("add.rn.ftz.f32 %0, %1, %2;" : "=f"(sum) : "f"(a), "f"(b));
+  return sum;
 }
 
 }  // namespace mxmm::ptx

@@ -6,7 +6,7 @@ import pytest
 import torch
 from support.cards import HOPPER, problem
 from support.harness import check_results
-from support.reference import FORMATS, Product, exact_operand
+from support.reference import FOLDED, FORMATS, Product, exact_operand
 
 from mxmm import _C
 from mxmm._functional.plans import linear_with_plan, planner_input
@@ -35,9 +35,10 @@ def test_two_fp8_operands_get_fp8_tensor_cores(x, w):
     assert "x is first" not in text
 
 
-def test_exponents_are_folded_only_when_the_caller_asks_for_fp8_activations():
+@pytest.mark.parametrize("w", FOLDED)
+def test_scales_are_folded_only_when_the_caller_asks_for_fp8_activations(w):
     for asked in (False, True):
-        case = problem("fp8", "mxfp4", 4096, quantizes_x=asked)
+        case = problem("fp8", w, 4096, quantizes_x=asked, fast_accum=True)
         assert {"folded" in _C.describe(case, plan) for plan in plans_of(case)} == {asked}
 
 
@@ -61,9 +62,9 @@ def test_tests_reach_every_way_to_deal_tiles():
     ways = {(1, "cluster"), *itertools.product([1, 2], ["whole", "aligned", "straddling"])}
     assert {(plan.deal.pair, way(plan)) for plan in plans} == ways
     narrow = {32, 48, 64, 96, 128, 144, 160}
-    assert {plan.tokens for plan in plans if plan.deal.cluster > 3} == narrow
+    assert {plan.tokens for plan in plans if plan.deal.cluster > 3} == narrow | {192}
     assert {plan.tokens for plan in plans if plan.reorders_x} == narrow
-    plain = {32, 64, 96, 128, 144, 160, 192, 208, 224, 256}
+    plain = {32, 64, 96, 128, 144, *range(160, 257, 8)}
     assert {plan.tokens for plan in plans if not plan.reorders_x} == plain
 
 
@@ -110,7 +111,7 @@ def test_a_build_without_sm_90a_refuses_it():
         *(("bf16", w, how) for w in [*FORMATS, "bf16"] for how in ("plain", "transposed")),
         *((x, w, "plain") for x, w in FP8_PAIRS),
         ("fp16", "mxfp4", "plain"),
-        ("bf16", "mxfp4", "folded"),
+        *(("bf16", w, how) for w in [*FOLDED, "fp8"] for how in ("rounded", "fast")),
     ],
 )
 def test_no_stage_is_overwritten_too_early(x_format, w_format, how, shape, cuda):
@@ -119,18 +120,67 @@ def test_no_stage_is_overwritten_too_early(x_format, w_format, how, shape, cuda)
     x = exact_operand(x_format, (m, k), cuda)
     w = exact_operand(w_format, (k, n) if how == "transposed" else (n, k), cuda)
     w = w.mT if how == "transposed" else w
-    activations = "fp8" if how == "folded" else None
+    activations = "fp8" if how in ("rounded", "fast") else None
+    rounding = {"activations": activations, "fast_accum": how == "fast"}
     if activations:
         # The rows then quantise to 0 and 448, under a scale of 2^-7, and sum exactly.
         x = 3.5 * x.sign()
-    case, card = planner_input(x, w, None, activations)
+    case, card = planner_input(x, w, **rounding)
     if not card.has_wgmma:
         pytest.skip("needs Hopper's own kernels")
     product = Product(x, w, exact=True, activations=activations)
     for plan in plans_of(case, card):
-        options = {"out_dtype": torch.bfloat16, "activations": activations, "plan": plan.integers()}
+        options = {"out_dtype": torch.bfloat16, **rounding, "plan": plan.integers()}
         name = f"{plan.integers()}: {_C.describe(case, plan)}"
         check_results({name: linear_with_plan(x, w, **options)}, product)
+
+
+@pytest.mark.parametrize(
+    ("x_format", "w_format", "how"),
+    [
+        *(
+            (x, w, how)
+            for x in ("bf16", "fp16")
+            for w in [*FORMATS, x]
+            for how in ("plain", "transposed")
+        ),
+        *(("fp8", w, "plain") for w in ("fp8", "fp8_e5m2", "fp8_block")),
+        ("fp8_e5m2", "fp8", "plain"),
+        *(("bf16", w, how) for w in FOLDED[:-1] for how in ("rounded", "fast")),
+    ],
+)
+def test_every_main_loop_of_a_wide_kernel(x_format, w_format, how, cuda):
+    """The tokens that a tile really has pick the loop. K has two runs, and an odd chunk or none."""
+    activations = "fp8" if how in ("rounded", "fast") else None
+    rounding = {"activations": activations, "fast_accum": how == "fast"}
+    for m, k in zip(range(125, 257, 8), itertools.cycle([1152, 1152, 1280]), strict=False):
+        x = exact_operand(x_format, (m, k), cuda)
+        x = 3.5 * x.sign() if activations else x
+        w = exact_operand(w_format, (k, 160) if how == "transposed" else (136, k), cuda)
+        w = w.mT if how == "transposed" else w
+        case, card = planner_input(x, w, **rounding)
+        if not card.has_wgmma:
+            pytest.skip("needs Hopper's own kernels")
+        plans = [plan for plan in plans_of(case, card) if plan.tokens == 256]
+        options = {"out_dtype": torch.bfloat16, **rounding}
+        results = {
+            f"{p.integers()}: {_C.describe(case, p)}": linear_with_plan(
+                x, w, **options, plan=p.integers()
+            )
+            for p in plans
+        }
+        assert results
+        check_results(results, Product(x, w, exact=True, activations=activations))
+
+
+def test_sums_are_carried_in_bf16_only_while_k_is_short_and_bits_may_vary():
+    def widest(k=32768, invariant=False, **flags):
+        case = problem("fp8", "nvfp4", 4096, k=k, quantizes_x=True, **flags)
+        case.invariant = invariant
+        return max(plan.tokens for plan in [*plans_of(case), _C.choose(case, HOPPER)])
+
+    assert widest() == widest(65536, fast_accum=True) == 256
+    assert widest(32768 + 256) == widest(invariant=True) == 160
 
 
 @pytest.mark.parametrize("out_dtype", [torch.bfloat16, torch.float32])

@@ -99,11 +99,10 @@ def test_16_bit_activations_always_get_tensor_cores(card, w):
         ("fp32", "fp32", {}),
         ("fp8_block", "nvfp4", {}),
         ("mxfp4", "fp16", {}),  # fp16 can't hold MX values, and the weight must not be converted
-        ("bf16", "nvfp4", {"w_aligned": False}),
         ("bf16", "nvfp4", {"k": 0}),
     ],
 )
-def test_what_tensor_cores_cannot_do_exactly_goes_to_the_general_kernel(x, w, flags):
+def test_what_tensor_cores_cannot_take_as_it_is_has_only_the_general_kernel(x, w, flags):
     assert {kernel(x, w, m, **flags) for m in (1, 64, 4096)} == {"general"}
 
 
@@ -152,11 +151,10 @@ def test_transposed_weights_get_tensor_cores_for_any_length_of_sum(card, w):
         ("fp32", "nvfp4", {}),
         ("fp8_group", "fp8", {}),
         ("mxfp4", "fp16", {}),
-        ("bf16", "nvfp4", {"w_aligned": False}),
         ("bf16", "nvfp4", {"k": 0}),
     ],
 )
-def test_other_transposed_problems_go_to_the_general_kernel(x, w, flags):
+def test_other_transposed_problems_have_only_the_general_kernel(x, w, flags):
     text = chosen(x, w, 64, transposed=True, w_row_scales=w in PACKED, **flags)
     assert text.startswith("general")
     assert "x is first" not in text
@@ -255,6 +253,14 @@ def test_the_op_refuses_a_forced_plan_that_cannot_run(cuda):
         linear_with_plan(x, w, plan=plan[:-1])
 
 
+@every_card
+@pytest.mark.parametrize("transposed", [False, True])
+def test_a_weight_with_odd_rows_is_copied_for_the_tensor_cores(transposed, card):
+    for w, m in itertools.product(["nvfp4", "fp8", "bf16"], [1, 64, 4096]):
+        case = problem("bf16", w, m, 1152, 4304, w_aligned=False, transposed=transposed)
+        assert "w is first copied" in _C.describe(case, _C.choose(case, card))
+
+
 def test_explain_names_the_kernel(device):
     def first_word(m, dtype=torch.bfloat16):
         x = torch.zeros(m, 256, dtype=dtype, device=device)
@@ -265,10 +271,11 @@ def test_explain_names_the_kernel(device):
     assert words in (on_gpu if device == "cuda" else [["cpu"] * 4])
 
 
-def test_explain_says_why_a_call_is_slow(cuda):
+def test_explain_says_what_is_done_to_the_operands(cuda):
     x, w = random_operand("bf16", (1, 464), cuda), random_operand("nvfp4", (8, 464), cuda)
-    assert "multiples of 16 bytes" in mxmm.explain(x, w)
-    assert "multiples of 16 bytes" in mxmm.explain(x[:, :8], w, op="matmul")
+    assert "w is first copied" in mxmm.explain(x, w)
+    assert "w is first copied" in mxmm.explain(x[:, :8], w, op="matmul")
+    assert "three bf16 planes" in mxmm.explain(x.float(), w)
 
 
 def test_explain_checks_its_arguments(device):

@@ -139,6 +139,18 @@ def test_activations_are_saved(tmp_path, format):
     assert set(settings(mxmm.from_pretrained(tmp_path)).values()) == {None}
 
 
+@pytest.mark.parametrize("activations", ["fp8", "auto"])
+def test_activations_reach_experts_and_are_saved(tmp_path, activations):
+    def of_experts(model):
+        return {each.activations for each in model.modules() if isinstance(each, mxmm.nn.Experts)}
+
+    model = quantized(qwen(), "nvfp4", activations=activations)
+    assert of_experts(model) == {activations}
+    model.save_pretrained(tmp_path)
+    assert of_experts(mxmm.from_pretrained(tmp_path)) == {activations}
+    assert of_experts(mxmm.from_pretrained(tmp_path, activations=None)) == {None}
+
+
 def test_quantising_while_loading_keeps_unused_tensors(tmp_path):
     llama().save_pretrained(tmp_path)
     spare = {"mtp.fc.weight": UNUSED["mtp.fc.weight"]}

@@ -245,7 +245,6 @@ def test_the_op_refuses_what_python_never_passes():
         ({"out_format": good.w_format}, "offsets .* the output format is nvfp4; no kernel"),
         ({"x": x.to(torch.uint8), "x_format": fp8}, "offsets .* x is fp8; no kernel"),
         ({"x_global_scale": torch.ones(())}, "offsets .* x has a global scale; no kernel"),
-        ({"activations": fp8}, "offsets .* activations; no kernel"),
         ({"c": x}, "offsets .* c; no kernel"),
         ({"alpha": 2}, "offsets .* alpha is not 1; no kernel"),
     ]:
@@ -262,5 +261,5 @@ def test_explain_needs_no_offsets(device):
     assert text.startswith("cpu" if device == "cpu" else "decode")
     with pytest.raises(ValueError, match="only grouped_linear takes offsets"):
         mxmm.explain(x, w[0], offsets=offsets)
-    with pytest.raises(ValueError, match="neither out_dtype nor activations"):
-        mxmm.explain(x, w, op="grouped_linear", activations="fp8")
+    with pytest.raises(ValueError, match="takes no out_dtype"):
+        mxmm.explain(x, w, op="grouped_linear", out_dtype=torch.float32)

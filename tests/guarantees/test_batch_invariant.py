@@ -159,7 +159,14 @@ def test_other_rows_may_hold_anything(filler, w_format, activations, device):
 
 @pytest.mark.parametrize(
     ("activations", "w_format"),
-    [("fp8", "fp8"), ("fp8", "mxfp4"), ("fp8_block", "fp8_block"), ("nvfp4", "nvfp4")],
+    [
+        ("fp8", "fp8"),
+        ("fp8", "mxfp4"),
+        ("auto", "nvfp4"),
+        ("fp8", "mxfp8"),
+        ("fp8_block", "fp8_block"),
+        ("nvfp4", "nvfp4"),
+    ],
 )
 def test_quantised_activations(activations, w_format, device):
     for shape in shapes(device):

@@ -20,6 +20,7 @@ from support.reference import (
     decode,
     encode,
     exact_operand,
+    fold,
     mismatches,
     pack,
     random_operand,
@@ -136,7 +137,10 @@ def test_scales_and_sums_keep_their_range(way, fault, device):
             x = packed(x, "fp8" if way == "fp8 x" else format, float(values[0]))
         # A row's scale of 1/448 is rounded, and so are the products with it.
         bound = 2.0**-22 * right if way == "activations" else 0.0
-        assert_all_give(product_by(way.removesuffix(" across"), x, w, dtype), right, bound)
+        results = product_by(way.removesuffix(" across"), x, w, dtype)
+        if folded := {name: results.pop(name) for name in list(results) if "folded" in name}:
+            assert_all_give(folded, decode(x) @ fold(w).mT, bound)
+        assert_all_give(results, right, bound)
 
 
 @pytest.mark.parametrize(

@@ -16,13 +16,12 @@ from support.harness import (
 )
 from support.reference import (
     DTYPES,
+    FOLDED,
     FORMATS,
     Product,
-    decode,
     exact_activations,
     exact_operand,
     fit_k,
-    fold_error,
     pack,
     random_operand,
 )
@@ -32,7 +31,7 @@ import mxmm
 from mxmm import QTensor
 
 # The weights that FP8 tensor cores may take.
-FAST = ["fp8", "fp8_e5m2", "fp8_block", "mxfp4"]
+FAST = ["fp8", "fp8_e5m2", "fp8_block", *FOLDED]
 
 
 def exact_problem(dtype, format, shape, device):
@@ -42,8 +41,8 @@ def exact_problem(dtype, format, shape, device):
     return x, w, exact_operand("bf16", (n,), device)
 
 
-def check_exact(x, w, bias=None, out_dtype=torch.float32, note=""):
-    return check_linear(x, w, bias, out_dtype, exact=True, activations="fp8", note=note)
+def check_exact(x, w, bias=None, out_dtype=torch.float32, **options):
+    return check_linear(x, w, bias, out_dtype, exact=True, activations="fp8", **options)
 
 
 @pytest.mark.parametrize("dtype", DTYPES)
@@ -63,8 +62,8 @@ def test_exactly_summable_data_gives_equality(format, device):
 
 @pytest.mark.parametrize("format", FAST)
 def test_tile_counts_tails_and_splits(format, cuda):
-    for shape, dtype in zip(PERSISTENT + LARGE[2:], itertools.cycle(DTYPES)):
-        check_exact(*exact_problem(dtype, format, shape, cuda), None)
+    for at, (shape, dtype) in enumerate(zip(PERSISTENT + LARGE[2:], itertools.cycle(DTYPES))):
+        check_exact(*exact_problem(dtype, format, shape, cuda), None, fast_accum=at % 2 == 0)
 
 
 @pytest.mark.parametrize("dtype", DTYPES)
@@ -84,7 +83,7 @@ def test_fp8_has_the_bytes_of_quantize(format, dtype, device):
         product.check(y, name)  # the strict bound, on FP8 tensor cores too
 
 
-@pytest.mark.parametrize("format", ["fp8", "mxfp4", "nvfp4"])
+@pytest.mark.parametrize("format", ["fp8", "mxfp4", "nvfp4", "mxfp6_e3m2", "mxfp8"])
 def test_x_in_each_layout_and_among_nans(format, device):
     x, w, bias = exact_problem("bf16", format, (37, 136, 480), device)
     for name, layout in LAYOUTS.items():
@@ -95,7 +94,7 @@ def test_x_in_each_layout_and_among_nans(format, device):
 @pytest.mark.parametrize("activations", FORMATS)
 def test_every_format_with_leading_dimensions_and_empties(activations, device):
     for format, leading in zip(
-        [*FAST, "fp16"], [(), (5,), (2, 35), (2, 0), (3, 1, 2)], strict=True
+        [*FAST[:4], "fp16"], [(), (5,), (2, 35), (2, 0), (3, 1, 2)], strict=True
     ):
         x = random_operand("fp16", (*leading, 160), device)
         w = random_operand(format, (40, 160), device, "row")
@@ -112,57 +111,6 @@ def test_rows_do_not_affect_each_other(activations, device):
     first, second = (mxmm.linear(rows, w, activations=activations) for rows in (x, other))
     assert torch.equal(first[:, 0], second[:, 0])
     assert not torch.equal(first, mxmm.linear(x, w))
-
-
-def lone_weights(largest_bytes, depths, device):
-    """mxfp4 rows of one nonzero code, `depth` binades under the largest scale of its run."""
-    cases = list(itertools.product(largest_bytes, depths, range(1, 16)))
-    largest, depth, code = torch.tensor(cases).unbind(1)
-    rows, column = torch.arange(len(cases)), torch.randint(352, (len(cases),))
-    block = column // 32
-    run = block // 4
-    # The last run has three blocks. The other runs' scales must not matter.
-    neighbour = 4 * run + (block % 4 + 1) % torch.where(run == 2, 3, 4)
-    in_run = torch.arange(11) // 4 == run[:, None]
-    elsewhere = torch.randint(90, 160, (len(cases), 1))
-    scales = torch.where(in_run, (largest - depth)[:, None], elsewhere)
-    scales[rows, neighbour] = largest
-    codes = torch.zeros(len(cases), 352, dtype=torch.uint8)
-    codes[rows, column] = code.byte()
-    return QTensor("mxfp4", pack(codes, "mxfp4"), scales.byte()).to(device)
-
-
-def sevens(m, k, device):
-    return (torch.randint(2, (m, k), device=device) * 14 - 7).bfloat16()
-
-
-def test_folding_is_exact_for_14_binades(device):
-    for w in (
-        lone_weights([16, 100, 127, 150, 230], range(15), device),
-        lone_weights([2, 5, 7], [0], device),
-    ):
-        assert not fold_error(w).any()
-        check_exact(sevens(70, 352, device), w)
-
-
-def test_folding_errs_within_its_bound_beyond_14_binades(device):
-    w = lone_weights([60, 127, 230], [*range(15, 22), 31, 32, 58], device)
-    # With one column of x at a time, the bound is that of a single weight.
-    check_exact(7 * torch.eye(352, dtype=torch.bfloat16, device=device), w)
-
-
-def test_the_stated_bound_is_that_of_rounding_to_e4m3():
-    w = lone_weights([127], range(24), "cpu")
-    values = decode(w)  # the largest scale of each nonzero weight's run is 1
-    error = ((values * 64).to(torch.float8_e4m3fn).double() / 64 - values).abs()
-    assert (error <= fold_error(w)).all()
-    assert error.max() == 2.0**-16
-
-
-def test_a_nan_scale_makes_only_its_column_nan(device):
-    x, w, _ = exact_problem("bf16", "mxfp4", (70, 40, 352), device)
-    w.scales[3:14].diagonal().fill_(255)
-    assert check_exact(x, w)[0].isnan().tolist() == [3 <= n < 14 for n in range(40)]
 
 
 @pytest.mark.parametrize("format", ["fp8", "mxfp4"])

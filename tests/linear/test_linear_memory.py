@@ -150,10 +150,10 @@ def test_more_rows_than_a_grid_axis_holds(roomy_cuda):
 
 
 @pytest.mark.parametrize("format", FORMATS)
-def test_gpu_call_allocates_no_copy_of_the_weight(format, cuda):
+def test_gpu_call_with_few_rows_allocates_no_copy_of_an_aligned_weight(format, cuda):
     w = random_operand(format, (8192, 4096), cuda, "tensor")
-    weights = [w, map_parts(LAYOUTS["one element in"], w)]
-    for w, x_format, m in itertools.product(weights, [*DTYPES, "fp8", "nvfp4"], [1, 16, 100]):
+    narrow = itertools.product(["bf16", "fp16", "fp8", "nvfp4"], [1, 16, 100])
+    for x_format, m in [*narrow, ("fp32", 1), ("fp32", 16)]:  # fp32 has three rows of sums for each
         x = random_operand(x_format, (m, 4096), cuda)
         torch.cuda.reset_peak_memory_stats()
         before = torch.cuda.memory_allocated()

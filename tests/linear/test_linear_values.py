@@ -27,7 +27,7 @@ ROW_COUNTS = (3, 20)  # few enough for any decode kernel, and more than that
 
 
 def aligned_k(k, format):
-    """The least K from `k` on whose rows are whole 16 bytes. Others get only the general kernel."""
+    """The least K from `k` on whose rows are whole 16 bytes. Others are copied first."""
     bits = SPECS[format].bits if format in SPECS else 16
     return next(size for size in itertools.count(k, 16) if size * bits % 128 == 0)
 

@@ -206,7 +206,8 @@ def test_default_dtype(device):
 def test_linear_rounds_activations_to_any_format(activations, device):
     x, w = random_operand("bf16", (2, 3, 160), device), random_operand("nvfp4", (24, 160), device)
     y = mxmm.linear(x, w, out_dtype=torch.float32, activations=activations)
-    Product(x, w, activations=activations).check(y)
+    kernel = mxmm.explain(x, w, activations=activations)
+    Product(x, w, activations=activations).check(y, kernel=kernel)
 
 
 @pytest.mark.parametrize("dtype", DTYPES)
@@ -219,11 +220,11 @@ def test_a_transposed_weight_gives_linear(dtype, device):
     assert mxmm.explain(x, w.mT, op="matmul") == mxmm.explain(x, w)
 
 
-def test_explain_names_the_transposed_kernel_or_says_why_not(cuda):
+def test_explain_names_the_transposed_kernel_and_its_copy(cuda):
     dy, w = exact_operand("bf16", (300, 256), cuda), exact_operand("fp8", (256, 1040), cuda)
     assert not mxmm.explain(dy, w, op="matmul").startswith("general")
     ragged = mxmm.QTensor("fp8", w.codes[:, :1001])
-    assert "multiples of 16 bytes" in mxmm.explain(dy, ragged, op="matmul")
+    assert "w is first copied" in mxmm.explain(dy, ragged, op="matmul")
 
 
 def test_autocast_casts_both_dense_operands(device):
@@ -327,7 +328,7 @@ def test_explain_checks_its_own_options():
     a, b = exact_operand("bf16", (3, 64)), exact_operand("nvfp4", (64, 64))
     with pytest.raises(ValueError, match="op is 'bmm'"):
         mxmm.explain(a, b, op="bmm")
-    with pytest.raises(ValueError, match="only linear"):
+    with pytest.raises(ValueError, match="neither activations"):
         mxmm.explain(a, b, op="matmul", activations="fp8")
     with pytest.raises(ValueError, match="only matmul"):
         mxmm.explain(a, b, alpha=2.0)

@@ -19,6 +19,7 @@ from support.tracing import Call, both_modes, reloaded, traced
 from torch.profiler import ProfilerActivity, profile
 
 import mxmm
+from mxmm import _C
 from mxmm._functional.plans import matmul_with_plan
 
 WRITTEN = ["nvfp4", "mxfp4", "mxfp8"]
@@ -256,6 +257,7 @@ def test_out_format_adds_no_launch(kernel, m, forced, cuda):
             plan
             for name, plan in named_plans(a, b).items()
             if name.startswith(kernel) and (plan is not None) == forced
+            if len(plan or ()) != _C.detour_integers  # those quantise afterwards
         ]
         if not plans:
             assert kernel == "hopper"

@@ -12,7 +12,7 @@ import pytest
 from packaging.version import Version
 from support.paths import ROOT
 
-DEFAULT = "sm_80 compute_80 sm_89 sm_90a compute_90 sm_120f"
+DEFAULT = "sm_80 compute_80 sm_89 sm_90a compute_90 sm_100 sm_120f"
 
 
 @pytest.fixture(scope="module")
@@ -25,7 +25,7 @@ def cuda_targets():
     [
         ("", "13.0", DEFAULT),
         ("All", "13.0", DEFAULT),
-        ("", "12.8", "sm_80 compute_80 sm_89 sm_90a compute_90 sm_120"),
+        ("", "12.8", "sm_80 compute_80 sm_89 sm_90a compute_90 sm_100 sm_120"),
         ("", "12.4", "sm_80 compute_80 sm_89 sm_90a compute_90"),
         ("12.0", "12.10", "sm_120f"),
         ("9.0", "13.0", "sm_90a"),
@@ -67,6 +67,13 @@ def test_blackwells_kernels_are_built_only_for_its_own_targets(monkeypatch):
     assert command.partition("-gencode=")[2] == "arch=compute_120f,code=sm_120f"
     others = commands_for("sm_90a sm_100 sm_120 compute_120", monkeypatch, False)
     assert "blackwell" not in str(others).lower()
+
+
+def test_portable_kernels_share_the_ptx_of_sm_90(monkeypatch):
+    commands = commands_for(DEFAULT, monkeypatch, False)
+    portable, own = (commands[f"csrc/kernels/{at}instances/nvfp4.cu"] for at in ("", "hopper/"))
+    assert re.findall(r"compute_90,code=(\w+)", portable) == ["sm_90a", "compute_90", "sm_100"]
+    assert own.partition("-gencode=")[2] == "arch=compute_90a,code=sm_90a"
 
 
 def test_the_model_reaches_only_blackwells_kernels(monkeypatch):

@@ -5,6 +5,8 @@ from mxmm import _C
 
 def variant(plan):
     """The kernel's name, then each way in which the plan makes it run other code."""
+    if isinstance(plan, _C.Detour):
+        return f"detour {plan.way.name}{' by torch' * plan.by_torch}"
     marks = {}
     if "decode" in plan.kernel.name:
         marks = {"clusters": plan.split > 1, "tall": plan.tall}

@@ -6,7 +6,7 @@ import torch
 
 from mxmm._functional.plans import grouped_linear_with_plan, grouped_planner_input
 from support.harness import check_results, describe, run_named
-from support.reference import DTYPES, Product, decode, exact_operand, fit_k
+from support.reference import DTYPES, Product, exact_operand, fit_k
 
 
 def ends_of(sizes, device):
@@ -29,14 +29,12 @@ def by_groups(x, w, offsets, bias=None):
 
 
 class GroupedProduct(Product):
-    def __init__(self, x, w, offsets, bias=None, exact=False):
-        self.left, self.w, self.exact = decode(x), w, exact
-        self.both_8_bit = self.may_fold = False
-        right, bias = decode(w), None if bias is None else decode(bias)
-        self.expected = by_groups(self.left, right, offsets, bias)
-        if not exact:
-            bias = None if bias is None else bias.abs()
-            self.magnitude = by_groups(self.left.abs(), right.abs(), offsets, bias)
+    def __init__(self, x, w, offsets, bias=None, exact=False, activations=None):
+        self.offsets = offsets
+        super().__init__(x, w, bias, exact, activations)
+
+    def combine(self, left, right, bias):
+        return by_groups(left, right, self.offsets, bias)
 
 
 def exact_case(format, sizes, n, k, device, *, spare=0, dtype=None, scale="matrix", across=False):
@@ -52,16 +50,19 @@ def exact_case(format, sizes, n, k, device, *, spare=0, dtype=None, scale="matri
     return x, w.mT if across else w, ends_of(sizes, device), bias
 
 
-def check_grouped(x, w, offsets, bias=None, *, out_dtype=None, exact=True, note=""):
-    """Checks every plan against float64."""
+def check_grouped(x, w, offsets, bias=None, *, out_dtype=None, exact=True, note="", **rounding):
+    """Checks every plan against float64. `rounding` may hold `activations` and `fast_accum`."""
     shape, dtype = (len(x), w.shape[1]), out_dtype or x.dtype
 
     def run(plan):
         # The allocator hands this memory to the output, where it shows what nobody wrote.
         torch.full(shape, torch.nan, dtype=dtype, device=x.device)
-        return grouped_linear_with_plan(x, w, offsets, bias, out_dtype=out_dtype, plan=plan)
+        return grouped_linear_with_plan(
+            x, w, offsets, bias, out_dtype=out_dtype, plan=plan, **rounding
+        )
 
     note = f"{note} {describe(x)} x {describe(w)}, offsets {offsets[:24].tolist()}"
-    results = run_named(run, grouped_planner_input(x, w, offsets, bias), note)
+    results = run_named(run, grouped_planner_input(x, w, offsets, bias, **rounding), note)
     assert all(result.dtype == dtype for result in results.values())
-    check_results(results, GroupedProduct(x, w, offsets, bias, exact), note)
+    product = GroupedProduct(x, w, offsets, bias, exact, rounding.get("activations"))
+    check_results(results, product, note)

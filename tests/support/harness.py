@@ -8,20 +8,19 @@ from collections import defaultdict
 
 import torch
 
-from mxmm import _C, QTensor
-from mxmm._functional.plans import linear_with_plan, planner_input, plans_for
+from mxmm import QTensor
+from mxmm._functional.plans import describe_plan, linear_with_plan, planner_input, plans_for
 from support.reference import Product, mismatches
 
 
-def run_plans(x, w, bias=None, out_dtype=None, activations=None):
+def run_plans(x, w, bias=None, out_dtype=None, activations=None, fast_accum=False):
     """Each plan's result, by name. All stay alive, so none inherits another's right answer.
 
     A transposed `w` gives the product that sums across its blocks. The planner's choice is first.
     """
-    run = functools.partial(
-        linear_with_plan, x, w, bias, out_dtype=out_dtype, activations=activations
-    )
-    return run_named(run, planner_input(x, w, None, activations), f"{describe(x)} x {describe(w)}")
+    rounding = {"activations": activations, "fast_accum": fast_accum}
+    run = functools.partial(linear_with_plan, x, w, bias, out_dtype=out_dtype, **rounding)
+    return run_named(run, planner_input(x, w, **rounding), f"{describe(x)} x {describe(w)}")
 
 
 def run_named(run, found, note):
@@ -30,7 +29,7 @@ def run_named(run, found, note):
     for plan in plans_for(found):
         name = f"plan {plan}"
         if found:
-            name += f": {_C.describe(found[0], _C.Plan(plan) if plan else _C.choose(*found))}"
+            name += f": {describe_plan(*found, plan)}"
         try:
             results[name] = run(plan=plan)
         except RuntimeError as error:
@@ -48,14 +47,16 @@ def check_results(results, product, note=""):
     alike = defaultdict(list)
     for name, result in results.items():
         assert result.shape == product.expected.shape, (note, name)
-        alike[result.dtype, product.allowances(kernel_of(name))].append(name)
+        kernel = kernel_of(name)
+        alike[result.dtype, product.allowances(kernel), product.cuts(kernel)].append(name)
     at_once = max(1, 2**24 // max(1, product.expected.numel()))
     wrong = False
-    for (dtype, _), names in alike.items():
-        bound = product.bound(dtype, kernel_of(names[0]))
+    for (dtype, *_), names in alike.items():
+        kernel = kernel_of(names[0])
+        target, bound = product.target(kernel), product.bound(dtype, kernel)
         for start in range(0, len(names), at_once):
             stacked = torch.stack([results[name] for name in names[start : start + at_once]])
-            wrong = wrong | mismatches(stacked, product.expected, bound).any()
+            wrong = wrong | mismatches(stacked, target, bound).any()
     if wrong:
         faults = []
         for name, result in results.items():
@@ -68,10 +69,18 @@ def check_results(results, product, note=""):
 
 
 def check_linear(
-    x, w, bias=None, out_dtype=torch.float32, *, exact=False, activations=None, note=""
+    x,
+    w,
+    bias=None,
+    out_dtype=torch.float32,
+    *,
+    exact=False,
+    activations=None,
+    fast_accum=False,
+    note="",
 ):
     """Checks every plan against float64, and returns the planner's own result."""
-    results = run_plans(x, w, bias, out_dtype, activations)
+    results = run_plans(x, w, bias, out_dtype, activations, fast_accum)
     assert all(out_dtype in (None, result.dtype) for result in results.values())
     product = Product(x, w, bias, exact, activations)
     check_results(results, product, f"{note} {describe(x)} x {describe(w)}")

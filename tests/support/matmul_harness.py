@@ -4,8 +4,7 @@ import pytest
 import torch
 
 import mxmm
-from mxmm import _C
-from mxmm._functional.plans import matmul_planner_input, matmul_with_plan, plans_for
+from mxmm._functional.plans import describe_plan, matmul_planner_input, matmul_with_plan, plans_for
 from mxmm._ops.invariance import current_invariance
 from support.harness import describe
 from support.reference import DTYPES, SPECS, assert_within, decode, mismatches
@@ -54,10 +53,7 @@ def named_plans(a, b):
     found = matmul_planner_input(a, b)
     if found is None:
         return {"cpu or empty": None}
-    return {
-        f"{_C.describe(found[0], _C.Plan(plan) if plan else _C.choose(*found))}, plan {plan}": plan
-        for plan in plans_for(found)
-    }
+    return {f"{describe_plan(*found, plan)}, plan {plan}": plan for plan in plans_for(found)}
 
 
 def run_matmul_plans(a, b, **options):

@@ -28,6 +28,7 @@ from support.harness import among_nans, describe, map_parts
 from support.matmul_harness import float64_matmul
 from support.reference import (
     DTYPES,
+    FOLDED,
     FORMATS,
     SPECS,
     Product,
@@ -40,6 +41,7 @@ from support.reference import (
 )
 
 FP8 = ["fp8", "fp8", "fp8_e5m2", "fp8_group", "fp8_block"]
+ROUNDING = ("activations", "fast_accum")
 LONGEST_RANDOM_SUM = 512  # the bound is then K^2 / 2^23 = 1/32 of the mean term
 MOST_INPUTS, MOST_OUTPUTS = 400_000, 100_000
 
@@ -91,10 +93,11 @@ class Case:
         return Case(self.op, *parts, self.exact, self.notes)
 
     def planner_input(self):
-        if self.op == "linear":
-            return planner_input(*self.operands, None, self.options.get("activations"))
-        ask = matmul_planner_input if self.op == "matmul" else grouped_planner_input
-        return ask(*self.operands)
+        if self.op == "matmul":
+            return matmul_planner_input(*self.operands)
+        rounding = {name: self.options[name] for name in ROUNDING if name in self.options}
+        ask = planner_input if self.op == "linear" else grouped_planner_input
+        return ask(*self.operands, **rounding)
 
     def call(self, plan):
         """Without a plan, through the public function wherever that takes the arguments."""
@@ -113,7 +116,7 @@ class Case:
         elif self.op == "matmul":
             product = _MatmulProduct(*self.operands, self.exact, options)
         else:
-            product = GroupedProduct(*self.operands, bias, self.exact)
+            product = GroupedProduct(*self.operands, bias, self.exact, options.get("activations"))
         if format := options.get("out_format"):
             computed = "row" if "batch-invariant" in self.notes else "tensor"
             scale = options.get("out_global_scale", computed)
@@ -172,7 +175,7 @@ class _Drawer:
 
     def formats(self, packed_x):
         rng = self.rng
-        x = rng.choices(list(DTYPES), [12, 6, 1])[0]
+        x = rng.choices(list(DTYPES), [12, 6, 2])[0]
         w = rng.choice([*FORMATS, "nvfp4", "nvfp4", "mxfp4", "mxfp4", x, x])
         if self.chance(packed_x):
             return rng.choice(
@@ -255,14 +258,14 @@ class _Drawer:
         activations = rng.choice(["fp8", rng.choice(FORMATS)]) if self.chance(0.35) else None
         x_format, w_format = self.formats(0 if activations else 0.3)
         if activations and self.chance(0.6):
-            w_format = rng.choice([*FP8, "mxfp4", "mxfp4"])
+            w_format = rng.choice([*FP8, *FOLDED])
         lead = (rng.randint(1, 3),) if self.chance(0.15, "batches") else ()
         m, n, k = self.sizes(math.prod(lead), 1, math.prod(lead))
         if activations == "nvfp4":  # whose scales are no powers of two
             k = min(k, LONGEST_RANDOM_SUM)
         left = activations or x_format
         k = fit_k(self.fit(k, w_format), left)
-        folds = (activations, w_format) == ("fp8", "mxfp4")
+        folds = activations == "fp8" and w_format in FOLDED
         self.choose_data(k, folds or _bits(left) == _bits(w_format) == 8)
         self.exact &= activations != "nvfp4"
         shape = (k,) if m == 1 and not lead and self.chance(0.5, "vector") else (*lead, m, k)
@@ -275,7 +278,10 @@ class _Drawer:
         w = self.values(w_format, (n, k), self.scale_kind())
         operands = [self.placed("x", x), self.placed("w", w, 0.04)]
         bias = self.addend("bias", (n,), 0.5)
-        return operands, {"bias": bias, "out_dtype": self.out_dtype(), "activations": activations}
+        return operands, {"bias": bias, "out_dtype": self.out_dtype(), **self.rounding(activations)}
+
+    def rounding(self, activations):
+        return {"activations": activations, "fast_accum": self.chance(0.25) or None}
 
     def matmul(self):
         rng = self.rng
@@ -352,8 +358,9 @@ class _Drawer:
         m, n, k = self.sizes(1, experts)
         across, scale = self.chance(0.25, "b across the sum"), self.scale_kind()
         n, k = (self.fit(n, w_format), k) if across else (n, self.fit(k, w_format))
-        self.choose_data(k, across and w_format in SPECS)
-        x = self.values(x_format, (m, k))
+        activations = "fp8" if not across and self.chance(0.3) else None
+        self.choose_data(k, bool(activations) or (across and w_format in SPECS))
+        x = (exact_activations if activations else self.values)(x_format, (m, k))
         w = self.values(w_format, (experts, k, n) if across else (experts, n, k), scale)
         ends = sorted(rng.randint(0, m) for _ in range(experts))
         ends[-1] = m if self.chance(0.6) else ends[-1]
@@ -372,7 +379,7 @@ class _Drawer:
         w = self.placed("w", w, 0.04)
         operands = [self.placed("x", x), w.mT if across else w, self.placed("offsets", offsets)]
         bias = self.addend("bias", (experts, n), 0.5)
-        return operands, {"bias": bias, "out_dtype": self.out_dtype()}
+        return operands, {"bias": bias, "out_dtype": self.out_dtype(), **self.rounding(activations)}
 
 
 def _spoil(tensor):

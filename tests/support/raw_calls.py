@@ -66,7 +66,11 @@ def _operands(rng, batch, x_formats=(*DTYPES, "bf16", "bf16", *FORMATS)):
 def _options(rng):
     options = {"out_format": rng.randrange(3), "plan": None, "invariance": rng.randrange(3)}
     absent = dict.fromkeys(["activations", "offsets", "c", "out_global_scale"])
-    return options | absent | {"alpha": 1.0, "beta": 1.0}
+    return (
+        options
+        | absent
+        | {"alpha": 1.0, "beta": 1.0, "only_if_faster": False, "fast_accum": rng.random() < 0.3}
+    )
 
 
 def _activations(rng, call):
@@ -106,6 +110,7 @@ def grouped_linear(rng):
     if call["transposed"]:
         call["w_global_scale"] = None
     call |= _options(rng) | {"bias": rng.choice([None, dense(rng, experts, n)])}
+    call["activations"] = _activations(rng, call)
     return call | {"x": call["x"][0].clone(), "offsets": indices(rng, (experts,), m)}
 
 

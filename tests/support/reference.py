@@ -192,14 +192,36 @@ def exact_activations(dtype, shape, device="cpu"):
     return (x * 2.0 ** torch.randint(-2, 3, (*shape[:-1], 1), device=device)).to(DTYPES[dtype])
 
 
-def fold_error(w):
-    """How far folding its exponents into e4m3 may move each value of an mxfp4 weight."""
-    blocks = w.scales.shape[-1]
-    runs = torch.nn.functional.pad(w.scales.double(), (0, -blocks % 4)).unflatten(-1, (-1, 4))
-    largest = runs.amax(-1, keepdim=True)
-    error = torch.where(largest - runs > 14, 2 ** (largest - 127 - 16), 0)
-    error = error.flatten(-2)[..., :blocks].repeat_interleave(32, -1)
-    return error if w.global_scale is None else error * w.global_scale.abs()
+# The binades by which a row's largest MX scale is kept above 1 when it is folded into the codes.
+LIFTS = {"mxfp4": 6, "mxfp6_e2m3": 1, "mxfp6_e3m2": 3, "mxfp8": 0, "mxfp8_e5m2": 0}
+FOLDED = ["nvfp4", *LIFTS]
+
+
+def fold(w):
+    """The float64 values that a kernel which folds w's block scales into FP8 multiplies by."""
+    spec, values = SPECS[w.format], decode(QTensor(w.format, w.codes, w.scales))
+    scales = table(spec.scale, w.device)[w.scales.int()]
+    largest = scales.abs().amax(-1, keepdim=True)
+    if w.format == "nvfp4":
+        exponent = largest.clamp(min=2**-9).frexp().exponent
+        unit = (2.0 ** exponent.cpu().double()).to(w.device) / 64 + 0 * largest
+    else:
+        unit = largest / 2 ** LIFTS[w.format]
+    if w.format == "mxfp8_e5m2":  # which is cut short, and never scaled down past fp16's range
+        factors = (scales / unit).clamp(min=2**-24).repeat_interleave(spec.block, -1)
+        halves = (table(E5M2, w.device)[w.codes.int()] * factors).half()
+        rounded = (halves.view(torch.int16) & -256).view(torch.half)
+    else:
+        rounded = (values / unit).float().to(torch.float8_e4m3fn)
+    return rounded.double() * unit * (1 if w.global_scale is None else w.global_scale)
+
+
+def rounded_rows(x, activations):
+    """The float64 values of x under `activations`."""
+    if activations is None:
+        return decode(x)
+    # A dimension between the rows keeps them out of one block.
+    return decode(quantize(x.unsqueeze(-2), activations, global_scale="row")).squeeze(-2)
 
 
 class Product:
@@ -214,29 +236,36 @@ class Product:
     """
 
     def __init__(self, x, w, bias=None, exact=False, activations=None):
-        if activations is not None:  # a dimension between the rows keeps them out of one block
-            x = quantize(x.unsqueeze(-2), activations, global_scale="row")
-        left, right = decode(x), decode(w).mT
-        if activations is not None:
-            left = left.squeeze(-2)
-        self.expected = torch.matmul(left, right)
-        self.magnitude = 0.0 if exact else torch.matmul(left.abs(), right.abs())
-        if bias is not None:
-            self.expected += decode(bias)
-            self.magnitude += decode(bias).abs()
-        self.left, self.w, self.exact = left, w, exact
-        self.both_8_bit = all(isinstance(t, QTensor) and SPECS[t.format].bits == 8 for t in (x, w))
-        self.may_fold = activations == "fp8" and getattr(w, "format", None) == "mxfp4"
+        self.left, self.w, self.exact = rounded_rows(x, activations), w, exact
+        self.bias = None if bias is None else decode(bias)
+        self.expected = self.combine(self.left, decode(w), self.bias)
+        formats = [activations or getattr(x, "format", None), getattr(w, "format", None)]
+        self.both_8_bit = all(name in SPECS and SPECS[name].bits == 8 for name in formats)
+        self.may_fold = activations == "fp8" and formats[1] in FOLDED
+
+    @functools.cached_property
+    def magnitude(self):
+        sizes = None if self.bias is None else self.bias.abs()
+        return self.combine(self.left.abs(), decode(self.w).abs(), sizes)
+
+    def combine(self, left, right, bias):
+        return torch.matmul(left, right.mT) + (0 if bias is None else bias)
+
+    def target(self, kernel):
+        """What a kernel, as `explain` describes it, should give."""
+        folds = self.allowances(kernel)[1]
+        return self.combine(self.left, fold(self.w), self.bias) if folds else self.expected
 
     def allowances(self, kernel):
-        """What a kernel, as `explain` describes it, may lose beyond an fp32 sum.
+        """What a kernel may lose beyond an fp32 sum.
 
-        That is a share of the terms' magnitudes, and whether it folds exponents.
+        That is a share of the terms' magnitudes, and whether it folds block scales.
         """
-        relative, folds = 0.0, False
+        relative, folds = 0.0, self.may_fold and "folded" in kernel
         if "fp8 tensor cores" in kernel.lower() and (self.both_8_bit or self.may_fold):
-            # Each term of a run, and its sum now and then, is cut to 14 bits of the largest.
-            relative, folds = (min(self.left.shape[-1], 128) + 8) * 2.0**-13, self.may_fold
+            # Each term of a run, and its sum now and then, is cut to 14 bits of the largest. Longer
+            # runs are held to this too, which terms of both signs allow.
+            relative = (min(self.left.shape[-1], 128) + 8) * 2.0**-13
         on_tensor_cores = kernel != "" and not kernel.startswith(("cpu", "general"))
         if on_tensor_cores and isinstance(self.w, QTensor) and self.w.transposed:
             scale = self.w.global_scale
@@ -245,16 +274,20 @@ class Product:
             relative += (1 + 2.0**-8) ** roundings - 1
         return relative, folds
 
+    def cuts(self, kernel):
+        """Whether a carry leaves in the tensor cores what is no small integer, to be cut short."""
+        return self.left.shape[-1] > 1024 and "carried in bf16" in kernel
+
     def bound(self, dtype, kernel=""):
         """The sum's error and one rounding to `dtype`."""
-        relative, folds = self.allowances(kernel)
-        error = torch.matmul(self.left.abs(), fold_error(self.w).mT) if folds else 0.0
-        if self.exact:
-            return error
-        error = error + (relative + (self.left.shape[-1] + 8) * 2.0**-23) * self.magnitude
+        terms = self.left.shape[-1]
+        if self.exact and not self.cuts(kernel):
+            return 0.0
+        share = 2.0**-13 if self.exact else self.allowances(kernel)[0] + (terms + 8) * 2.0**-23
+        error = share * self.magnitude
         limits = torch.finfo(dtype)
-        largest = (self.expected.abs() + error).clamp(min=limits.smallest_normal)
+        largest = (self.target(kernel).abs() + error).clamp(min=limits.smallest_normal)
         return error + largest * limits.eps / 2
 
     def check(self, actual, note="", kernel=""):
-        assert_within(actual, self.expected, self.bound(actual.dtype, kernel), note)
+        assert_within(actual, self.target(kernel), self.bound(actual.dtype, kernel), note)

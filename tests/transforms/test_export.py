@@ -24,7 +24,8 @@ SAVED_SCHEMAS = [
     (
         f"_product({OPERANDS}, int out_format, bool transposed=False, int? activations=None, "
         "int invariance=0, Tensor? offsets=None, Tensor? c=None, float alpha=1., float beta=1., "
-        "Tensor? out_global_scale=None, int[]? plan=None) -> (Tensor, Tensor)"
+        "Tensor? out_global_scale=None, int[]? plan=None, bool only_if_faster=False, "
+        "bool fast_accum=False) -> (Tensor, Tensor)"
     ),
     f"_linear({OPERANDS}, int out_format, int[]? plan) -> Tensor",
     (

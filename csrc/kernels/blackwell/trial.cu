@@ -33,13 +33,6 @@ bool can_load() {
   return cuda::has_loaded(cudaFuncGetAttributes(&image, blackwell_witness));
 }
 
-bool is_capturing(const cuda::Queue& queue) {
-  cudaStreamCaptureStatus status{};
-  const bool known = cudaStreamIsCapturing(stream_of(queue), &status) == cudaSuccess;
-  cudaGetLastError();
-  return !known || status != cudaStreamCaptureStatusNone;
-}
-
 // In any mode but the relaxed one, allocating or waiting would void another thread's capture.
 Trial::Trial(const Device& device, int device_index)
     : queue_{&device, device_index, nullptr},

@@ -14,9 +14,6 @@ bool is_modelled();
 // Whether the driver has those kernels for the current device.
 bool can_load();
 
-// True also where the driver cannot tell.
-bool is_capturing(const cuda::Queue& queue);
-
 // A stream and memory that nothing else uses, on the current device. Its work waits for no other
 // stream, and leaves any graph capture in another thread intact. It stays on the thread that made
 // it.

@@ -1,8 +1,9 @@
-// The kernel that takes everything the others can't: fp32 operands, fp32 block scales on the left,
-// and weights with any alignment or strides. Both operands are decoded to fp32 in shared memory,
-// one element at a time, and multiplied without tensor cores.
+// The kernel that takes any formats, alignment and strides. Both operands are decoded to fp32 in
+// shared memory, one element at a time, and multiplied without tensor cores.
+#include <algorithm>
 #include <utility>
 
+#include "kernels/detours/detours.h"
 #include "kernels/epilogue.cuh"
 #include "kernels/groups.cuh"
 #include "kernels/launch.cuh"
@@ -70,14 +71,11 @@ __device__ void fill_transposed(Panel<Tile, Depth>& panel, const Matrix& w, cons
 }
 
 template <int Tile, bool Transposed>
-__global__ void __launch_bounds__(kThreads, 2)
-    general_kernel(const __grid_constant__ LinearParams params, const TileScheduler scheduler,
-                   const View row_scales) {
+__device__ void multiply_tile(const LinearParams& params, Work work, const View& row_scales) {
   constexpr int kEach = Tile / kSide;
   constexpr int kDepth = 2048 / Tile;
   __shared__ __align__(16) Panel<Tile, kDepth> x;
   __shared__ __align__(16) Panel<Tile, kDepth> w;
-  Work work = scheduler.work(blockIdx.x);
   if (params.grouped() && !place_in_group<Tile>(params, work)) return;
   const int token = threadIdx.x / kSide;
   const int row = threadIdx.x % kSide;
@@ -128,29 +126,64 @@ __global__ void __launch_bounds__(kThreads, 2)
   }
 }
 
+__device__ bool any_is_set(const Flags& flags) {
+  ptx::release_successor();
+  ptx::wait_for_predecessor();
+  uint32_t any = 0;
+  const int64_t whole = flags.count / sizeof(uint4);
+#pragma unroll 1
+  for (int64_t i = threadIdx.x; i < whole; i += kThreads) {
+    const uint4 v = reinterpret_cast<const uint4*>(flags.bytes)[i];
+    any |= v.x | v.y | v.z | v.w;
+  }
+  if (const int64_t at = whole * sizeof(uint4) + threadIdx.x; at < flags.count)
+    any |= flags.bytes[at];
+  return __syncthreads_or(static_cast<int>(any)) != 0;
+}
+
+template <int Tile, bool Transposed>
+__global__ void __launch_bounds__(kThreads, 2)
+    general_kernel(const __grid_constant__ LinearParams params, const TileScheduler scheduler,
+                   const View row_scales, const Flags wanted, uint32_t tiles) {
+  if (wanted.bytes != nullptr && !any_is_set(wanted)) return;
+#pragma unroll 1
+  for (uint32_t tile = blockIdx.x; tile < tiles; tile += gridDim.x) {
+    multiply_tile<Tile, Transposed>(params, scheduler.work(tile), row_scales);
+  }
+}
+
 template <int Tile>
-void launch_tiles(const Queue& queue, LinearParams params, const Problem& problem, bool overlap) {
+void launch_tiles(const Queue& queue, LinearParams params, bool overlap, const Flags& wanted = {}) {
   const TileScheduler scheduler(params, Tile, Tile);
-  const Grid grid{scheduler.blocks(), kThreads, 0, overlap};
-  if (problem.transposed) {
+  Grid grid{scheduler.blocks(), kThreads, 0, overlap};
+  const auto tiles = static_cast<uint32_t>(grid.blocks);
+  // Flags are seldom set, and one wave of blocks finds that out soonest.
+  if (wanted.bytes != nullptr && grid.blocks <= INT32_MAX) {
+    grid.blocks = std::min<int64_t>(tiles, 2 * int64_t{queue.device->sms});
+  }
+  if (params.transposed) {
     // The epilogue must not see scales that belong to terms of the sum.
     const View row_scales =
-        problem.w_row_scales ? std::exchange(params.w.global_scale, {}) : View{};
-    launch<general_kernel<Tile, true>>(queue, grid, params, scheduler, row_scales);
+        params.w.has_row_scales() ? std::exchange(params.w.global_scale, {}) : View{};
+    launch<general_kernel<Tile, true>>(queue, grid, params, scheduler, row_scales, wanted, tiles);
   } else {
-    launch<general_kernel<Tile, false>>(queue, grid, params, scheduler, View{});
+    launch<general_kernel<Tile, false>>(queue, grid, params, scheduler, View{}, wanted, tiles);
   }
 }
 
 }  // namespace
 
-void launch_general(const Queue& queue, const LinearParams& params, const Problem& problem,
+void launch_general(const Queue& queue, const LinearParams& params, const Problem& /*problem*/,
                     const Plan& plan) {
   if (plan.tokens == 16) {
-    launch_tiles<16>(queue, params, problem, plan.overlap);
+    launch_tiles<16>(queue, params, plan.overlap);
   } else {
-    launch_tiles<64>(queue, params, problem, plan.overlap);
+    launch_tiles<64>(queue, params, plan.overlap);
   }
+}
+
+void multiply_if_flagged(const Queue& queue, const LinearParams& params, const Flags& flags) {
+  launch_tiles<64>(queue, params, true, flags);
 }
 
 }  // namespace mxmm::cuda

@@ -58,10 +58,11 @@ CUtensorMap tensor_map(const Matrix& matrix, int planes, int box_row_bytes, int 
 
 }  // namespace
 
-Arguments make_arguments(const Job& job, const Shape& shape, int box_row_bytes, int box_rows) {
+Arguments make_arguments(const Job& job, int box_row_bytes, int box_rows) {
+  const Shape& shape = job.shape;
   LinearParams params = job.params;
-  const bool has_out_map =
-      params.is_plain() && params.out.format != Format::kFp32 && params.n() % 8 == 0;
+  const bool has_out_map = params.is_plain() && params.out.format != Format::kFp32 &&
+                           params.out.codes.row_stride % kChunkBytes == 0;
   const CUtensorMap out_map =
       has_out_map ? tensor_map(params.out, 1, 2 * kGroupRows, shape.out_box_tokens())
                   : CUtensorMap{};
@@ -70,25 +71,34 @@ Arguments make_arguments(const Job& job, const Shape& shape, int box_row_bytes, 
   // Interleaving spreads the last columns over a whole chunk.
   if (shape.folds()) x.columns = row_bytes(RowLayout::kInterleaved, x.columns);
   const int pair = job.deal.pair;
-  // A group's last box runs on into the next group, whose sums are never stored.
-  const auto last_tokens = static_cast<int>(
-      params.grouped() ? std::min<int64_t>(x.rows, shape.tokens) : x.rows % shape.tokens);
   // A pair's second box ends with the last token, and begins at a multiple of 8 rows, where the
   // swizzle repeats. So the two may overlap, and write some rows twice.
-  const int last_box_tokens = last_tokens - (pair == 1 ? 0 : last_tokens / 16 * 8);
-  const CUtensorMap x_map = tensor_map(
-      x, job.planes, kChunkRowBytes, x.rows < shape.tokens ? last_box_tokens : shape.tokens / pair);
-  const bool has_two_boxes = x.rows > shape.tokens && last_tokens % shape.tokens > 0;
+  const auto box_for = [&](int64_t tokens) {
+    return static_cast<int>(tokens - (pair == 1 ? 0 : tokens / 16 * 8));
+  };
+  const int box_tokens = box_for(std::min<int64_t>(x.rows, shape.tokens));
+  // A group's last box runs on into the next group, whose sums are never stored.
+  const int last_box_tokens = !params.grouped() ? box_for((x.rows - 1) % shape.tokens + 1)
+                              : shape.is_wide() ? std::min(box_tokens, kGroupBoxTokens)
+                                                : box_tokens;
+  const CUtensorMap x_map = tensor_map(x, job.planes, kChunkRowBytes, box_tokens);
+  const bool has_two_boxes = last_box_tokens != box_tokens;
+  const bool halves_sums = shape.sum_parts(job.deal.cluster) == 2;
   const int64_t idle_k = -params.k() & (shape.stage_k() - 1);
   const int idle_chunks = static_cast<int>(idle_k) / shape.chunk_k();
   return {job.layout,
           has_distinct_batches(x) ? job.planes : 0,
           has_distinct_batches(params.w) ? 1 : 0,
           (idle_chunks - idle_chunks % shape.least_chunks()) / shape.x_chunks(),
+          shape.tokens,
+          box_tokens,
           last_box_tokens,
           has_out_map,
-          shape.sum_parts(job.deal.cluster) == 2,
+          params.grouped() || halves_sums || shape.tokens % shape.out_box_tokens() != 0,
+          halves_sums,
+          job.fast_accum ? INT32_MAX : kRunChunks,
           static_cast<float4*>(job.partial_sums),
+          job.largest_scales,
           Schedule(params, shape, job.deal, job.planes),
           params,
           x_map,

@@ -55,10 +55,11 @@ __device__ cuda::Work own_part(const Arguments& args, cuda::Work work) {
 // Sums are added in the order of the blocks, whichever owns them, so that a token's bits don't
 // depend on its place in the tile.
 template <int Parts, int Count>
-__device__ bool exchange(const Ring& inbox, int senders, int tokens, float (&sums)[Count]) {
+__device__ bool exchange(const Ring& inbox, int senders, int octets, int tokens,
+                         float (&sums)[Count]) {
   constexpr int kOctets = Count / 4 / Parts;
   constexpr int kOctetBytes = ptx::kWarpgroupThreads * sizeof(float4);
-  constexpr int kSenderBytes = kOctets * kOctetBytes;
+  const int sender_bytes = octets * kOctetBytes;
   const int warpgroup = threadIdx.x / ptx::kWarpgroupThreads;
   const int rank = ptx::cluster_rank();
   const int thread = threadIdx.x % ptx::kWarpgroupThreads;
@@ -71,7 +72,7 @@ __device__ bool exchange(const Ring& inbox, int senders, int tokens, float (&sum
       own_tokens = min(tokens, 8 * kOctets);
       continue;
     }
-    const uint32_t slot = first_slot + (rank < owner ? rank : rank - 1) * kSenderBytes;
+    const uint32_t slot = first_slot + (rank < owner ? rank : rank - 1) * sender_bytes;
 #pragma unroll
     for (int j = 0; j < kOctets; ++j) {
       if (8 * j >= tokens) break;
@@ -88,8 +89,9 @@ __device__ bool exchange(const Ring& inbox, int senders, int tokens, float (&sum
     for (int i = first; i < end; ++i) {
 #pragma unroll
       for (int j = 0; j < kOctets; ++j) {
+        if (8 * j > kMostNarrowTokens && j == octets) break;
         // Past the last token this adds leftovers to sums that are never stored.
-        const auto part = ptx::load_shared<float4>(first_slot + i * kSenderBytes + j * kOctetBytes);
+        const auto part = ptx::load_shared<float4>(first_slot + i * sender_bytes + j * kOctetBytes);
         sums[4 * j] += part.x, sums[4 * j + 1] += part.y;
         sums[4 * j + 2] += part.z, sums[4 * j + 3] += part.w;
       }
@@ -115,9 +117,11 @@ __device__ bool gather(const Arguments& args, const Ring& inbox, const cuda::Wor
   const int senders = args.schedule.deal().cluster - 1;
   finish_meeting(args);
   if (!has_rows) return false;
-  if (!halves_sums<C>(args)) return exchange<1>(inbox, senders, part.tokens, sums);
+  const int octets = (C::kIsWide ? args.tile_tokens : C::kTokens) / 8;
+  if (!halves_sums<C>(args)) return exchange<1>(inbox, senders, octets, part.tokens, sums);
   const int tile_start = part.first_token - tokens_before_part<C>(args);
-  return exchange<2>(inbox, senders, static_cast<int>(args.params.x.rows) - tile_start, sums);
+  return exchange<2>(inbox, senders, octets / 2, static_cast<int>(args.params.x.rows) - tile_start,
+                     sums);
 }
 
 }  // namespace mxmm::hopper

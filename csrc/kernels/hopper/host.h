@@ -10,20 +10,21 @@ namespace mxmm::hopper {
 
 struct Job {
   const LinearParams& params;
-  int tokens;
-  bool reordered;
+  Shape shape;
   Layout layout;
   Deal deal;
   int planes;
   bool overlap;
+  bool fast_accum;
   void* partial_sums;
+  const uint8_t* largest_scales;
 };
 
 // False if no kernel was built for the job; see instances.
 template <typename W>
 bool launch_format(const cuda::Queue& queue, const Job& job);
 
-Arguments make_arguments(const Job& job, const Shape& shape, int box_row_bytes, int box_rows);
+Arguments make_arguments(const Job& job, int box_row_bytes, int box_rows);
 
 // Returns x as it then lies in the workspace, with whole stages of columns.
 Matrix reorder(const cuda::Queue& queue, const Matrix& x, int planes, const Shape& shape,

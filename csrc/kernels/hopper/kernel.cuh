@@ -15,6 +15,7 @@
 
 #include "kernels/hopper/gather.cuh"
 #include "kernels/hopper/host.h"
+#include "kernels/hopper/long_runs.cuh"
 #include "kernels/hopper/main_loop.cuh"
 #include "kernels/hopper/operands/across.cuh"
 #include "kernels/hopper/operands/folding.cuh"
@@ -29,12 +30,16 @@
 namespace mxmm::hopper {
 
 template <typename C>
+using FoldingOperand =
+    std::conditional_t<C::W::Element::kBits == 4, LookupOperand<C>, RescalingOperand<C>>;
+
+template <typename C>
 using OperandOf = std::conditional_t<
     C::kTransposed, AcrossOperand<C>,
     std::conditional_t<
-        C::Element::kBits == C::W::Element::kBits, PlainOperand<C>,
+        C::kFolds, FoldingOperand<C>,
         std::conditional_t<
-            C::kFolds, FoldingOperand<C>,
+            C::Element::kBits == C::W::Element::kBits, PlainOperand<C>,
             std::conditional_t<C::kShape.reordered, ReorderedOperand<C>, WideningOperand<C>>>>>;
 
 // A block starts with an even share of the SM's registers for each thread. Where the sums need
@@ -44,24 +49,51 @@ struct Registers {
   // Some are kept free for the kernel that runs beside this one: that which sums, or that which
   // reorders x for the next product.
   static constexpr bool kBesideReordering =
-      MXMM_HAS_REGISTER_CAP && C::kShape.reordered && C::kTokens < 192;
+      MXMM_HAS_REGISTER_CAP && C::kShape.reordered && C::kTokens < kWideTokens;
   static constexpr int kEven = C::kShape.leaves_registers() ? 128 : kBesideReordering ? 152 : 168;
-  static constexpr bool kMove = C::kTokens > (C::kPromotes ? 64 : 96);
-  static constexpr int kProducer = C::kPromotes && C::kTokens == 256 ? 24 : 40;
+  static constexpr bool kMove = C::kTokens > (C::kPromotes || C::kFolds ? 64 : 96);
+  static constexpr int kProducer = C::kPromotes && C::kTokens == kWideTokens ? 24 : 40;
   static constexpr int kConsumer = (kEven + (kEven - kProducer) / kWarpgroups) / 8 * 8;
 };
 
+// Runs the narrowest of a wide kernel's main loops that holds these tokens. Groups may have few.
+template <typename C, size_t Index = 0, typename Loop, typename Operand>
+__device__ __forceinline__ void run_narrowest(Loop& loop, Operand& operand, int x_stages,
+                                              int tokens, float (&sums)[kWideTokens / 2]) {
+  constexpr int kWidth = std::get<Index>(kTileTokens);
+  if constexpr (kWidth > kMostNarrowTokens
+                    ? has_tile(C::X::kId, C::W::kId, C::kTransposed, kWidth, false)
+                    : kWidth == kMostNarrowTokens) {
+    if (kWidth == kWideTokens || tokens <= kWidth) {
+      float own[kWidth / 2];
+      loop.run(operand, x_stages, own);
+      // After a mere copy, ptxas would look for one place that suits the wgmmas of every width.
+      constexpr bool kEndsInWgmmas = !C::kFolds && !C::kPromotes;
+#pragma unroll
+      for (int i = 0; i < kWidth / 2; ++i) {
+        sums[i] = kEndsInWgmmas ? own[i] + 0.0F : own[i];
+        ptx::pin<kWidth>(sums[i]);
+      }
+#pragma unroll
+      for (int i = kWidth / 2; i < kWideTokens / 2; ++i) sums[i] = 0;
+      return;
+    }
+  }
+  if constexpr (kWidth < kWideTokens)
+    run_narrowest<C, Index + 1>(loop, operand, x_stages, tokens, sums);
+}
+
 template <typename C>
-__device__ void consume(const Arguments& args, uint32_t shared, Rings<C> rings) {
+__device__ __forceinline__ void consume(const Arguments& args, uint32_t shared, Rings<C> rings) {
   using Operand = OperandOf<C>;
   Operand operand = [&] {
-    if constexpr (C::kFolds) {
+    if constexpr (C::kShape.table_bytes() > 0) {
       return Operand(shared + args.layout.table_offset);
     } else {
       return Operand();
     }
   }();
-  MainLoop<C, Operand> loop(rings, args.schedule.deal().pair);
+  std::conditional_t<C::kFolds, LongRuns<C, Operand>, MainLoop<C, Operand>> loop(args, rings);
   for (;; rings.tickets.advance()) {
     rings.tickets.wait_until_full();
     // This shows ptxas that all lanes agree, so that the main loop runs on uniform registers.
@@ -69,7 +101,12 @@ __device__ void consume(const Arguments& args, uint32_t shared, Rings<C> rings) 
     if (x_stages == 0) break;
     operand.aim(args, rings.ticket());
     float sums[C::kTokens / 2];
-    loop.run(operand, x_stages, sums);
+    if constexpr (C::kIsWide) {
+      const int tokens = __reduce_max_sync(~0U, rings.ticket().work.tokens);
+      run_narrowest<C>(loop, operand, x_stages, tokens, sums);
+    } else {
+      loop.run(operand, x_stages, sums);
+    }
     rings.ticket_arrays().wait_until_full();
     const cuda::Work& work = rings.ticket().work;
     bool stores = work.rows > static_cast<int>(threadIdx.x) / ptx::kWarpgroupThreads * kGroupRows;
@@ -124,7 +161,9 @@ __global__ void MXMM_REGISTERS(Registers<C>::kEven, Registers<C>::kEven == 128 ?
   ptx::release_successor();
   if (warp < kConsumerWarps) {
     rings.init(args.layout, warp, args.schedule.deal().pair);
-    if constexpr (C::kFolds) FoldingOperand<C>::fill_table(shared + args.layout.table_offset);
+    if constexpr (C::kShape.table_bytes() > 0) {
+      LookupOperand<C>::fill_table(shared + args.layout.table_offset);
+    }
     __syncwarp();
     meet_at_start<C>(args);
     if constexpr (Registers<C>::kMove) ptx::grow_registers<Registers<C>::kConsumer>();
@@ -137,14 +176,14 @@ __global__ void MXMM_REGISTERS(Registers<C>::kEven, Registers<C>::kEven == 128 ?
 
 template <typename C>
 void launch_kernel(const cuda::Queue& queue, const Job& job) {
-  const Arguments args = make_arguments(job, C::kShape, C::kBoxRowBytes, C::kBoxRows);
+  const Arguments args = make_arguments(job, C::kBoxRowBytes, C::kBoxRows);
   const Deal& deal = job.deal;
   cuda::launch<hopper_kernel<C>>(queue,
                                  {int64_t{deal.workers} * deal.pair, kThreads, job.layout.bytes,
                                   job.overlap, deal.pair * deal.cluster},
                                  args);
   if (deal.needs_summing()) {
-    sum_partials(queue, args, C::kShape, OperandOf<C>::kOrder, job.overlap);
+    sum_partials(queue, args, job.shape, OperandOf<C>::kOrder, job.overlap);
   }
 }
 

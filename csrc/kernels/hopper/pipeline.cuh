@@ -16,18 +16,21 @@ namespace mxmm::hopper {
 constexpr int kConsumers = kWarpgroups * ptx::kWarpgroupThreads;  // the producers come after them
 constexpr int kConsumerWarps = kConsumers / 32;
 constexpr int kThreads = kConsumers + ptx::kWarpgroupThreads;
-
 struct Arguments {
   Layout layout;
   // In each map, from one batch's first matrix to the next's: 0 where they share it.
   int x_matrix_step, w_matrix_step;
   int idle_x_stages;  // those of a plane's last weight stage that lie past K, and are skipped
-  // The copy engine is slow to make up rows past the end, so the last tile of tokens has a map of
-  // its own, with boxes of this many. What its stages hold beyond those is never stored.
-  int last_box_tokens;
+  int tile_tokens;
+  // The copy engine is slow to make up rows past the end, so a tile that isn't full has a map of
+  // its own, with smaller boxes. What its stages hold beyond those is never stored.
+  int box_tokens, last_box_tokens;
   bool has_out_map;  // the copy engine takes plain 16-bit outputs whose rows are whole 16 bytes
+  bool cuts_boxes;   // the tokens after a tile's, in its last box, may be another block's to store
   bool halves_sums;  // see gather.cuh
+  int run_chunks;    // see long_runs.cuh
   float4* partial_sums;
+  const uint8_t* largest_scales;  // [batch][row], where scales are folded
   Schedule schedule;
   LinearParams params;
   CUtensorMap x_map, last_x_map, w_map, out_map;
@@ -41,6 +44,7 @@ struct Config {
   static constexpr Shape kShape{kInfo<X>, kInfo<W>, Transposed, Tokens, Reordered};
   static constexpr bool kTransposed = Transposed;
   static constexpr int kTokens = Tokens;
+  static constexpr bool kIsWide = kShape.is_wide();
 
   static constexpr int kChunkK = kShape.chunk_k();
   static constexpr int kChunkBytes = Tokens * kChunkRowBytes;
@@ -69,10 +73,19 @@ struct Config {
   static constexpr int kBoxes = kCodeBytes / (kBoxRowBytes * kBoxRows);
 };
 
+template <bool Folds>
+struct LargestScales {};
+
+template <>
+struct LargestScales<true> {
+  uint8_t largest_scales[kRows];
+};
+
 // All that consumers need to know of a segment, so that they hold no scheduler in registers and
-// never wait for global memory. The arrays come later than the rest, on a barrier of their own.
+// never wait for global memory. The float arrays come later than the rest, on a barrier of their
+// own.
 template <typename C>
-struct Ticket {
+struct Ticket : LargestScales<C::kFolds> {
   int x_stages;  // 0 after the last segment
   int slot;
   int scale_skew;  // the address of the matrix's first scale, modulo 4
@@ -141,9 +154,10 @@ struct Rings {
     for (int i = warp; i <= staged + 2 * kTickets; i += kConsumerWarps) {
       const bool of_x = i < layout.x_stages;
       const bool has_scales = of_x ? C::X::kHasScales : i < staged && C::W::kHasScales;
-      const bool of_arrays = i >= staged + kTickets && i < staged + 2 * kTickets;
+      const bool by_each_lane =
+          i >= staged + (C::kFolds ? 0 : kTickets) && i < staged + 2 * kTickets;
       const uint32_t full = x.full() + i * Ring::kBarriersBytes;
-      ptx::init_barrier(full, of_arrays ? 32 : has_scales ? 33 : 1);
+      ptx::init_barrier(full, by_each_lane ? 32 : has_scales ? 33 : 1);
       const int peers = of_x ? kConsumerWarps * (pair - 1) : 0;
       ptx::init_barrier(full + ptx::kBarrierBytes,
                         (has_scales || i >= staged ? kConsumers : kConsumerWarps) + peers);

@@ -47,10 +47,14 @@ __device__ void produce_x(const Arguments& args, Schedule::Cursor cursor, Ring r
   for (; !cursor.done(); cursor.advance()) {
     const Segment& segment = cursor.segment();
     const cuda::Work& work = segment.work;
-    const bool is_full = work.tokens == C::kTokens;
+    const bool is_ragged = C::kIsWide && args.params.grouped();
+    const bool in_pieces =
+        is_ragged && (pair > 1 || work.tokens <= args.tile_tokens - kGroupBoxTokens);
+    const bool is_full = is_ragged ? !in_pieces : work.tokens == args.tile_tokens;
     const CUtensorMap& map = is_full ? args.x_map : args.last_x_map;
-    const int box_tokens = is_full ? C::kTokens >> (pair - 1) : args.last_box_tokens;
-    const int own = cursor.rank() * (work.tokens - box_tokens);
+    const int box_tokens = is_full ? args.box_tokens : args.last_box_tokens;
+    const int boxes = in_pieces ? ceil_div(work.tokens, kGroupBoxTokens) : pair;
+    const int apart = in_pieces ? kGroupBoxTokens : work.tokens - box_tokens;
     int chunk = segment.first_step * C::kStageChunks;
     int matrix = work.batch * args.x_matrix_step;
     int left = x_stages_of<C>(args, segment);
@@ -60,17 +64,20 @@ __device__ void produce_x(const Arguments& args, Schedule::Cursor cursor, Ring r
       if (chunk >= plane_chunks) chunk -= plane_chunks, ++matrix;
       ring.wait_until_empty();
       if (lane == 0) {
-        ptx::expect_bytes(ring.full(), C::kXChunks * kChunkRowBytes * box_tokens * pair);
-#pragma unroll
-        for (int i = 0; i < C::kXChunks; ++i) {
-          const uint32_t to = ring.stage() + i * C::kChunkBytes + own * kChunkRowBytes;
-          const ptx::Corner at{(chunk + i) * kChunkRowBytes, work.first_token + own, matrix};
+        ptx::expect_bytes(ring.full(), C::kXChunks * kChunkRowBytes * box_tokens * boxes);
+        const auto fetch = [&](int i, int token) {
+          const uint32_t to = ring.stage() + i * C::kChunkBytes + token * kChunkRowBytes;
+          const ptx::Corner at{(chunk + i) * kChunkRowBytes, work.first_token + token, matrix};
           if (pair == 1) {
             ptx::load_box(to, map, at, ring.full());
           } else {
             ptx::multicast_box(to, map, at, ring.full(), 0b11);
           }
-        }
+        };
+#pragma unroll
+        for (int i = 0; i < C::kXChunks && !C::kIsWide; ++i) fetch(i, cursor.rank() * apart);
+#pragma unroll 1
+        for (int i = cursor.rank(); i < boxes && C::kIsWide; i += pair) fetch(0, i * apart);
       }
       if constexpr (C::X::kHasScales) copy_token_scales<C>(args, work, chunk, ring);
     }
@@ -93,7 +100,7 @@ __device__ int2 stage_origin(const Arguments& args, const Segment& segment, int 
 // of FP4 then lasts long enough to hide the late start of the second.
 template <typename C>
 __device__ void let_first_stage_arrive(const Ring& ring, bool& is_first) {
-  if constexpr (C::kShape.stage_chunks() == 4 && C::kTokens < 192 && !C::kTransposed) {
+  if constexpr (C::kShape.stage_chunks() == 4 && !C::kIsWide && !C::kTransposed) {
     if (is_first) ring.wait_until_full();
     is_first = false;
   }
@@ -196,6 +203,18 @@ __device__ void produce_scales(const Arguments& args, Schedule::Cursor cursor, R
 }
 
 template <typename C>
+__device__ void copy_largest_scales(const Arguments& args, const cuda::Work& work, Ticket<C>& to) {
+  const uint8_t* from = args.largest_scales + work.batch * args.params.w.rows + work.first_row;
+  const int lane = threadIdx.x % 32;
+  ptx::wait_for_predecessor();
+  uint8_t scales[kRows / 32];
+#pragma unroll
+  for (int i = 0; i < kRows / 32; ++i) scales[i] = __ldcg(from + min(32 * i + lane, work.rows - 1));
+#pragma unroll
+  for (int i = 0; i < kRows / 32; ++i) to.largest_scales[32 * i + lane] = scales[i];
+}
+
+template <typename C>
 __device__ void produce_tickets(const Arguments& args, Schedule::Cursor cursor, Rings<C> rings,
                                 float factor) {
   const LinearParams& params = args.params;
@@ -206,13 +225,16 @@ __device__ void produce_tickets(const Arguments& args, Schedule::Cursor cursor, 
     const cuda::Work work = own_part<C>(args, segment.work);
     Ticket<C>& ticket = rings.ticket();
     rings.tickets.wait_until_empty();
+    if constexpr (C::kFolds) {
+      if (more && work.rows > 0) copy_largest_scales<C>(args, work, ticket);
+    }
     if (lane == 0) {
       ticket.x_stages = more ? x_stages_of<C>(args, segment) : 0;
       ticket.slot = segment.slot;
       ticket.scale_skew = reinterpret_cast<uintptr_t>(params.w.scales.row(work.batch, 0)) % 4;
       ticket.work = work;
-      ptx::arrive(rings.tickets.full());
     }
+    if (lane == 0 || C::kFolds) ptx::arrive(rings.tickets.full());
     // Consumers write to global memory only what they made from stages, so they need no wait.
     ptx::wait_for_predecessor();
     if (more && segment.slot == kNoSlot && work.rows > 0) {

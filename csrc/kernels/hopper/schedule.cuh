@@ -114,17 +114,21 @@ class Schedule {
       for (; !done_;
            step_ = end_, end_ = max(static_cast<int>(end_), cuda::group_end(params_, ++group))) {
         token_tiles = all.tile_tokens_.quotient(end_ - step_ + all.tile_tokens_.value() - 1);
-        const uint32_t tiles = token_tiles * ceil_div<uint32_t>(rows, kRows);
+        const uint32_t tiles =
+            token_tiles *
+            ((ceil_div<uint32_t>(rows, kRows) + all.deal_.pair - 1) >> (all.deal_.pair - 1));
         if (tile_ < tiles) break;
         tile_ -= tiles;
         done_ = group + 1 == params_.w.batches;
         if (done_) break;
       }
       if (done_) return;
-      const int token = step_ + tile_ % token_tiles * all.tile_tokens_.value();
-      const int row = tile_ / token_tiles * kRows;
-      const cuda::Work work{group, token,
-                            static_cast<int>(min(end_ - token, all.tile_tokens_.value())), row,
+      // Wide tiles take time by their tokens, but never much less than half, so they share evenly.
+      uint32_t each = all.tile_tokens_.value();
+      if (each > kMostNarrowTokens) each = min(each, ((end_ - step_ - 1) / token_tiles | 15) + 1);
+      const int token = step_ + tile_ % token_tiles * each;
+      const int row = (tile_ / token_tiles * all.deal_.pair + rank()) * kRows;
+      const cuda::Work work{group, token, static_cast<int>(min(end_ - token, each)), row,
                             min(static_cast<int>(rows) - row, kRows)};
       segment_ = {work, 0, static_cast<int>(all.steps_.value()), kNoSlot};
       tile_ += all.deal_.workers;

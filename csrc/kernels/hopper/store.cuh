@@ -33,7 +33,7 @@ class Store {
     } else {
       in_boxes<Format::kFp16>(args, boxes, ticket, sums);
     }
-    if (args.has_out_map && cuts_boxes(args)) copy_last_box(args.params, boxes, ticket);
+    if (args.has_out_map && args.cuts_boxes) copy_last_box(args.params, boxes, ticket);
   }
 
   // Shared memory must outlast the copy engine's reads.
@@ -46,11 +46,6 @@ class Store {
   __device__ static bool leads() { return threadIdx.x % ptx::kWarpgroupThreads == 0; }
   __device__ static int row(int which) { return output_row(Operand::kOrder, threadIdx.x, which); }
   __device__ static int token() { return threadIdx.x % 4 * 2; }
-
-  // Whether the tokens after the ticket's may be another block's to store.
-  __device__ static bool cuts_boxes(const Arguments& args) {
-    return args.params.grouped() || halves_sums<C>(args);
-  }
 
   // A zero that the compiler can't see through. Added to the thread and to the address of the
   // params, it keeps what follows from them from being worked out early, and held through every
@@ -166,7 +161,7 @@ class Store {
   __device__ static void in_boxes(const Arguments& args, uint32_t boxes, const Ticket<C>& ticket,
                                   const Sums& sums) {
     const Finisher finish(ticket);
-    const bool cuts = cuts_boxes(args);
+    const bool cuts = args.cuts_boxes;
     const int batch = args.params.grouped() ? 0 : ticket.work.batch;
     const int tokens = ticket.work.tokens;
     const int first_row = ticket.work.first_row + warpgroup() * kGroupRows;
@@ -209,7 +204,8 @@ class Store {
     const uint32_t box = boxes + index % C::kOutBoxes * C::kOutBoxBytes;
     const int row = warpgroup() * kGroupRows + thread % 8 * 8;
     const int first = index * C::kOutBoxTokens;
-    const int batch = C::kMayHalveSums && !(&params)[zero].grouped() ? work.batch : 0;
+    const int batch =
+        (C::kMayHalveSums || C::kIsWide) && !(&params)[zero].grouped() ? work.batch : 0;
 #pragma unroll 1
     for (int token = thread / 8; first + token < work.tokens && row < work.rows; token += 16) {
       uint8_t* to =

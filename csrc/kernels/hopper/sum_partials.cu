@@ -125,7 +125,7 @@ void sum_partials(const cuda::Queue& queue, const Arguments& args, const Shape& 
                           : cuda::launch<sum_partials_kernel<false>, LinearParams, Schedule, Tiles>;
   launch(queue, {int64_t{tiles} * parts, kSummingThreads, shared_bytes, overlap}, args.params,
          args.schedule,
-         Tiles{args.partial_sums, shape.tokens * kRows / 4, cuda::Divisor(parts), order});
+         Tiles{args.partial_sums, shape.capacity() * kRows / 4, cuda::Divisor(parts), order});
 }
 
 }  // namespace mxmm::hopper

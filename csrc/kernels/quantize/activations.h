@@ -2,16 +2,29 @@
 // start before their predecessor ends if `overlap` is set, and let their successor start early.
 #pragma once
 
-#include "formats/matrix.h"
+#include "formats/routes.h"
 #include "kernels/runtime.h"
 #include "plan/geometry.h"
 
 namespace mxmm::cuda {
 
+// Where an expert layer's rows come from, so that they need not be written in 16 bits first.
+struct RowFeed {
+  Matrix from;
+  // As in SortedRoutes. Without them, each row is the activation of one of `from`, whose halves
+  // must be whole aligned chunks.
+  const int32_t* rows = nullptr;
+  uint32_t top_k = 1;
+  Gating gating = Gating::kSwiglu;
+};
+
 // Quantises to fp8 with a global scale for each row, to the bytes that global_scale and quantize
 // would give. Rows of `out` are row_bytes(layout, columns) long, and padded with zeros.
+// Given `largest`, the same launch fills it with the largest scale byte in each row of `w`.
+// Given a `feed`, x only gives the shape.
 void quantize_rows(const Queue& queue, const Matrix& x, const Matrix& out, RowLayout layout,
-                   bool overlap);
+                   bool overlap, const Matrix& w = {}, uint8_t* largest = nullptr,
+                   const RowFeed* feed = nullptr);
 
 // Writes x, each column times its fp32 scale if there are any, as [batches][planes][rows] rows that
 // are padded with zeros to whole chunks. `out` views the first plane of each batch. One plane is a

@@ -7,7 +7,7 @@ from typing import Any
 import torch
 
 from mxmm._checkpoints.entry import Entry
-from mxmm._tensor.formats import PACKED
+from mxmm._tensor.formats import ACTIVATIONS
 from mxmm._tensor.qtensor import QTensor
 
 VERSION = 2  # of saved folders; those of version 1 lack _KEY
@@ -34,7 +34,7 @@ class Notes:
         saved = self.entry["activations"]
         if isinstance(saved.value, dict):
             saved = next(filter(None, map(saved.__getitem__, names)), saved[""])
-        return saved.choose(PACKED).name if saved else None
+        return saved.choose({name: name for name in ACTIVATIONS}) if saved else None
 
     def exact(self, weight: QTensor, names: Iterable[str]) -> QTensor:
         """`weight` with the global scale that it was saved with, unless the file's has changed."""

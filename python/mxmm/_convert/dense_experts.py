@@ -75,10 +75,13 @@ def activation_of(experts: Any) -> str | None:
     return None
 
 
-def standing_in(dense: Module, gate_up: QTensor, down: QTensor) -> Experts:
+def standing_in(dense: Module, gate_up: QTensor, down: QTensor, activations: str | None) -> Experts:
     """The module that replaces `dense`, with these weights and its biases."""
-    biases = {f"{name}_bias": dense._parameters.get(f"{name}_proj_bias") for name in PROJECTIONS}
+    biases: dict[str, Any] = {
+        f"{name}_bias": dense._parameters.get(f"{name}_proj_bias") for name in PROJECTIONS
+    }
     packed = Experts(gate_up, down, **biases, activation=str(activation_of(dense)))
+    packed._follow(activations)
     vars(packed).update(_shell=shell_of(dense), _dtype=dense_projection(dense, "down").dtype)
     return packed.train(dense.training)
 

@@ -116,7 +116,7 @@ class Packer:
             for name in PROJECTIONS
         )
         gate_up = with_row_scales(gate_up)
-        packed = standing_in(dense, gate_up, down)
+        packed = standing_in(dense, gate_up, down, self.settings.activations)
         for name in names:
             self.model.set_submodule(name, packed)
 

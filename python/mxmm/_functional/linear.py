@@ -7,12 +7,12 @@ from torch.nn import Parameter
 
 from mxmm._functional.batches import batches_of
 from mxmm._functional.operands import autocast, operand, stored
-from mxmm._ops.arguments import Arguments, Operand
+from mxmm._ops.arguments import Arguments, Operand, with_leeway
 from mxmm._ops.invariance import NONE, ROWS, current_invariance, thread
 from mxmm._ops.product import bare_product, product
 from mxmm._ops.tracking import needs_gradient
-from mxmm._tensor.checks import check_is_tensor
-from mxmm._tensor.formats import DENSE_IDS, IS_DENSE, PACKED_IDS, dense_id, packed_format
+from mxmm._tensor.checks import check_is_flag, check_is_tensor
+from mxmm._tensor.formats import DENSE_IDS, IS_DENSE, PACKED_IDS, activation_format, dense_id
 from mxmm._tensor.qtensor import QTensor
 from mxmm._tensor.torch_internals import is_autocasting, is_transformed, script_trace
 
@@ -26,6 +26,7 @@ def linear(
     *,
     out_dtype: torch.dtype | None = None,
     activations: str | None = None,
+    fast_accum: bool = False,
 ) -> Tensor:
     """Computes `x @ w.T + bias` from the packed bytes, summing in fp32 and rounding once.
 
@@ -37,14 +38,17 @@ def linear(
         bias: `[N]`, in bf16, fp16 or fp32.
         out_dtype: bf16, fp16 or fp32. Defaults to that of the dense operand, else bf16.
         activations: A format to quantise a dense `x` to on the way, each row on its own. This is
-            lossy, and the gradient passes straight through it. "fp8" is the fast one.
+            lossy, and the gradient passes straight through it. "fp8" is the fast one, and "auto"
+            is "fp8" in the calls that it makes faster.
+        fast_accum: Whether FP8 tensor cores may keep a sum to its end. That is faster, and far less
+            accurate for long sums of one sign.
 
     Returns:
         A tensor of shape `[..., N]`. Under `torch.autocast`, dense operands are first cast to the
         autocast dtype, which is also the default `out_dtype`.
     """
     parts, transposed = weight(w)
-    return multiply(x, parts, transposed, bias, out_dtype, activations)
+    return multiply(x, parts, transposed, bias, out_dtype, activations, fast_accum)
 
 
 def multiply(
@@ -54,6 +58,7 @@ def multiply(
     bias: Tensor | None,
     out_dtype: torch.dtype | None,
     activations: str | None,
+    fast_accum: bool = False,
 ) -> Tensor:
     """`linear` on a weight that is already taken apart."""
     if not (  # the usual call, in which linear_arguments would change nothing
@@ -63,16 +68,20 @@ def multiply(
         and not IS_DENSE[w[3]]
         and (bias is None or type(bias) is Parameter or type(bias) is Tensor)
         and out_dtype is None
-        and (activations is None or activations == "fp8")
+        and (activations is None or activations in ("fp8", "auto"))
+        and type(fast_accum) is bool
         and not is_autocasting()
         and not is_transformed()
         and script_trace() is None
     ):
-        return linear_result(x, linear_arguments(x, w, transposed, bias, out_dtype, activations))
+        return linear_result(
+            x, linear_arguments(x, w, transposed, bias, out_dtype, activations, fast_accum)
+        )
     codes, scales, scale, w_format = w
     args: Arguments = (x, None, None, format, codes, scales, scale, w_format, bias, format)
-    if transposed or activations or thread.invariant:
+    if transposed or activations or thread.invariant or fast_accum:
         args += (transposed, activations and _FP8, ROWS if thread.invariant else NONE)
+        args = with_leeway(args, activations, fast_accum)
     if needs_gradient(x, codes, scales, scale, bias):
         return product(*args)[0]
     out: Tensor = bare_product(*args)[0]
@@ -86,19 +95,27 @@ def linear_arguments(
     bias: Tensor | None,
     out_dtype: torch.dtype | None,
     activations: str | None,
+    fast_accum: bool = False,
 ) -> Arguments:
     """Checks the arguments of `multiply`, and turns them into those of the op."""
     left, w, out_format = operands(x, w, activations)
-    quantized = None
-    if activations is not None:
-        format = packed_format(activations, "activations")
-        if format.k_multiple > 1:
-            format.check_fits(left[0])
-        quantized = format.id
+    quantized = rounding_of(left[0], activations, fast_accum)
     if out_dtype is not None:
         out_format = dense_id(out_dtype, "out_dtype")
     check_is_tensor(bias, "bias", optional=True)
-    return (*left, *w, bias, out_format, transposed, quantized, current_invariance())
+    args = (*left, *w, bias, out_format, transposed, quantized, current_invariance())
+    return with_leeway(args, activations, fast_accum)
+
+
+def rounding_of(x: Tensor, activations: str | None, fast_accum: bool) -> int | None:
+    """Checks both settings, and returns the op's `activations`."""
+    check_is_flag(fast_accum, "fast_accum")
+    if activations is None:
+        return None
+    format = activation_format(activations)
+    if format.k_multiple > 1:
+        format.check_fits(x)
+    return format.id
 
 
 def linear_result(x: Tensor | QTensor, args: Arguments) -> Tensor:

@@ -3,13 +3,15 @@
 import torch
 from torch import Tensor
 
+from mxmm._functional.linear import rounding_of
 from mxmm._functional.operands import autocast, operand, stored
-from mxmm._ops.arguments import Operand
+from mxmm._ops.arguments import Operand, with_leeway
+from mxmm._ops.define import needs_no_gradient
 from mxmm._ops.invariance import current_invariance
 from mxmm._ops.product import product
-from mxmm._ops.routes import gate, sort_routes, sum_routes
+from mxmm._ops.routes import gate, rounded_experts, sort_routes, sum_routes
 from mxmm._tensor.checks import check_devices, check_is_tensor
-from mxmm._tensor.formats import DENSE_IDS, FORMATS, dense_id
+from mxmm._tensor.formats import DENSE_IDS, FORMATS, check_columns, dense_id
 from mxmm._tensor.qtensor import QTensor
 
 _ACTIVATIONS = ("swiglu", "gpt_oss")
@@ -25,6 +27,8 @@ def moe(
     gate_up_bias: Tensor | None = None,
     down_bias: Tensor | None = None,
     activation: str = "swiglu",
+    activations: str | None = None,
+    fast_accum: bool = False,
 ) -> Tensor:
     """Runs each token through the experts chosen for it, and adds up their weighted outputs.
 
@@ -43,6 +47,8 @@ def moe(
         activation: "swiglu" is `silu(gate) * up`, and the gates are the first I rows of an expert.
             "gpt_oss" is `g * sigmoid(1.702 * g) * (clamp(up, -7, 7) + 1)` with `g = min(gate, 7)`,
             and the gates are the even rows.
+        activations: As in `linear`, for the inputs of both products.
+        fast_accum: Likewise.
 
     Returns:
         `[T, H]` in `x`'s dtype. Under `torch.autocast`, `x` and dense experts are first cast to the
@@ -63,11 +69,24 @@ def moe(
         gate_up_bias=gate_up_bias,
         down_bias=down_bias,
     )
+    quantized = rounding_of(x, activations, fast_accum)
+    check_columns(activations, down.shape[2], "down")
 
+    def by_expert(x: Tensor, w: Operand, transposed: bool, bias: Tensor | None) -> Tensor:
+        format, invariance = DENSE_IDS[x.dtype], current_invariance()
+        args = (x, None, None, format, *w, bias, format, transposed, quantized, invariance, offsets)
+        return product(*with_leeway(args, activations, fast_accum))[0]
+
+    gpt_oss = activation == "gpt_oss"
+    if activations in ("fp8", "auto") and not (first_transposed or second_transposed):
+        tensors = (x, expert_ids, *first, gate_up_bias, *second, down_bias)
+        if needs_no_gradient(*tensors):
+            settings = (gpt_oss, current_invariance(), activations == "auto", fast_accum)
+            return sum_routes(*rounded_experts(*tensors, *settings), expert_weights)
     y, offsets, rows = sort_routes(x, expert_ids, experts)
-    y = _by_expert(y, first, first_transposed, offsets, gate_up_bias)
-    y = gate(y, activation == "gpt_oss")
-    y = _by_expert(y, second, second_transposed, offsets, down_bias)
+    y = by_expert(y, first, first_transposed, gate_up_bias)
+    y = gate(y, gpt_oss)
+    y = by_expert(y, second, second_transposed, down_bias)
     return sum_routes(y, rows, expert_weights)
 
 
@@ -75,14 +94,6 @@ def check_activation(activation: str) -> None:
     """Raises unless `moe` has this activation."""
     if not isinstance(activation, str) or activation not in _ACTIVATIONS:
         raise ValueError(f"activation is {activation!r}; it must be one of {list(_ACTIVATIONS)}")
-
-
-def _by_expert(
-    x: Tensor, w: Operand, transposed: bool, offsets: Tensor, bias: Tensor | None
-) -> Tensor:
-    format, invariance = DENSE_IDS[x.dtype], current_invariance()
-    args = (x, None, None, format, *w, bias, format, transposed, None, invariance, offsets)
-    return product(*args)[0]
 
 
 def _check_routes(x: Tensor, expert_ids: Tensor, expert_weights: Tensor) -> None:

@@ -1,7 +1,7 @@
 """The one door to the planner and to forced plans, for tools, tests and benchmarks.
 
-A plan is a `_C.Plan` as integers, or None for the planner's own choice. Weights may be transposed
-here, as they are in backward, and `linear`'s may be a batch `[B, N, K]`.
+A plan is a `_C.Plan` or a `_C.Detour` as integers, or None for the planner's own choice. Weights
+may be transposed here, as they are in backward, and `linear`'s may be a batch `[B, N, K]`.
 """
 
 from typing import Any
@@ -32,10 +32,11 @@ def linear_with_plan(
     *,
     out_dtype: torch.dtype | None = None,
     activations: str | None = None,
+    fast_accum: bool = False,
     plan: Plan,
 ) -> Tensor:
     """`linear` on the kernel that `plan` describes."""
-    arguments = (x, *stored(w, "w"), bias, out_dtype, activations)
+    arguments = (x, *stored(w, "w"), bias, out_dtype, activations, fast_accum)
     if plan is None:
         return multiply(*arguments)
     return linear_result(x, Product(*linear_arguments(*arguments))._replace(plan=plan))
@@ -56,10 +57,12 @@ def grouped_linear_with_plan(
     bias: Tensor | None = None,
     *,
     out_dtype: torch.dtype | None = None,
+    activations: str | None = None,
+    fast_accum: bool = False,
     plan: Plan,
 ) -> Tensor:
     """`grouped_linear` on the kernel that `plan` describes."""
-    p = Product(*grouped_arguments(x, w, offsets, bias))
+    p = Product(*grouped_arguments(x, w, offsets, bias, activations, fast_accum))
     out_format = p.out_format if out_dtype is None else dense_id(out_dtype, "out_dtype")
     return product(*p._replace(out_format=out_format, plan=plan))[0]
 
@@ -69,9 +72,12 @@ def planner_input(
     w: Tensor | QTensor,
     bias: Tensor | None = None,
     activations: str | None = None,
+    fast_accum: bool = False,
 ) -> PlannerInput:
     """What `linear_with_plan` would tell the planner."""
-    return planner_input_of(linear_arguments(x, *stored(w, "w"), bias, None, activations))
+    return planner_input_of(
+        linear_arguments(x, *stored(w, "w"), bias, None, activations, fast_accum)
+    )
 
 
 def matmul_planner_input(a: Tensor | QTensor, b: Tensor | QTensor) -> PlannerInput:
@@ -80,13 +86,18 @@ def matmul_planner_input(a: Tensor | QTensor, b: Tensor | QTensor) -> PlannerInp
 
 
 def grouped_planner_input(
-    x: Any, w: Tensor | QTensor, offsets: Tensor | None = None, bias: Tensor | None = None
+    x: Any,
+    w: Tensor | QTensor,
+    offsets: Tensor | None = None,
+    bias: Tensor | None = None,
+    activations: str | None = None,
+    fast_accum: bool = False,
 ) -> PlannerInput:
     """What `grouped_linear_with_plan` would tell the planner, whatever the offsets hold."""
     if offsets is None:
         codes = stored(w, "w")[0][0]
         offsets = codes.new_zeros(codes.shape[:1], dtype=torch.int32)
-    return planner_input_of(grouped_arguments(x, w, offsets, bias))
+    return planner_input_of(grouped_arguments(x, w, offsets, bias, activations, fast_accum))
 
 
 def planner_input_of(args: Arguments) -> PlannerInput:
@@ -106,10 +117,24 @@ def planner_input_of(args: Arguments) -> PlannerInput:
 def every_plan(
     x: Tensor | QTensor, w: Tensor | QTensor, activations: str | None = None
 ) -> list[Plan]:
-    """None, then a plan for each kernel variant that can run `linear`."""
+    """None, then a plan for each detour and each kernel variant that can run `linear`."""
     return plans_for(planner_input(x, w, None, activations))
 
 
 def plans_for(found: PlannerInput) -> list[Plan]:
     """`every_plan`, given what the planner would be told."""
-    return [None, *(plan.integers() for plan in (_C.every_plan(*found) if found else ()))]
+    plans: list[_C.Detour | _C.Plan] = []
+    if found:
+        plans += _C.every_detour(*found)
+        if not (plans and found[0].invariant):  # a kernel would sum in another order
+            plans += _C.every_plan(*found)
+    return [None, *(plan.integers() for plan in plans)]
+
+
+def describe_plan(problem: _C.Problem, device: _C.Device, plan: Plan = None) -> str:
+    """The kernel's name, a colon, its tiling, and what is done to the operands on the way."""
+    if plan is None:
+        plan = (_C.choose_detour(problem, device) or _C.choose(problem, device)).integers()
+    if len(plan) == _C.detour_integers:
+        return _C.describe_detour(problem, device, _C.Detour(plan))
+    return _C.describe(problem, _C.Plan(plan))

@@ -38,6 +38,18 @@ class Product(NamedTuple):
     beta: float = 1
     out_global_scale: Tensor | None = None
     plan: list[int] | None = None
+    only_if_faster: bool = False  # fp8 activations may be left out
+    fast_accum: bool = False  # FP8 sums may stay in the tensor cores
+
+
+_DEFAULTS = tuple(map(Product._field_defaults.get, Product._fields))
+
+
+def with_leeway(args: Arguments, activations: str | None, fast_accum: bool) -> Arguments:
+    """`args`, with what these settings add to them."""
+    if activations != "auto" and not fast_accum:
+        return args
+    return (*args, *_DEFAULTS[len(args) : -2], activations == "auto", fast_accum)
 
 
 def is_column_major(tensor: Tensor) -> bool:

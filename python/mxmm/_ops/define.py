@@ -79,6 +79,14 @@ def define_in_terms_of_others(name: str, schema: str, kernel: Callable[..., Any]
     torch.library.impl(f"mxmm::{name}", "CompositeImplicitAutograd", by_name)
 
 
+def needs_no_gradient(*args: Any) -> bool:
+    """Whether an op without a backward may take these, now and in any program that is saved."""
+    if is_exporting() or is_transformed() or in_forward_mode() or script_trace() is not None:
+        return False
+    tensors = [arg for arg in args if isinstance(arg, Tensor)]
+    return not (torch.is_grad_enabled() and any(tensor.requires_grad for tensor in tensors))
+
+
 def _with_fake(name: str, fake: Callable[..., Any]) -> Any:
     torch.library.register_fake(f"mxmm::{name}", fake)
     return getattr(torch.ops.mxmm, name).default

@@ -67,7 +67,9 @@ def _remember(ctx: Any, _: Any, *args: Any) -> None:
         raise RuntimeError(NO_PACKED_GRADIENT)
     # Backward may run on another thread, and after batch_invariant() has been left.
     ctx.settings = (p.x_format, p.w_format, p.transposed, p.invariance, p.alpha)
-    ctx.activations, ctx.beta, ctx.batched = p.activations, p.beta, p.w.ndim > 2
+    ctx.beta, ctx.batched = p.beta, p.w.ndim > 2
+    # Only a dense w's gradient asks, and rounding never makes a product with one faster.
+    ctx.activations = None if p.only_if_faster and p.invariance == NONE else p.activations
     ctx.bias_dtype = p.bias.dtype if needs.bias and p.bias is not None else None
     ctx.c_dtype = p.c.dtype if needs.c and p.c is not None else None
     reasons = _frozen(p, needs)

@@ -71,6 +71,11 @@ def _swish_product_gradients(
     return scaled * ups * (1 + slope * gates * (1 - sigmoid)), scaled * gates
 
 
+def _fake_rounded(x: Tensor, expert_ids: Tensor, *_: Any) -> tuple[Tensor, Tensor]:
+    y, _offsets, rows = _fake_sort(x, expert_ids, 0)
+    return y, rows
+
+
 def _fake_sum(y: Tensor, rows: Tensor, expert_weights: Tensor) -> Tensor:
     check_devices(y, "y", rows=rows, expert_weights=expert_weights)
     return y.new_empty((rows.shape[0], y.shape[1]))
@@ -99,5 +104,7 @@ def _sum_backward(ctx: Any, grad: Tensor) -> dict[str, Tensor]:
 sort_routes = define("_sort_routes", _fake_sort, Gradient(_remember_sort, _sort_backward))
 # The activation of [R, 2I], as [R, I].
 gate = define("_gate", _fake_gate, Gradient(_remember_gate, _gate_backward))
+# The sort, both products with FP8 activations and the gate, in fewer launches: y and `rows`.
+rounded_experts = define("_rounded_experts", _fake_rounded)
 # Each token's weighted sum of the rows of y that its live routes have.
 sum_routes = define("_sum_routes", _fake_sum, Gradient(_remember_sum, _sum_backward))

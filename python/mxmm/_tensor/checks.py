@@ -24,6 +24,11 @@ def kind_of(value: object) -> str:
     return "None" if value is None else f"a {type(value).__name__}"
 
 
+def check_is_flag(value: object, name: str) -> None:
+    if value is not True and value is not False:
+        raise TypeError(f"{name} is {value!r}; it must be True or False")
+
+
 def check_is_tensor(value: object, name: str, *, optional: bool = False) -> None:
     """Raises unless `value` is a dense tensor, or None where that is `optional`."""
     if type(value) is not Tensor and not (optional and value is None) and not is_dense(value):

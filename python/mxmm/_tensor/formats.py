@@ -104,6 +104,7 @@ PACKED = {format.name: format for format in FORMATS if not format.dense}
 PACKED_IDS = {name: format.id for name, format in PACKED.items()}
 IS_DENSE = tuple(format.dense for format in FORMATS)  # by id
 DENSE_IDS = {format.code_dtype: format.id for format in FORMATS if format.dense}
+ACTIVATIONS = {"auto": PACKED["fp8"], **PACKED}
 
 
 def packed_format(name: str, argument: str = "format") -> Format:
@@ -113,6 +114,22 @@ def packed_format(name: str, argument: str = "format") -> Format:
     if name not in PACKED:
         raise ValueError(f"{argument} is {name!r}; it must be one of {list(PACKED)}")
     return PACKED[name]
+
+
+def activation_format(activations: str) -> Format:
+    """What `x` is quantised to under this setting, when it is."""
+    if not isinstance(activations, str) or activations not in ACTIVATIONS:
+        kind = ValueError if isinstance(activations, str) else TypeError
+        raise kind(f"activations is {activations!r}; it must be None or one of {list(ACTIVATIONS)}")
+    return ACTIVATIONS[activations]
+
+
+def check_columns(activations: str | None, k: int, weight: str) -> None:
+    """Raises unless `activations` is a setting that suits the K of the weight with this name."""
+    if activations is not None and k % (multiple := activation_format(activations).k_multiple):
+        raise ValueError(
+            f"{weight} has K = {k}; activations={activations!r} needs a multiple of {multiple}"
+        )
 
 
 def dense_id(dtype: torch.dtype, name: str) -> int:

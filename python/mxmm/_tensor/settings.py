@@ -4,7 +4,7 @@ from collections.abc import Iterable
 from dataclasses import KW_ONLY, dataclass
 from typing import Literal
 
-from mxmm._tensor.formats import Format, packed_format
+from mxmm._tensor.formats import Format, activation_format, packed_format
 
 
 @dataclass(frozen=True)
@@ -21,7 +21,7 @@ class Settings:
     def __post_init__(self) -> None:
         self.traits.checked_recipe(self.recipe)
         if self.activations is not None:
-            packed_format(self.activations, "activations")
+            activation_format(self.activations)
         if not isinstance(self.global_scale, str):
             kind = type(self.global_scale).__name__
             raise TypeError(f"global_scale is a {kind}; it must be 'tensor' or 'row'")
@@ -43,5 +43,5 @@ class Settings:
     @property
     def strictest(self) -> Format:
         """Of the weights' format and the activations', the one that asks more of K."""
-        formats = [self.traits, packed_format(self.activations or self.format)]
+        formats = [self.traits, activation_format(self.activations or self.format)]
         return max(formats, key=lambda each: each.k_multiple)

@@ -37,7 +37,7 @@ def quantize_model(
             name, and may hold shell wildcards: "lm_head", "layers.0", "mlp.*_proj".
         recipe: As in `mxmm.quantize`.
         global_scale: "tensor" or "row", as in `mxmm.quantize`.
-        activations: As in `mxmm.linear`. Experts keep the model's dtype.
+        activations: As in `mxmm.linear`, for linear layers and experts.
         progress: Whether to show a progress bar.
     """
     settings = Settings(

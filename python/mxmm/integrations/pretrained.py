@@ -7,9 +7,9 @@ from torch.nn import Module
 
 from mxmm._checkpoints.notes import SAVED
 from mxmm._convert.fuse import fuse_projections
-from mxmm._tensor.formats import packed_format
+from mxmm._tensor.formats import activation_format
 from mxmm.integrations.libraries import integration
-from mxmm.nn import Linear
+from mxmm.nn import Experts, Linear
 
 
 def from_pretrained(
@@ -26,7 +26,7 @@ def from_pretrained(
 
     Args:
         name_or_path: A folder, or the name of a model on the Hugging Face hub.
-        activations: As in `mxmm.linear`, for every packed linear layer. By default each layer has
+        activations: As in `mxmm.linear`, for all packed layers and experts. By default each has
             the setting that mxmm saved it with; None turns that off. Other producers' calibration
             of activations is not applied.
         fuse: Whether to call `fuse_projections` on the model.
@@ -38,7 +38,7 @@ def from_pretrained(
         quantised linear layer and an `mxmm.nn.Experts` for each layer's quantised experts.
     """
     if activations not in (None, SAVED):
-        packed_format(activations, "activations")
+        activation_format(activations)
     name, wants_report = os.fspath(name_or_path), kwargs.pop("output_loading_info", False)
     files = integration("transformers", "source")
     source = files.Source(
@@ -53,6 +53,8 @@ def from_pretrained(
         for layer in model.modules():
             if isinstance(layer, Linear):
                 layer.activations = activations
+            elif isinstance(layer, Experts):
+                layer._follow(activations)
     if fuse:
         fuse_projections(model)
     return (model, report) if wants_report else model

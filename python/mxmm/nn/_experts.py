@@ -8,8 +8,10 @@ import torch
 from torch import Tensor
 
 from mxmm._functional.moe import check_activation, moe
+from mxmm._tensor.checks import check_is_flag
+from mxmm._tensor.formats import activation_format, check_columns
 from mxmm._tensor.qtensor import QTensor
-from mxmm.nn._module import PackedModule
+from mxmm.nn._module import PackedModule, describe_rounding
 
 PROJECTIONS = ("gate_up", "down")
 
@@ -26,6 +28,8 @@ class Experts(PackedModule):
         gate_up_bias: `[E, 2 * I]`. A plain tensor becomes a parameter that needs no gradient.
         down_bias: `[E, H]`, likewise.
         activation: As in `mxmm.moe`. It is a setting, and no part of the state dict.
+        activations: Likewise.
+        fast_accum: Likewise.
     """
 
     num_experts: int
@@ -41,11 +45,17 @@ class Experts(PackedModule):
         gate_up_bias: Tensor | None = None,
         down_bias: Tensor | None = None,
         activation: str = "swiglu",
+        activations: str | None = None,
+        fast_accum: bool = False,
     ) -> None:
         _check_weights(gate_up, down)
         check_activation(activation)
+        check_columns(activations, gate_up.shape[2], "gate_up")
+        check_columns(activations, down.shape[2], "down")
+        check_is_flag(fast_accum, "fast_accum")
         self._init_packed(down_bias.dtype if isinstance(down_bias, Tensor) else None)
         self.activation, self.num_experts = activation, down.shape[0]
+        self.activations, self.fast_accum = activations, fast_accum
         self._hold_bias("gate_up_bias", gate_up_bias, gate_up.shape[:2])
         self._hold_bias("down_bias", down_bias, down.shape[:2])
         self._hold("gate_up", gate_up)
@@ -72,6 +82,8 @@ class Experts(PackedModule):
             gate_up_bias=self.gate_up_bias,
             down_bias=self.down_bias,
             activation=self.activation,
+            activations=self.activations,
+            fast_accum=self.fast_accum,
         )
 
     def extra_repr(self) -> str:
@@ -81,7 +93,13 @@ class Experts(PackedModule):
         return (
             f"num_experts={self.num_experts}, hidden={hidden}, intermediate={intermediate}, "
             f"activation={self.activation}, format={formats}"
-        )
+        ) + describe_rounding(self.activations, self.fast_accum)
+
+    def _follow(self, activations: str | None) -> None:
+        """Takes a whole model's setting, unless its blocks don't fit these experts."""
+        multiple = activation_format(activations).k_multiple if activations else 1
+        fits = all(k % multiple == 0 for k in self.down.shape[1:])
+        self.activations = activations if fits else None
 
     def __getattr__(self, name: str) -> Any:
         if name in ("gate_up_proj", "down_proj") and self._is_loading:

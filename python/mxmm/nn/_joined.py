@@ -30,6 +30,8 @@ from mxmm._tensor.torch_internals import (
 )
 from mxmm.nn._module import Frozen
 
+Rounding = tuple[str | None, bool]  # a layer's `activations` and `fast_accum`
+
 _JOINED = ("weight_codes", "weight_scales")
 _FEW_ROWS = 16
 _HOOK_KEY = -1
@@ -151,7 +153,7 @@ class Joined:
     def _holders(self, name: str) -> list[dict[str, Any]]:
         return self.buffers if name in self.buffers[0] else self.parameters
 
-    def output(self, index: int, codes: Tensor, x: Any, activations: str | None) -> Tensor | None:
+    def output(self, index: int, codes: Tensor, x: Any, rounding: Rounding) -> Tensor | None:
         """The output of the layer at `index`, which holds `codes`, or None if it is to go alone."""
         if torch.is_grad_enabled() or needs_gradient():
             return None
@@ -164,7 +166,7 @@ class Joined:
         autocast = not x.is_meta and torch.is_autocast_enabled(x.device.type)
         dtype = torch.get_autocast_dtype(x.device.type) if autocast else x.dtype
         weights = identity(self.whole["weight_codes"])
-        key = (which, weights, dtype, activations, current_invariance())
+        key = (which, weights, dtype, rounding, current_invariance())
         for group, their_x, their_key, outputs in forward.launches:
             if group is self:
                 return outputs.pop(index, None) if their_x is x and their_key == key else None
@@ -177,7 +179,7 @@ class Joined:
         first = 1 if crossed else 0
         if index < first or not self._can_launch():
             return None
-        outputs = dict(enumerate(self._launch(first, x, dtype, activations), first))
+        outputs = dict(enumerate(self._launch(first, x, dtype, rounding), first))
         forward.launches.append((self, x, key, outputs))
         return outputs.pop(index)
 
@@ -208,7 +210,7 @@ class Joined:
         self.join()  # pickle parts views from their base, and compiled code could not tell
 
     def _launch(
-        self, first: int, x: Tensor, dtype: torch.dtype, activations: str | None
+        self, first: int, x: Tensor, dtype: torch.dtype, rounding: Rounding
     ) -> list[Tensor]:
         """The outputs of the layers from `first` on."""
         codes, scales = (self._rows_from(first, name) for name in _JOINED)
@@ -220,11 +222,11 @@ class Joined:
             # The compiler folds this epilogue into the kernels that read the outputs, whereas
             # gathering the scales would be a kernel of its own.
             weight: Operand = (codes, scales, None, self.format)
-            sums = multiply(x, weight, False, None, torch.float32, activations).split(sizes, -1)
+            sums = multiply(x, weight, False, None, torch.float32, *rounding).split(sizes, -1)
             return [_finish(*each).to(dtype) for each in zip(sums, factors, biases, strict=True)]
         factor = per_row(factors, sizes, 1.0)
         weight = (codes, scales, None if factor is None else factor[:, None], self.format)
-        out = multiply(x, weight, False, per_row(biases, sizes, 0.0), None, activations)
+        out = multiply(x, weight, False, per_row(biases, sizes, 0.0), None, *rounding)
         ends = itertools.accumulate(sizes)
         return [out[..., end - size : end] for end, size in zip(ends, sizes, strict=True)]
 

@@ -8,11 +8,12 @@ import torch
 from torch import Tensor
 
 from mxmm._functional.linear import multiply
-from mxmm._tensor.formats import PACKED, PACKED_IDS, packed_format
+from mxmm._tensor.checks import check_is_flag
+from mxmm._tensor.formats import PACKED, PACKED_IDS, check_columns
 from mxmm._tensor.qtensor import QTensor
 from mxmm._tensor.state import saved_code_dtype
 from mxmm.nn._joined import Joined
-from mxmm.nn._module import PackedModule, skip_remedy
+from mxmm.nn._module import PackedModule, describe_rounding, skip_remedy
 from mxmm.nn._weight import NOT_DENSE, plain, view_of
 
 
@@ -25,6 +26,7 @@ class PackedLayer(PackedModule):
     in_features: int
     out_features: int
     activations: str | None
+    fast_accum: bool
     weight_codes: Tensor
     weight_scales: Tensor | None
     weight_global_scale: Tensor | None
@@ -39,6 +41,7 @@ class PackedLayer(PackedModule):
         bias: Tensor | None = None,
         *,
         activations: str | None = None,
+        fast_accum: bool = False,
         dtype: torch.dtype | None = None,
     ) -> None:
         if not isinstance(weight, QTensor):
@@ -48,17 +51,12 @@ class PackedLayer(PackedModule):
             )
         if len(weight.shape) != 2 or weight.transposed:
             raise ValueError(f"weight is {weight}; it must be a matrix that is not transposed")
-        if activations is not None:
-            multiple = packed_format(activations, "activations").k_multiple
-            if weight.shape[1] % multiple:
-                raise ValueError(
-                    f"weight has K = {weight.shape[1]}; activations={activations!r} needs a "
-                    f"multiple of {multiple}"
-                )
+        check_columns(activations, weight.shape[1], "weight")
+        check_is_flag(fast_accum, "fast_accum")
         if dtype is not None and not (isinstance(dtype, torch.dtype) and dtype.is_floating_point):
             raise TypeError(f"dtype is {dtype!r}; it must be a floating-point dtype")
         self._init_packed(dtype or (bias.dtype if isinstance(bias, Tensor) else weight.dtype))
-        self.format, self.activations = weight.format, activations
+        self.format, self.activations, self.fast_accum = weight.format, activations, fast_accum
         self.out_features, self.in_features = weight.shape
         self._hold_bias("bias", bias, [self.out_features])
         self._hold("weight", plain(weight))
@@ -78,7 +76,7 @@ class PackedLayer(PackedModule):
         super().__setattr__(name, value)
 
     def forward(self, input: Tensor | QTensor) -> Tensor:
-        """`mxmm.linear(input, self.weight, self.bias, activations=self.activations)`."""
+        """`mxmm.linear` with this layer's weight, bias, `activations` and `fast_accum`."""
         # Building a QTensor, or going through Module.__getattr__, would cost as much as the launch.
         held: dict[str, Any] = self._parameters  # DataParallel and pruning take parameters out
         if self._casts_input and isinstance(input, Tensor):
@@ -88,22 +86,23 @@ class PackedLayer(PackedModule):
         if codes is None or codes.dtype is not self._code_dtype:
             w = self._weight("weight")
             weight = (w.codes, w.scales, w.global_scale, self._format_id)
-            return multiply(input, weight, False, bias, None, self.activations)
+            return multiply(input, weight, False, bias, None, self.activations, self.fast_accum)
         if self._joined is not None:
-            out = self._joined[0].output(self._joined[1], codes, input, self.activations)
+            rounding = (self.activations, self.fast_accum)
+            out = self._joined[0].output(self._joined[1], codes, input, rounding)
             if out is not None:
                 return out
         buffers = self._buffers
         scales = held["weight_scales"] if "weight_scales" in held else buffers["weight_scales"]
         weight = (codes, scales, buffers["weight_global_scale"], self._format_id)
-        return multiply(input, weight, False, bias, None, self.activations)
+        return multiply(input, weight, False, bias, None, self.activations, self.fast_accum)
 
     def extra_repr(self) -> str:
         """The sizes and format, for `print(model)`."""
         return (
             f"in_features={self.in_features}, out_features={self.out_features}, "
             f"bias={self.bias is not None}, format={self.format}"
-        ) + (f", activations={self.activations}" if self.activations else "")
+        ) + describe_rounding(self.activations, self.fast_accum)
 
     def _settle(self) -> None:
         if self._joined is not None:

@@ -24,6 +24,7 @@ class Linear(PackedLayer, torch.nn.Linear):  # type: ignore[override]
             scales with other rows, which loading this layer would then change.
         bias: `[out_features]`. A plain tensor becomes a parameter that needs no gradient.
         activations: As in `mxmm.linear`. It is a setting, and no part of the state dict.
+        fast_accum: Likewise.
         dtype: What `weight.dtype` is to say. The default is the bias's, or else the weight's.
     """
 
@@ -36,11 +37,12 @@ class Linear(PackedLayer, torch.nn.Linear):  # type: ignore[override]
         recipe: str | None = None,
         global_scale: Literal["tensor", "row"] | Tensor = "tensor",
         activations: str | None = None,
+        fast_accum: bool = False,
     ) -> Linear:
         """A quantised copy of a `torch.nn.Linear`, or of transformers' `Conv1D`.
 
         `format`, `recipe` and `global_scale` mean what they do in `mxmm.quantize`, and
-        `activations` what it does in `mxmm.linear`.
+        `activations` and `fast_accum` what they do in `mxmm.linear`.
         """
         if isinstance(global_scale, Tensor):  # the weight is frozen
             global_scale = global_scale.detach()
@@ -48,12 +50,23 @@ class Linear(PackedLayer, torch.nn.Linear):  # type: ignore[override]
         bias = None
         if isinstance(linear.bias, Tensor):
             bias = torch.nn.Parameter(linear.bias.detach().clone(), linear.bias.requires_grad)
-        return cls._in_place_of(linear, weight, bias, activations)
+        return cls._in_place_of(linear, weight, bias, activations, fast_accum)
 
     @classmethod
     def _in_place_of(
-        cls, dense: torch.nn.Module, weight: QTensor, bias: Tensor | None, activations: str | None
+        cls,
+        dense: torch.nn.Module,
+        weight: QTensor,
+        bias: Tensor | None,
+        activations: str | None,
+        fast_accum: bool = False,
     ) -> Linear:
-        layer = cls(weight, bias, activations=activations, dtype=dense_weight(dense).dtype)
+        layer = cls(
+            weight,
+            bias,
+            activations=activations,
+            fast_accum=fast_accum,
+            dtype=dense_weight(dense).dtype,
+        )
         vars(layer)["_shell"] = shell_of(dense)  # no child, as it is no part of the model
         return layer.train(dense.training)

@@ -261,6 +261,11 @@ def check_bias(bias: Tensor, shape: Sequence[int], name: str = "bias") -> None:
         raise ValueError(f"{name} has shape {list(bias.shape)}; it must be {list(shape)}")
 
 
+def describe_rounding(activations: str | None, fast_accum: bool) -> str:
+    """For the end of a module's `extra_repr`."""
+    return f", activations={activations}" * bool(activations) + ", fast_accum=True" * fast_accum
+
+
 def skip_remedy(prefix: str) -> str:
     """What makes a model whose module `prefix` takes a state dict in which that is dense."""
     pattern = re.sub(r"(?<=\.)\d+(?=\.)", "*", prefix).removesuffix(".")

@@ -14,7 +14,7 @@ from mxmm._convert.pack import Model
 from mxmm._convert.survey import matching
 from mxmm._ops.tracking import needs_gradient
 from mxmm._tensor.checks import is_dense
-from mxmm._tensor.formats import PACKED, dense_id
+from mxmm._tensor.formats import ACTIVATIONS, PACKED, dense_id
 from mxmm._tensor.qtensor import PARTS, QTensor
 from mxmm._tensor.state import saved_parts
 from mxmm.nn import Linear
@@ -43,8 +43,10 @@ class _Shard(PackedLayer):
         mesh: DeviceMesh,
         sizes: Sequence[int] | None,
         activations: str | None,
+        fast_accum: bool,
     ) -> None:
-        dtype = PackedLayer(weight, bias, activations=activations)._dtype  # checks them
+        rounding: dict[str, Any] = {"activations": activations, "fast_accum": fast_accum}
+        dtype = PackedLayer(weight, bias, **rounding)._dtype  # checks them
         weight = plain(weight)
         _check_mesh(mesh)
         self.sizes = _sizes(weight, self._dim, mesh.size(), sizes, activations)
@@ -54,7 +56,7 @@ class _Shard(PackedLayer):
         with torch.inference_mode(False):  # or backward could not use the shard
             if bias is not None:
                 bias = torch.nn.Parameter(_own(self._cut_bias(bias), device), bias.requires_grad)
-            super().__init__(self._cut(weight, device), bias, activations=activations, dtype=dtype)
+            super().__init__(self._cut(weight, device), bias, **rounding, dtype=dtype)
 
     def extra_repr(self) -> str:
         return f"{super().extra_repr()}, rank={self._rank}, sizes={self.sizes}"
@@ -78,7 +80,13 @@ class _Shard(PackedLayer):
             x = x.to(torch.get_autocast_dtype(x.device.type))
         weight = self._weight("weight")
         parts = (weight.codes, weight.scales, weight.global_scale)
-        options = (self.format, self.activations, self._dim == 1, self.mesh.get_group())
+        options = (
+            self.format,
+            self.activations,
+            self.fast_accum,
+            self._dim == 1,
+            self.mesh.get_group(),
+        )
         apply: Callable[..., Tensor] = ShardedProduct.apply
         return apply(x, self.bias, *parts, *options)
 
@@ -133,6 +141,7 @@ class ColumnParallelLinear(_Shard):
         gather_output: Whether every rank gets all the output features, and not only its own.
         sizes: Each rank's number of output features. By default they are as even as can be.
         activations: As in `mxmm.linear`.
+        fast_accum: Likewise.
     """
 
     _dim = 0
@@ -146,8 +155,9 @@ class ColumnParallelLinear(_Shard):
         gather_output: bool = False,
         sizes: Sequence[int] | None = None,
         activations: str | None = None,
+        fast_accum: bool = False,
     ) -> None:
-        super().__init__(weight, bias, mesh, sizes, activations)
+        super().__init__(weight, bias, mesh, sizes, activations, fast_accum)
         self.gather_output = gather_output
 
     def forward(self, input: Tensor | QTensor) -> Tensor:
@@ -169,6 +179,7 @@ class RowParallelLinear(_Shard):
         split_input: Whether the input has all the features, and not only this rank's.
         sizes: Each rank's number of input features. By default whole blocks are dealt out evenly.
         activations: As in `mxmm.linear`. Each rank quantises its own features.
+        fast_accum: As in `mxmm.linear`.
     """
 
     _dim = 1
@@ -182,8 +193,9 @@ class RowParallelLinear(_Shard):
         split_input: bool = False,
         sizes: Sequence[int] | None = None,
         activations: str | None = None,
+        fast_accum: bool = False,
     ) -> None:
-        super().__init__(weight, bias, mesh, sizes, activations)
+        super().__init__(weight, bias, mesh, sizes, activations, fast_accum)
         self.split_input = split_input
 
     def forward(self, input: Tensor | QTensor) -> Tensor:
@@ -242,8 +254,8 @@ def parallelize(model: Model, mesh: DeviceMesh, plan: Mapping[str, str]) -> Mode
             partners[key] = sizes[name]
     for name, style in styles.items():
         layer, (kind, options) = layers.pop(name), _STYLES[style]
-        shared = {"mesh": mesh, "sizes": sizes[name], "activations": layer.activations}
-        shard = kind(layer.weight, layer.bias, **shared, **options)
+        rounding = {"activations": layer.activations, "fast_accum": layer.fast_accum}
+        shard = kind(layer.weight, layer.bias, mesh=mesh, sizes=sizes[name], **rounding, **options)
         model.set_submodule(name, shard.train(layer.training))
     return model
 
@@ -299,7 +311,7 @@ def _sizes(
     format, total = PACKED[weight.format], weight.shape[dim]
     unit = 1
     if dim == 1:
-        unit = max(format.block, PACKED[activations].k_multiple if activations else 1)
+        unit = max(format.block, ACTIVATIONS[activations].k_multiple if activations else 1)
     elif given is None and total > (ranks - 1) * format.block_rows:
         unit = format.block_rows  # other cuts give each row a copy of its block's scale
     if given is None:

@@ -24,14 +24,14 @@ class ShardedProduct(torch.autograd.Function):
 
     @staticmethod
     def forward(ctx: Any, x: Tensor, bias: Tensor | None, *rest: Any) -> Tensor:
-        *parts, ctx.format, activations, ctx.cuts_sum, ctx.group = rest
+        *parts, ctx.format, activations, fast_accum, ctx.cuts_sum, ctx.group = rest
         ctx.bias_dtype = None if bias is None else bias.dtype
         if ctx.needs_input_grad[0]:
             ctx.save_for_backward(*parts)
         w = QTensor(ctx.format, *parts)
         if not ctx.cuts_sum:
-            return linear(x, w, bias, activations=activations)
-        sums = linear(x, w, out_dtype=torch.float32, activations=activations)
+            return linear(x, w, bias, activations=activations, fast_accum=fast_accum)
+        sums = linear(x, w, out_dtype=torch.float32, activations=activations, fast_accum=fast_accum)
         dist.all_reduce(sums, group=ctx.group)
         return (sums if bias is None else sums + bias).to(x.dtype)
 
@@ -49,7 +49,7 @@ class ShardedProduct(torch.autograd.Function):
             x_grad = sums.to(grad.dtype)
         if ctx.needs_input_grad[1]:
             bias_grad = grad[None].flatten(0, -2).sum(0, dtype=torch.float32).to(ctx.bias_dtype)
-        return (x_grad, bias_grad, *[None] * 7)
+        return (x_grad, bias_grad, *[None] * 8)
 
 
 class Exchange(torch.autograd.Function):

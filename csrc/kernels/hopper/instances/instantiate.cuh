@@ -14,9 +14,11 @@ namespace mxmm::hopper {
 template <typename X, typename W, bool Transposed, size_t Index, bool Reordered>
 bool try_tile(const cuda::Queue& queue, const Job& job) {
   constexpr int kTokens = kTileTokens[Index];
-  if constexpr (has_tile(X::kId, W::kId, Transposed, kTokens, Reordered)) {
-    if (job.tokens != kTokens || job.reordered != Reordered) return false;
-    constexpr bool kSwapped = shape_of(X::kId, W::kId, Transposed, kTokens, Reordered).swapped();
+  constexpr Shape kShape = shape_of(X::kId, W::kId, Transposed, kTokens, Reordered);
+  if constexpr (has_tile(X::kId, W::kId, Transposed, kTokens, Reordered) &&
+                kShape.capacity() == kTokens) {
+    if (job.shape.capacity() != kTokens || job.shape.reordered != Reordered) return false;
+    constexpr bool kSwapped = kShape.swapped();
     using Left = std::conditional_t<kSwapped, W, X>;
     using Right = std::conditional_t<kSwapped, X, W>;
     launch_kernel<Config<Left, Right, Transposed, kTokens, Reordered>>(queue, job);

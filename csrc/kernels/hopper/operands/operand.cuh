@@ -2,9 +2,11 @@
 //
 //   aim          takes note of a segment's ticket
 //   decode       gives chunk `index` of a stage; chunks come in order
-//   load_ahead   reads what that chunk needs, one chunk early; only with Shape::reordered
-//   decode_half  does that in two calls, for FP8 tensor cores
+//   load_ahead   reads what that chunk needs, one chunk early; only where x is reordered
+//   decode_half  does that in two calls, for FP8 tensor cores with Config::kPromotes
 //   scale        gives what a row's sums over a chunk are multiplied by, with Config::kPromotes
+//
+// Those of folding.cuh have steps of their own, for long_runs.cuh.
 //
 // Its sums lack a factor of kFactor, and its fragment rows are the outputs that kOrder says.
 #pragma once

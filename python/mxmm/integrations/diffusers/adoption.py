@@ -72,7 +72,8 @@ def _fuse(attention: Any, *args: Any, **kwargs: Any) -> None:
         layers = [attention._modules.get(source) for source in sources]
         if linear_base(dense) and all(isinstance(each, Linear) for each in layers):
             weight = join_rows([each._weight("weight") for each in layers])
-            packed = Linear._in_place_of(dense, weight, dense.bias, layers[0].activations)
+            rounding = (layers[0].activations, layers[0].fast_accum)
+            packed = Linear._in_place_of(dense, weight, dense.bias, *rounding)
             setattr(attention, name, packed)
 
 

@@ -34,7 +34,8 @@ class Job:
         with torch.device("cpu"):
             for name, experts in Reader(model, self.checkpoint, self.names).take_all().items():
                 dense = model.get_submodule(name)
-                packed = standing_in(dense, *experts.weights.values())
+                gate_up, down = experts.weights.values()
+                packed = standing_in(dense, gate_up, down, self._activations(model, name))
                 model.set_submodule(name, packed._begin_loading())
                 self.packed[name] = {f"{name}.{key}": part for key, part in experts.state.items()}
                 _untie(model, {f"{name}.{key}" for key in dense.state_dict()})
@@ -48,10 +49,13 @@ class Job:
             self.state.update(tensors)
         self.expected = model.state_dict()
 
+    def _activations(self, model: PreTrainedModel, name: str) -> str | None:
+        if self.activations != SAVED:
+            return self.activations
+        return self.checkpoint.notes.activations(spellings(model, name))
+
     def _swap(self, model: PreTrainedModel, name: str, weight: Any, dtype: torch.dtype) -> None:
-        dense, activations = model.get_submodule(name), self.activations
-        if activations == SAVED:
-            activations = self.checkpoint.notes.activations(spellings(model, name))
+        dense, activations = model.get_submodule(name), self._activations(model, name)
         try:
             layer = Linear._in_place_of(dense, weight, dense._parameters["bias"], activations)
         except ValueError as error:

@@ -21,6 +21,7 @@ from mxmm.integrations.transformers.experts.reading import SPELLINGS
 from mxmm.integrations.transformers.experts.writing import Writer
 from mxmm.integrations.transformers.names import Names
 from mxmm.nn._dense import dense_weight, linear_base
+from mxmm.nn._experts import Experts
 from mxmm.nn._layer import PackedLayer
 
 
@@ -34,6 +35,7 @@ class Contents:
         for name, layer in model.named_modules(remove_duplicate=False):
             if isinstance(layer, PackedLayer):
                 self.linears[name] = layer._take_weights(state, f"{name}.")["weight"]
+            if isinstance(layer, PackedLayer | Experts):
                 self.activations[name] = layer.activations
         self.experts = Writer(model, state)
         for key in model._keys_to_ignore_on_save or ():
@@ -161,6 +163,8 @@ def _dialect(contents: Contents) -> ModuleType:
 def _declared(contents: Contents, layer: str) -> str | None:
     """A layer's `activations`, unless its last block is short, which other readers refuse."""
     activations = contents.activations[layer]
+    if activations == "auto":  # other readers would round in every call
+        return None
     is_whole = (
         activations and contents.linears[layer].shape[1] % max(PACKED[activations].block, 1) == 0
     )
