@@ -31,6 +31,8 @@ DECODE_TOKENS = 16
 _DECODE = (1, 4, 8, DECODE_TOKENS)
 _EVERY_SIZE = (*_DECODE, 17, 32, 48, 64, 128, 256, 1024, 4096)
 _MAIN_SIZES = (64, 256, 4096)
+_PREFILL = (*_MAIN_SIZES, 1024)
+_ROUNDED = ("nvfp4", "mxfp4", "mxfp6_e2m3", "mxfp8", "fp8", "fp8_block")
 
 
 def random_matrix(rows: int, columns: int, format: str = "bf16", scale: Any = "tensor") -> Any:
@@ -55,6 +57,7 @@ class Case:
     global_scale: str = "tensor"
     activations: str | None = None
     backward: bool = False
+    fast_accum: bool = False
 
     def weights(self, n: int, k: int) -> list[Any]:
         return random_weights(n, k, self.w_format, self.global_scale)
@@ -68,32 +71,52 @@ class Case:
         if self.backward:
             rounds = self.w_format in ("fp8_block", "fp8_group")
             return checks.ROUNDED_SCALES if rounds else checks.FP32_SUMS
+        if self.activations:
+            return checks.RIVALS if self.fast_accum else checks.LONG_RUNS
         bits = [PACKED[name].code_bits for name in (self.x_format, self.w_format) if name in PACKED]
-        return checks.FP8_TENSOR_CORES if bits == [8, 8] or self.activations else checks.FP32_SUMS
+        return checks.FP8_TENSOR_CORES if bits == [8, 8] else checks.FP32_SUMS
 
-    def check(self, x: Any, w: Operand) -> Check:
-        left = mxmm.quantize(x, self.activations, global_scale="row") if self.activations else x
-        return Check(lambda y: checks.product_error(y, left, w, self.backward), self.tolerance)
+    @property
+    def rounding(self) -> dict[str, Any]:
+        return {"activations": self.activations, "fast_accum": self.fast_accum}
+
+    def check(self, x: Any, w: Any) -> Check:
+        plan = self.plan(x, w) if self.activations else ""
+        if self.activations and (self.activations != "auto" or "quantised" in plan):
+            x = mxmm.quantize(x, self.activations.replace("auto", "fp8"), global_scale="row")
+
+        def error(y: Any) -> float:
+            right = checks.folded(w) if "folded" in plan else w
+            return checks.product_error(y, x, right, self.backward)
+
+        return Check(error, self.tolerance)
 
     def ours(self, x: Operand, weights: list[Any]) -> Entry:
         def call(i: int) -> object:
             if self.backward:
                 return mxmm.matmul(x, weights[i])
-            return mxmm.linear(x, weights[i], activations=self.activations)
+            return mxmm.linear(x, weights[i], **self.rounding)
 
         return Entry(call, len(weights), self.check(x, weights[0]))
 
     def plan(self, x: Operand, w: Operand) -> str:
         """The kernel's name, a colon, and its tiling."""
         op: Any = "matmul" if self.backward else "linear"
-        return mxmm.explain(x, w, activations=self.activations, op=op)
+        return mxmm.explain(x, w, **self.rounding, op=op)
 
 
 CASES = {
     **{format: Case(format, _EVERY_SIZE) for format in PACKED},
     "bf16": Case("bf16", (*_DECODE, 32, *_MAIN_SIZES)),
-    "mxfp4_a8": Case("mxfp4", (*_MAIN_SIZES, 1024), activations="fp8"),
-    "fp8_a8": Case("fp8", (*_MAIN_SIZES, 1024), activations="fp8"),
+    **{f"{format}_a8": Case(format, _PREFILL, activations="fp8") for format in _ROUNDED},
+    **{
+        f"{format}_a8_fast": Case(format, _PREFILL, activations="fp8", fast_accum=True)
+        for format in _ROUNDED[:-2]  # the others' sums leave the tensor cores at no cost
+    },
+    **{
+        f"{format}_auto": Case(format, (16, 32, 128, *_PREFILL), activations="auto")
+        for format in ("nvfp4", "fp8")
+    },
     "fp8xfp8": Case("fp8", (*_DECODE, 32, *_MAIN_SIZES), x_format="fp8"),
     "fp8xfp8_row": Case("fp8", _MAIN_SIZES, x_format="fp8", global_scale="row"),
     "fp8xfp8_block": Case("fp8_block", _MAIN_SIZES, x_format="fp8_group"),

@@ -15,9 +15,11 @@ Operand = Tensor | QTensor
 # output. Leaving out one run of 128 terms in 28672 moves some element by about 2^-2.
 FP32_SUMS = 2**-11
 FP8_TENSOR_CORES = 2**-7  # they keep about 14 bits within a run of 128 terms
+LONG_RUNS = 2**-6  # of 1024 terms
 ROUNDED_SCALES = 2**-5  # backward rounds an fp32 block scale, and its product with a code, to bf16
-RIVALS = 2**-4  # rivals may also keep partial sums in bf16, or in 14 bits throughout
+RIVALS = 2**-4  # rivals and fast_accum may keep partial sums in bf16, or in 14 bits throughout
 LAYER = 2**-3  # a layer rounds to bf16 several times on the way
+FP8_LAYER = 2**-1  # or to FP8, which moves the worst element by about 2^-2
 
 
 class Check(NamedTuple):
@@ -33,6 +35,16 @@ class Check(NamedTuple):
 
 def values(operand: Operand, dtype: torch.dtype = torch.float32) -> Tensor:
     return operand.dequantize(dtype) if isinstance(operand, QTensor) else operand.to(dtype)
+
+
+def folded(w: Any) -> Tensor:
+    """What FP8 tensor cores take for w. On normal data only NVFP4 loses anything."""
+    if w.format != "nvfp4":
+        return values(w)
+    largest = w.scales.view(torch.float8_e4m3fn).float().amax(-1, keepdim=True)
+    unit = torch.ldexp(torch.ones_like(largest), largest.frexp().exponent - 6)
+    codes = (values(QTensor(w.format, w.codes, w.scales)) / unit).to(torch.float8_e4m3fn)
+    return torch.mul(codes.float() * unit, w.global_scale)
 
 
 def spaced_rows(x: Tensor, count: int) -> Tensor:

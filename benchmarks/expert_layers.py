@@ -130,23 +130,30 @@ class Layer:
         nbytes = sum(part.nbytes for part in self.packed[0] if part is not None)
         return round(nbytes * in_use / self.model.experts)
 
-    def moe(self, x: Tensor, ids: Tensor, weights: Tensor, copy: int = 0) -> Tensor:
+    def moe(
+        self, x: Tensor, ids: Tensor, weights: Tensor, copy: int = 0, activations: str | None = None
+    ) -> Tensor:
         parts = self.packed[copy]._asdict()
         options = {
             "expert_ids": ids,
             "expert_weights": weights,
             "activation": self.model.activation,
         }
-        return mxmm.moe(x, **parts, **options)
+        return mxmm.moe(x, **parts, **options, activations=activations)
 
-    def ours(self, x: Tensor, routings: list[Routing]) -> Entry:
+    def ours(self, x: Tensor, routings: list[Routing], activations: str | None = None) -> Entry:
         w, rows, top_k = self.packed[0], checks.spaced_rows(x, _CHECKED_ROWS), self.model.top_k
         owners = routings[0].ids[rows].flatten()
         h = _fp32_product(x[rows].repeat_interleave(top_k, 0), w.gate_up, owners, w.gate_up_bias)
         y = _fp32_product(_activate(h, self.model.activation), w.down, owners, w.down_bias)
         expected = (y.view(len(rows), top_k, -1) * routings[0].weights[rows, :, None]).sum(1)
-        check = Check(lambda y: checks.error(y[rows], expected), checks.LAYER)
-        return Entry(lambda i: self.moe(x, *routings[i][:2], i % COPIES), ROUTINGS, check)
+        check = Check(
+            lambda y: checks.error(y[rows], expected),
+            checks.FP8_LAYER if activations else checks.LAYER,
+        )
+        return Entry(
+            lambda i: self.moe(x, *routings[i][:2], i % COPIES, activations), ROUTINGS, check
+        )
 
     def in_bf16(
         self, function: Callable[..., Tensor], x: Tensor, routings: list[Routing], i: int

@@ -22,8 +22,6 @@ from benchmarks.timing import copies_needed
 
 FORMATS = [*PACKED, "bf16"]
 BATCH = 8
-# The general kernel is slow, so it is timed only here.
-GENERAL_SIZE = (64, 4096, 4096)
 # From this M on, x and the output are enough to empty L2, and a launch is long enough to time.
 LARGE = 4096
 
@@ -120,8 +118,6 @@ def gemv(cell: Cell) -> Iterator[Row]:
 def pairs(cell: Cell) -> Iterator[Row]:
     x, weights = cell.operands()
     plan = mxmm.explain(x, weights[0])
-    if plan.startswith("general") and cell[:3] != GENERAL_SIZE:
-        return iter([{"kernel": "general"}])
     bf16 = functools.partial(values, dtype=torch.bfloat16)
     rival = Entry(lambda i: F.linear(bf16(x), bf16(weights[i])), len(weights))
     # There are thousands of cells, so each gets few samples.

@@ -1,4 +1,4 @@
-"""Quantises a pretrained language model, and compares its size, perplexity and text with bf16's.
+"""Quantises a pretrained language model, and compares its size, predictions and text with bf16's.
 
 python examples/quantize_lm.py --format nvfp4 nvfp4:mse fp8
 python examples/quantize_lm.py --model openai-community/gpt2 --text book.txt
@@ -8,6 +8,7 @@ import argparse
 import codecs
 import copy
 import math
+from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
@@ -55,6 +56,7 @@ def parser() -> argparse.ArgumentParser:
     add = parser.add_argument
     add("--model", default="HuggingFaceTB/SmolLM2-135M-Instruct", help="a hub name or a folder")
     add("--format", nargs="+", type=checked_name, default=["nvfp4"], help="each FORMAT[:RECIPE]")
+    add("--activations", choices=["fp8", "auto"], help="round the layers' inputs too")
     add("--dtype", choices=DTYPES, default="bf16", help="of activations and unquantised weights")
     add("--prompt", default="Why do rivers bend?")
     add("--new-tokens", type=int, default=48, help="how many to generate; 0 for none")
@@ -68,20 +70,23 @@ def megabytes(model: torch.nn.Module) -> float:
     return sum(tensor.nbytes for tensor in (*model.parameters(), *model.buffers())) / 1e6
 
 
-def token_losses(model: Any, tokens: torch.Tensor) -> torch.Tensor:
-    """Predicts every token but the first once, from what precedes it in its window."""
-    losses = []
-    for inputs, targets in zip(tokens[:-1].split(WINDOW), tokens[1:].split(WINDOW), strict=True):
-        logits = model(inputs[None], use_cache=False).logits[0].float()
-        losses.append(torch.nn.functional.cross_entropy(logits, targets, reduction="none"))
-    return torch.cat(losses).double()
+def predictions(model: Any, tokens: torch.Tensor) -> Iterator[torch.Tensor]:
+    """Log-probabilities for every token but the first, from what precedes it in its window."""
+    for inputs in tokens[:-1].split(WINDOW):
+        yield model(inputs[None], use_cache=False).logits[0].float().log_softmax(-1)
 
 
-def score(losses: torch.Tensor, dense_losses: torch.Tensor) -> str:
-    """Perplexity, and the standard error of its distance from the dense model's."""
+def score(model: Any, dense: Any, tokens: torch.Tensor) -> str:
+    """Perplexity, the standard error of its distance from the dense model's, and KL divergence."""
+    windows = predictions(model, tokens), predictions(dense, tokens), tokens[1:].split(WINDOW)
+    parts = []
+    for own, right, targets in zip(*windows, strict=True):
+        both = [-each.gather(1, targets[:, None])[:, 0] for each in (own, right)]
+        parts.append(torch.stack([*both, (right.exp() * (right - own)).sum(1)]))
+    losses, dense_losses, divergences = torch.cat(parts, 1).double()
     perplexity = losses.mean().exp().item()
-    spread = (losses - dense_losses).std(correction=0).item()
-    return f"{perplexity:11.2f} {perplexity * spread / math.sqrt(len(losses)):6.2f}"
+    error = perplexity * (losses - dense_losses).std(correction=0).item() / math.sqrt(len(losses))
+    return f"{perplexity:11.2f} {error:6.2f} {divergences.mean():7.4f}"
 
 
 def generate(model: Any, tokenizer: Any, prompt: str, new_tokens: int) -> str:
@@ -112,19 +117,21 @@ def main() -> None:
             module.weight.data = module.weight.T.contiguous().T
 
     rows = []
-    dense_losses = token_losses(dense, tokens)
     for format in [args.dtype, *args.format]:
-        model, losses = dense, dense_losses
+        model = dense
         if format != args.dtype:
             # The output layer is the most sensitive one, and often shares the embedding's weight.
             head = [name for name, m in dense.named_modules() if m is dense.get_output_embeddings()]
-            model = mxmm.quantize_model(copy.deepcopy(dense), skip=head, **options(format))
-            losses = token_losses(model, tokens)
+            model = mxmm.quantize_model(
+                copy.deepcopy(dense), skip=head, activations=args.activations, **options(format)
+            )
         if args.new_tokens > 0:
             print(f"{format}: {generate(model, tokenizer, args.prompt, args.new_tokens)!r}")
-        rows.append(f"{format:16} {megabytes(model):9.1f} {score(losses, dense_losses)}")
+        rows.append(f"{format:16} {megabytes(model):9.1f} {score(model, dense, tokens)}")
     print(f"\n{args.model} on {args.device}, {len(tokens)} tokens")
-    print(f"{'format':16} {'size (MB)':>9} {'perplexity':>11} {'+/-':>6}", *rows, sep="\n")
+    print(
+        f"{'format':16} {'size (MB)':>9} {'perplexity':>11} {'+/-':>6} {'KL':>7}", *rows, sep="\n"
+    )
 
 
 if __name__ == "__main__":

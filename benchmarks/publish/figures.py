@@ -10,7 +10,7 @@ from statistics import geometric_mean, mean
 
 from benchmarks.cases import CASES, ODD_TOKENS, Case
 from benchmarks.rows import Row, grouped, is_our_fault, read, speeds, where
-from benchmarks.suites import sweep
+from benchmarks.suites import cliffs, sweep
 from benchmarks.table import markdown
 
 RESULTS = Path(__file__).resolve().parents[1] / "results"
@@ -61,7 +61,8 @@ def _by_tokens(
 def _label(case: Case) -> str:
     if case.x_format != "bf16":
         return f"`{case.x_format}` × `{case.w_format}`{', by row' * (case.global_scale == 'row')}"
-    return f"`{case.w_format}`" + f', `activations="{case.activations}"`' * bool(case.activations)
+    label = f"`{case.w_format}`" + f', `activations="{case.activations}"`' * bool(case.activations)
+    return label + ", `fast_accum`" * case.fast_accum
 
 
 def _cases(wanted: Callable[[Case], bool]) -> Lines:
@@ -79,6 +80,7 @@ def _headline() -> str:
     rows, lines = results("linear_h100"), []
     for name in ("nvfp4", "mxfp4", "mxfp6_e2m3", "mxfp8", "fp8", "fp8_block"):
         cells = {f"{m} row{'s' * (m > 1)}": (name, m) for m in (1, 16, 64, 256, 4096)}
+        cells["4096 with FP8 activations"] = (f"{name}_a8", 4096)
         cells["backward, 4096 rows"] = (f"{name}_backward", 4096)
         means = {key: _mean("cublas", where(rows, format=f, m=m)) for key, (f, m) in cells.items()}
         lines.append({"weights": f"`{name}`"} | means)
@@ -177,13 +179,37 @@ def _pairs() -> str:
         return " to ".join(dict.fromkeys(means[:1] + means[-1:]))
 
     timed = [row for row in where(results("pairs"), section="pairs") if "rival_us" in row]
-    fast = [row for row in timed if row["kernel"] != "general"]
-    lines = {
-        "packed weights": [row for row in fast if row["w"] != "bf16"],
-        "bf16 weights": where(fast, w="bf16"),
-        "on the general kernel": where(timed, kernel="general"),
-    }
+
+    def kind(row: Row) -> str:
+        if row["x"] in ("fp8_block", "fp8_group") and not row["w"].startswith("fp8"):
+            return "fp32 block scales on the left only"
+        return "bf16 weights" if row["w"] == "bf16" else "packed weights"
+
+    kinds = ("packed weights", "bf16 weights", "fp32 block scales on the left only")
+    lines = {name: [row for row in timed if kind(row) == name] for name in kinds}
     return markdown(_by_tokens("pairs", lines, span, worst="rival"))
+
+
+def _cliffs() -> str:
+    rows = results("cliffs")
+    lines = {f"`{op}`": group for (op,), group in sorted(grouped(rows, "op").items())}
+    return markdown([{"op": op} | cliffs.spread(of) for op, of in (lines | {"all": rows}).items()])
+
+
+def _worst_calls() -> str:
+    def options(row: Row) -> str:
+        notes = [f"`activations={row['activations']!r}`"] if "activations" in row else []
+        notes += ["bias"] * ("bias" in row) + [row["layout"]] * (row["layout"] != "plain")
+        return ", ".join(notes)
+
+    return markdown(
+        [
+            {"speed": row["speed"], "op": f"`{row['op']}`", "x": f"`{row['x']}`"}
+            | {"w": f"`{row['w']}`", "M×N×K": "{m}×{n}×{k}".format(**row), "with": options(row)}
+            | {"µs": f"{row['mxmm_us']:.0f}"}
+            for row in cliffs.worst(results("cliffs"))
+        ]
+    )
 
 
 def _moe() -> str:
@@ -192,6 +218,7 @@ def _moe() -> str:
         layer, gate_up, down = (where(rows, part=part) for part in ("layer", "gate_up", "down"))
         line = {"layer": _MODELS.get(model, model), "tokens": tokens}
         line |= {"µs": _value("mxmm_us", 0, layer), "over bf16": _mean("bf16", layer)}
+        line['µs with `"auto"`'] = _value("mxmm_us", 0, where(rows, part="auto"))
         line["over compiled bf16"] = _mean("compiled", layer)
         line["over only reading"] = _mean("read", layer) if tokens <= 64 else ""
         line["gate/up over Humming"] = _mean("humming", gate_up)
@@ -274,6 +301,7 @@ FIGURES: dict[str, Callable[[], str]] = {
     "fp8": partial(_linear, "cublas", (1, 16, 64, 256, 4096), fp8_x=True),
     "humming": partial(_linear, "humming", _TOKENS),
     "other_models": partial(_each_rival, "linear_other_models", ODD_TOKENS),
+    "middle": partial(_each_rival, "linear_middle"),
     "sweep": _sweep,
     "reading": _reading,
     "microseconds": _microseconds,
@@ -285,6 +313,8 @@ FIGURES: dict[str, Callable[[], str]] = {
     "pairs": _pairs,
     "scaled_mm": partial(_variants, "operands", "scaled_mm", "`{}` × `{}`, {}"),
     "blocked": partial(_variants, "operands", "blocked", "`{}` × `{}`"),
+    "cliffs": _cliffs,
+    "worst_calls": _worst_calls,
     "moe": _moe,
     "generation": _generation,
     "invariance": partial(_invariance, "invariance", 2, "mean", "worst"),

@@ -47,7 +47,7 @@ _SCHEMAS = {
         b_dtype="float8e4m3", weight_scale_group_size=128, weight_scale_group_size_n=128
     ),
 }
-NAMES = (*_SCHEMAS, "mxfp4_a8")
+NAMES = (*_SCHEMAS, "mxfp4_a8_fast", "fp8_a8")
 
 
 def _tensors(w: Any) -> dict[str, Tensor]:

@@ -1,7 +1,9 @@
 """linear and matmul, beside cuBLAS, Humming and a kernel that only reads the weight.
 
   nvfp4, fp8, ...      those weights with bf16 activations, against F.linear in bf16
-  mxfp4_a8, fp8_a8     activations="fp8", quantising included, against F.linear in bf16
+  nvfp4_a8, ...        activations="fp8", quantising included, against F.linear in bf16
+  nvfp4_a8_fast, ...   the same with fast_accum=True
+  nvfp4_auto, ...      activations="auto"
   fp8xfp8              FP8 on both sides, against torch._scaled_mm with the same scales:
   fp8xfp8_row            one for each tensor, one for each row,
   fp8xfp8_block          or fp8_group by fp8_block

@@ -1,8 +1,8 @@
 """A mixture-of-experts layer, with routing that varies between launches.
 
-First mxmm.moe, beside the same layer on F.grouped_mm in bf16 and a kernel that only reads the
-experts in use. Then its two grouped products alone, without biases, beside F.grouped_mm and
-Humming. Without --formats, each model has its own.
+First mxmm.moe, exact and with activations="auto", beside the same layer on F.grouped_mm in bf16 and
+a kernel that only reads the experts in use. Then its two grouped products alone, without biases,
+beside F.grouped_mm and Humming. Without --formats, each model has its own.
 """
 
 import argparse
@@ -50,7 +50,7 @@ def add_flags(parser: argparse.ArgumentParser) -> None:
     add("--no-humming", action="store_true", help="skip it even if installed")
 
 
-def _layer_row(layer: Layer, routings: list[Routing], args: argparse.Namespace) -> Row:
+def _layer_rows(layer: Layer, routings: list[Routing], args: argparse.Namespace) -> dict[str, Row]:
     x = normal(len(routings[0].ids), layer.model.hidden)
     ours, functions = layer.ours(x, routings), {"bf16": torch_layer}
     if args.compile:
@@ -60,7 +60,8 @@ def _layer_row(layer: Layer, routings: list[Routing], args: argparse.Namespace) 
         name: Entry(partial(layer.in_bf16, function, x, routings), ROUTINGS, ours.check)
         for name, function in functions.items()
     }
-    return duel(ours, rivals | readers(layer.bytes_in_use(routings)))
+    calls = {"layer": ours, "auto": layer.ours(x, routings, "auto")}
+    return contest(calls, rivals | readers(layer.bytes_in_use(routings)))
 
 
 def _profile(layer: Layer, routings: list[Routing]) -> list[Row]:
@@ -102,7 +103,8 @@ def measure(args: argparse.Namespace) -> Iterator[Row]:
     shapes = [(each.packed[0], len(each.x)) for _, each in products]
     humming = load_humming(args, [(w.format, *w.shape[1:], m, w.shape[0]) for w, m in shapes])
     for row, layer, routings in cells:
-        yield row | {"part": "layer"} | _layer_row(layer, routings, args)
+        for part, times in _layer_rows(layer, routings, args).items():
+            yield row | {"part": part} | times
     for row, layer, routings in cells if args.device == "cuda" and not args.no_profile else ():
         table.show("{model} in {format}, {tokens} tokens".format(**row), _profile(layer, routings))
     for row, product in products if args.sweep else ():

@@ -15,7 +15,7 @@ from collections.abc import Iterator
 
 from benchmarks import flags, table
 from benchmarks.pair_sections import FORMATS, SECTIONS, Cell, forget_operands
-from benchmarks.rows import Row, grouped, where
+from benchmarks.rows import Row
 
 COLUMNS = [
     *("section", "x", "w", "variant", "n", "k", "m", "kernel"),
@@ -50,6 +50,4 @@ def measure(args: argparse.Namespace) -> Iterator[Row]:
 
 
 def summary(rows: list[Row]) -> dict[str, list[Row]]:
-    general = grouped(where(rows, kernel="general"), "x")
-    lines = [{"x": x, "w": sorted({row["w"] for row in of_x})} for (x,), of_x in general.items()]
-    return table.summary(rows, "section", "x", "w", "variant", "m") | {"General kernel": lines}
+    return table.summary(rows, "section", "x", "w", "variant", "m")

@@ -25,7 +25,8 @@ TINY = {
     "linear": (f"{SIZES} --formats nvfp4 bf16 mxfp4_a8 fp8xfp8 fp8_block_backward", 10),
     "sweep": (SIZES, 4),
     "pairs": ("--shapes 128x128 --tokens 2 --x-formats nvfp4 fp8 --w-formats nvfp4 fp8", 14),
-    "moe": ("--models tiny --tokens 1 9", 6),
+    "cliffs": ("--count 30 --largest 160", 30),
+    "moe": ("--models tiny --tokens 1 9", 8),
     "invariance": (f"{SIZES} --models tiny", 12),
     "host": ("--size 32 --rounds 1", 9),
     "quantize": ("--shapes 8x128 --formats nvfp4 fp8_block", 7),
@@ -60,6 +61,7 @@ def test_a_suite_checks_times_and_saves(suite, tmp_path, capsys):
     ("suite", "function"),
     [
         *((suite, "linear") for suite in ("linear", "sweep", "invariance", "host", "cpu")),
+        *(("cliffs", function) for function in ("linear", "matmul", "scaled_mm")),
         ("pairs", "matmul"),
         ("pairs", "scaled_mm"),
         ("moe", "moe"),

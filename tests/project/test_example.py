@@ -69,6 +69,7 @@ def test_prints_size_and_perplexity_beside_bf16(example, tiny, tmp_path, monkeyp
         expected = model(tokens, labels=tokens).loss.exp().item()
     assert float(rows[0][2]) == pytest.approx(expected, abs=0.02)
     assert float(rows[1][2]) == pytest.approx(expected, rel=0.05)
+    assert 0 == float(rows[0][4]) <= float(rows[1][4]) < float(rows[2][4]) < 0.1
 
 
 @pytest.mark.usefixtures("tiny")
