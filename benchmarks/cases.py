@@ -113,10 +113,7 @@ CASES = {
         f"{format}_a8_fast": Case(format, _PREFILL, activations="fp8", fast_accum=True)
         for format in _ROUNDED[:-2]  # the others' sums leave the tensor cores at no cost
     },
-    **{
-        f"{format}_auto": Case(format, (16, 32, 128, *_PREFILL), activations="auto")
-        for format in ("nvfp4", "fp8")
-    },
+    "nvfp4_auto": Case("nvfp4", (16, 32, 128, *_PREFILL), activations="auto"),
     "fp8xfp8": Case("fp8", (*_DECODE, 32, *_MAIN_SIZES), x_format="fp8"),
     "fp8xfp8_row": Case("fp8", _MAIN_SIZES, x_format="fp8", global_scale="row"),
     "fp8xfp8_block": Case("fp8_block", _MAIN_SIZES, x_format="fp8_group"),

@@ -40,8 +40,8 @@ def products():
         options["bias"] = exact_operand("bf16", (n,))
         return Case("matmul", [x, w if across else w.mT], options, exact=True)
 
-    def grouped(format, **options):
-        *operands, bias = exact_case(format, [3, 0, 41, 9], 160, 1088, "cpu", spare=2, **options)
+    def grouped(format, sizes=(3, 0, 41, 9), **options):
+        *operands, bias = exact_case(format, [*sizes], 160, 1088, "cpu", spare=2, **options)
         return Case("grouped_linear", operands, {"bias": bias}, exact=True)
 
     def linear(x, w, **options):
@@ -88,6 +88,10 @@ def products():
     yield matmul("fp8", "fp8", (m, n, 1001))
     yield matmul("bf16", "fp8", (m, 131, 301), across=True, scale="tensor")
     yield rounded("mxfp8", ODD, fast_accum=True)
+    # Wide tiles, with a carry, and with groups that share them out.
+    yield rounded("nvfp4", (171, 136, 1280))
+    yield matmul("bf16", "fp8", (331, 136, 384))
+    yield grouped("nvfp4", sizes=[259, 0, 40])
     # Detours that the cases above don't reach.
     yield matmul("fp32", "fp8_group", (131, 133, 301), across=True)
     yield matmul("fp32", "fp32", (m, n, 301), (2,))
@@ -153,6 +157,12 @@ def small_kernels(device):
         yield sum_routes, (y, rows, random_operand(dtype, ids.shape))
         for gpt_oss in (False, True):
             yield gate, (random_operand(dtype, (tokens, 2 * width)), gpt_oss)
+    # Quantising sorts and gates. In fp32, since initcheck doesn't see what TMA stores.
+    weights = [random_operand("nvfp4", shape) for shape in [(3, 96, 160), (3, 160, 48)]]
+    for tokens, activation in [(5, "swiglu"), (301, "gpt_oss")]:
+        x, ids = random_operand("fp32", (tokens, 160)), torch.randint(-1, 4, (tokens, 4))
+        rounded = functools.partial(mxmm.moe, activation=activation, activations="fp8")
+        yield rounded, (x, *weights, ids, torch.rand(ids.shape))
 
 
 def calls(family, device):

@@ -3,7 +3,7 @@
   nvfp4, fp8, ...      those weights with bf16 activations, against F.linear in bf16
   nvfp4_a8, ...        activations="fp8", quantising included, against F.linear in bf16
   nvfp4_a8_fast, ...   the same with fast_accum=True
-  nvfp4_auto, ...      activations="auto"
+  nvfp4_auto           activations="auto"
   fp8xfp8              FP8 on both sides, against torch._scaled_mm with the same scales:
   fp8xfp8_row            one for each tensor, one for each row,
   fp8xfp8_block          or fp8_group by fp8_block
@@ -33,8 +33,8 @@ COLUMNS = [
     *("mxmm_us", "cublas_us", "mxmm_no_overlap_us", "read_us", "read_no_overlap_us", "humming_us"),
     *("mxmm_error", "humming_error", "fault"),
 ]
-# Left out by default, since they run much the same code as fp8, mxfp8 and fp8_block.
-_ALIKE = ("fp8_e5m2", "mxfp8_e5m2", "fp8_group")
+# Left out by default, since they run much the same code as fp8, mxfp8, fp8_block and mxfp6_e2m3.
+_ALIKE = ("fp8_e5m2", "mxfp8_e5m2", "fp8_group", "mxfp6_e3m2")
 # After a large product the card's clock stays low for a while, so cells run in order of size: all
 # those up to the first of these M, then all up to the next, and so on.
 _PASSES = (DECODE_TOKENS, 128, 256)

@@ -32,20 +32,22 @@ double quantizing_cycles(const Problem& exact, bool searches) {
 
 bool rounding_pays(const Problem& exact, const Problem& rounded, const Device& device) {
   if (device.sms == 0 || exact.transposed || info(exact.w_format).dense()) return false;
-  if (typical_tokens(exact) <= 16) return false;
+  if (!device.has_wgmma && !device.has_fast_fp8_mma()) return false;
+  if (typical_tokens(exact) <= 16 || (!exact.grouped && exact.m <= kMostUnroundedTokens))
+    return false;
   const Plan before = choose_or_recall(exact, device);
   const Plan after = choose_or_recall(rounded, device);
   if (after.kernel == Kernel::kGeneral) return false;
+  // As an fp32 x would, which then takes three planes.
   if (before.kernel == Kernel::kGeneral) return true;
   if (const auto detour = choose_detour(rounded, device, after);
       detour && detour->way == Way::kFold) {
     return typical_tokens(exact) >= kLeastDetourTokens;
   }
-  if (after.kernel == Kernel::kFp8Tile) {
+  if (after.kernel == Kernel::kFp8Tile || after.kernel == Kernel::kBlackwellTile) {
     return device.has_fast_fp8_mma() && typical_tokens(exact) >= kLeastTileTokens;
   }
   if (before.kernel != Kernel::kHopper || after.kernel != Kernel::kHopper) return false;
-  if (!exact.grouped && exact.m <= kMostUnroundedTokens) return false;
   const double cycles =
       hopper::cycles(rounded, device, after) + quantizing_cycles(exact, folds(rounded, after));
   return kLeastGain * cycles < hopper::cycles(exact, device, before);

@@ -84,8 +84,8 @@ def test_moe_gives_the_same_bits_with_a_gradient_and_without(
 
 @pytest.mark.parametrize("format", ["nvfp4", "mxfp8", "fp8_block"])
 @pytest.mark.parametrize("activations", [None, "fp8"])
-def test_wide_tiles_share_a_groups_tokens(format, activations, device):
-    sizes = [257, 0, 129, 600, 31, 256, 225]
+@pytest.mark.parametrize("sizes", [[257, 0, 129, 600, 31, 256, 225], [3, 37], [0, 17]])
+def test_wide_tiles_share_a_groups_tokens(sizes, format, activations, device):
     x, *rest = exact_case(format, sizes, 136, 256, device)
     check_grouped(exact_activations("bf16", x.shape, device), *rest, activations=activations)
 

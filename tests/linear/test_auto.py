@@ -10,9 +10,9 @@ import mxmm
 from mxmm import _C
 
 
-def pays(card, w, m, n=8192, k=8192):
+def pays(card, w, m, n=8192, k=8192, x="bf16"):
     rounded = problem("fp8", w, m, n, k, quantizes_x=True)
-    return _C.rounding_pays(problem("bf16", w, m, n, k), rounded, card)
+    return _C.rounding_pays(problem(x, w, m, n, k), rounded, card)
 
 
 @pytest.mark.parametrize("w", [*FORMATS, "bf16"])
@@ -26,6 +26,9 @@ def test_prefill_is_rounded_only_where_there_are_fp8_tensor_cores(w):
     assert pays(CARDS["H100"], w, 4096)
     assert not pays(CARDS["H100"], w, 32, 128, 128)
     assert not pays(CARDS["A100"], w, 4096)
+    assert not pays(CARDS["A100"], w, 4096, x="fp32")
+    native = _C.Device(120, 170, 101_376, 102_400, block_scaled_mma=True)
+    assert all(pays(card, w, 4096) for card in (CARDS["RTX 4090"], CARDS["RTX 5090"], native))
 
 
 @both_modes
@@ -83,6 +86,14 @@ def test_fast_accum_reaches_the_kernel_from_a_fused_layer(wrap, device):
         assert all(torch.equal(each, fast) for each in wrap(model)(x))
         kernel = mxmm.explain(x, w, activations="fp8", fast_accum=True)
     assert torch.equal(fast, careful) == ("keep the sums" not in kernel)
+
+
+def test_layers_that_differ_in_fast_accum_are_not_fused():
+    w, model = random_operand("nvfp4", (32, 64)), torch.nn.Module()
+    model.gate_proj = mxmm.nn.Linear(w, activations="fp8")
+    model.up_proj = mxmm.nn.Linear(w[list(range(32))], activations="fp8", fast_accum=True)
+    with pytest.warns(UserWarning, match="apart: gate_proj, up_proj"):
+        mxmm.fuse_projections(model)
 
 
 def test_fast_accum_changes_nothing_off_fp8_tensor_cores(device):

@@ -79,8 +79,9 @@ Arguments make_arguments(const Job& job, int box_row_bytes, int box_rows) {
   const int box_tokens = box_for(std::min<int64_t>(x.rows, shape.tokens));
   // A group's last box runs on into the next group, whose sums are never stored.
   const int last_box_tokens = !params.grouped() ? box_for((x.rows - 1) % shape.tokens + 1)
-                              : shape.is_wide() ? std::min(box_tokens, kGroupBoxTokens)
-                                                : box_tokens;
+                              : shape.is_wide()
+                                  ? static_cast<int>(std::min<int64_t>(x.rows, kGroupBoxTokens))
+                                  : box_tokens;
   const CUtensorMap x_map = tensor_map(x, job.planes, kChunkRowBytes, box_tokens);
   const bool has_two_boxes = last_box_tokens != box_tokens;
   const bool halves_sums = shape.sum_parts(job.deal.cluster) == 2;

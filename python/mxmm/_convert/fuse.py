@@ -42,7 +42,8 @@ def fuse_projections(model: Model) -> Model:
             alike = defaultdict(list)
             for name, layer in layers.items():
                 if holders[_memory(layer)] <= 1:  # joining would cut a tie
-                    alike[layer.format, layer.in_features, layer.activations].append(name)
+                    rounding = (layer.activations, layer.fast_accum)
+                    alike[layer.format, layer.in_features, rounding].append(name)
             chosen = max(alike.values(), key=len, default=[])
             if _can_join([layers[name] for name in chosen]):
                 has_query = len(names) == 3 and chosen[0] == names[0]
@@ -51,8 +52,8 @@ def fuse_projections(model: Model) -> Model:
     if apart:
         warnings.warn(
             f"fuse_projections leaves these layers apart: {', '.join(apart)}. Fused layers have "
-            "the same format, input features, activations and device, share their weights with no "
-            "other layer, and in fp8_block have multiples of 128 rows.",
+            "the same format, input features, activations, fast_accum and device, share their "
+            "weights with no other layer, and in fp8_block have multiples of 128 rows.",
             stacklevel=2,
         )
     return model
