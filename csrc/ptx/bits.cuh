@@ -58,11 +58,4 @@ __device__ __forceinline__ uint32_t keep(uint32_t value) {
   return value;
 }
 
-// a + b, where a subnormal counts as zero.
-__device__ __forceinline__ float add_flushing(float a, float b) {
-  float sum;
-  asm("add.rn.ftz.f32 %0, %1, %2;" : "=f"(sum) : "f"(a), "f"(b));
-  return sum;
-}
-
 }  // namespace mxmm::ptx

@@ -213,7 +213,7 @@ LARGE = {  # x, w, M, activations, and what explain says
     "planes": ("fp32", "nvfp4", 600, None, "three bf16 planes"),
     "halves": ("fp16", "mxfp8", 600, None, "expanded to fp16"),
     "swap": ("fp8_group", "mxfp8", 600, None, "swapped"),
-    "fold": ("bf16", "mxfp6_e2m3", 1024, "fp8", "fp8"),
+    "fold": ("bf16", "mxfp6_e2m3", 1536, "fp8", "first folded"),
 }
 
 

@@ -99,13 +99,14 @@ def test_sums_of_one_sign_lose_at_most_2_percent(format, device):
 
 
 @pytest.mark.parametrize("format", FOLDED)
-def test_a_row_of_zeros_gives_zeros_beside_any_other(format, device):
+def test_a_rows_bits_do_not_depend_on_its_neighbours(format, device):
     """Neighbouring tokens share the words that carry their sums."""
     x, w = torch.randn(256, 2304, device=device), random_operand(format, (24, 2304), device)
+    before = run_plans(x, w, None, torch.float32, "fp8")
     x[1::4] = x[2::4] = 0
-    w = QTensor(format, w.codes, w.scales, torch.tensor(2.0**100, device=device))
     for name, y in run_plans(x, w, None, torch.float32, "fp8").items():
         assert not y.view(64, 4, 24)[:, 1:3].any(), name
+        assert torch.equal(y.view(64, 4, 24)[:, ::3], before[name].view(64, 4, 24)[:, ::3]), name
 
 
 @pytest.mark.parametrize("format", FOLDED)

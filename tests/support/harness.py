@@ -47,11 +47,10 @@ def check_results(results, product, note=""):
     alike = defaultdict(list)
     for name, result in results.items():
         assert result.shape == product.expected.shape, (note, name)
-        kernel = kernel_of(name)
-        alike[result.dtype, product.allowances(kernel), product.cuts(kernel)].append(name)
+        alike[result.dtype, product.allowances(kernel_of(name))].append(name)
     at_once = max(1, 2**24 // max(1, product.expected.numel()))
     wrong = False
-    for (dtype, *_), names in alike.items():
+    for (dtype, _), names in alike.items():
         kernel = kernel_of(names[0])
         target, bound = product.target(kernel), product.bound(dtype, kernel)
         for start in range(0, len(names), at_once):

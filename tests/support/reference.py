@@ -274,17 +274,11 @@ class Product:
             relative += (1 + 2.0**-8) ** roundings - 1
         return relative, folds
 
-    def cuts(self, kernel):
-        """Whether a carry leaves in the tensor cores what is no small integer, to be cut short."""
-        return self.left.shape[-1] > 1024 and "carried in bf16" in kernel
-
     def bound(self, dtype, kernel=""):
         """The sum's error and one rounding to `dtype`."""
-        terms = self.left.shape[-1]
-        if self.exact and not self.cuts(kernel):
+        if self.exact:
             return 0.0
-        share = 2.0**-13 if self.exact else self.allowances(kernel)[0] + (terms + 8) * 2.0**-23
-        error = share * self.magnitude
+        error = (self.allowances(kernel)[0] + (self.left.shape[-1] + 8) * 2.0**-23) * self.magnitude
         limits = torch.finfo(dtype)
         largest = (self.target(kernel).abs() + error).clamp(min=limits.smallest_normal)
         return error + largest * limits.eps / 2

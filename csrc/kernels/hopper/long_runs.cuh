@@ -26,9 +26,9 @@ struct Fp32Carry {
   }
 };
 
-// In half the registers: a word takes the upper halves of two sums, which keep the rest. The second
-// sum's part is read as the whole word, to save masking it. The first's bits then cancel, or under
-// a zero make a subnormal, which no true sum is.
+// In half the registers: a word takes the upper halves of two sums, which keep the rest. Reading
+// the second as the whole word would save 2% of the time, but let each token's bits depend on
+// another's.
 template <int Count>
 struct Bf16Carry {
   uint32_t kept[Count / 2] = {};
@@ -52,9 +52,9 @@ struct Bf16Carry {
 
  private:
   __device__ __forceinline__ static void add(uint32_t word, int sign, float* two) {
-    const float first = __uint_as_float(word << 16), second = __uint_as_float(word);
+    const float first = __uint_as_float(word << 16), second = __uint_as_float(word & 0xffff0000);
     two[0] += sign > 0 ? first : -first;
-    two[1] = ptx::add_flushing(two[1], sign > 0 ? second : -second);
+    two[1] += sign > 0 ? second : -second;
   }
 };
 

@@ -106,7 +106,7 @@ def _state(model: Module, given: dict[str, Tensor] | None) -> dict[str, Tensor]:
     state = dict(model.state_dict() if given is None else given)
     for key, tensor in state.items():
         if isinstance(tensor, Tensor) and tensor.is_meta:
-            state[key] = _offloaded(model, key)
+            state[key] = _offloaded(model, key).cpu()
             # A weight's fp32 scales are buffers, which offloading leaves on the GPU.
             for scale in (key.removesuffix("codes") + part for part in PARTS[1:]):
                 if scale in state and not state[scale].is_meta:
