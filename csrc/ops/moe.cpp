@@ -119,6 +119,8 @@ std::tuple<Tensor, Tensor> rounded_experts(
                   "gate_up has shape ", to_text(gate_up.sizes()), " and down has shape ",
                   to_text(down.sizes()), "; each must have a matrix for each expert");
   check_pairs(gate_up.size(1));
+  STD_TORCH_CHECK(gate_up.size(1) <= kMaxExtent, "gate_up has shape ", to_text(gate_up.sizes()),
+                  "; an expert must have at most ", kMaxExtent, " rows");
   const Routes routes = checked_routes(expert_ids, x, gate_up.size(0));
   Sorted sorted(x, routes);
   const Tensor gated = new_tensor(x, {routes.count(), gate_up.size(1) / 2});

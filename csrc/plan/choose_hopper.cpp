@@ -39,6 +39,8 @@ constexpr int kLargestInbox = 168 << 10;  // what the rings of a wide tile are s
 constexpr int kShortShareK = 3072;  // columns of a block up to which its fixed costs matter most
 // Groups' wide tiles differ in their time, and some blocks draw more than their share of long ones.
 constexpr double kUnevenTiles = 1.04;
+// They also drift apart, and then each fetches x from L2 for itself, unless a pair shares that.
+constexpr double kUnpairedTiles = 1.07;
 constexpr double kWaveStart = 3000;  // an estimate: nothing overlaps a later block's first fetch
 
 // One warp's cycles for one wgmma. It takes the tensor core for tokens / 2 cycles, and holds other
@@ -166,7 +168,8 @@ class Dealer {
     const bool drifts = straddles && (problem_.m > shape_.tokens || problem_.transposed);
     double compute = rounds * (static_cast<double>(steps_) * step + tile_end) +
                      share * step * (drifts ? kDriftSlowdown : 1);
-    if (problem_.grouped && shape_.is_wide()) compute *= kUnevenTiles;
+    if (problem_.grouped && shape_.is_wide())
+      compute *= kUnevenTiles * (deal.pair == 1 ? kUnpairedTiles : 1);
     if (deal.pair == 2) compute = compute * kPairSpeedup + kPairStart;
     if (is_long_product(problem_)) compute *= 1 + kNarrowTilePower * (1 - shape_.tokens / 256.0);
     // The last round may have too few blocks to draw what the memory could give.
@@ -245,6 +248,17 @@ void for_each_tile(const Problem& problem, const Device& device, const Action& a
   }
 }
 
+// A wider tile gains nothing unless fewer of them hold the tokens than the `least` of narrower
+// ones.
+bool may_gain(const Problem& problem, const Shape& shape, int64_t least) {
+  if (shape.tokens < 64 && typical_tokens(problem) > shape.tokens) return false;
+  const auto count = ceil_div<int64_t>(problem.m, shape.tokens);
+  if (count >= least && (count == 1 || !shape.swapped())) return false;
+  // Groups' tiles take the width that they need, so only the widest of each kind of carry counts.
+  return !problem.grouped || !shape.is_wide() || count == 1 ||
+         shape.tokens == kMostFp32CarryTokens || shape.tokens == kWideTokens;
+}
+
 }  // namespace
 
 std::optional<Plan> choose(const Problem& problem, const Device& device) {
@@ -253,19 +267,12 @@ std::optional<Plan> choose(const Problem& problem, const Device& device) {
   const std::optional<SumOrder> order = required_order(problem, device);
   std::array<int64_t, 2> fewest{INT64_MAX, INT64_MAX};  // tiles of tokens, for each order of x
   for_each_tile(problem, device, [&](const Plan& outline, int tokens) {
-    if (tokens < 64 && typical_tokens(problem) > tokens) return;
-    // A wider tile gains nothing unless fewer of them hold the tokens. The swapped one is another.
     Plan widened = outline;
     widened.tokens = tokens;
     const Shape shape = shape_of(problem, widened);
     int64_t& least = fewest.at(outline.reorders_x ? 1 : 0);
-    const auto count = ceil_div<int64_t>(problem.m, tokens);
-    if (count >= least && (count == 1 || !shape.swapped())) return;
-    if (problem.grouped && shape.is_wide() && count > 1 && tokens != kMostFp32CarryTokens &&
-        tokens != kWideTokens) {
-      return;
-    }
-    least = count;
+    if (!may_gain(problem, shape, least)) return;
+    least = ceil_div<int64_t>(problem.m, tokens);
     for (int pair = 1; pair <= (tokens >= (shape.x.code_bits == 8 ? 128 : 168) &&
                                         std::min(device.sms, device.largest_cluster) > 1
                                     ? 2

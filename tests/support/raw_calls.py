@@ -154,6 +154,16 @@ def gate(rng):
     return {"gate_up": dense(rng, _size(rng), 2 * _size(rng)), "gpt_oss": rng.random() < 0.5}
 
 
+def rounded_experts(rng):
+    tokens, experts, inner = rng.choice([0, 1, 7, 300]), rng.choice([1, 3]), rng.choice([32, 96])
+    ids = indices(rng, (tokens, rng.choice([0, 1, 4])), experts)
+    call = {"x": dense(rng, tokens, 64), "expert_ids": ids, "invariance": rng.randrange(3)}
+    for name, n, k in [("gate_up", 2 * inner, 64), ("down", 64, inner)]:
+        call |= _named(name, operand(rng, rng.choice(FORMATS), (experts, n, k)))
+        call[f"{name}_bias"] = rng.choice([None, dense(rng, experts, n)])
+    return call | {flag: rng.random() < 0.5 for flag in ("gpt_oss", "only_if_faster", "fast_accum")}
+
+
 def sum_routes(rng):
     y, shape = dense(rng, _size(rng), _size(rng)), (_size(rng), rng.choice([0, 1, 4, 9]))
     return {"y": y, "rows": indices(rng, shape, len(y)), "expert_weights": dense(rng, *shape)}
@@ -172,6 +182,7 @@ CALLS = {
     "_dequantize": dequantize,
     "_sort_routes": sort_routes,
     "_gate": gate,
+    "_rounded_experts": rounded_experts,
     "_sum_routes": sum_routes,
 }
 

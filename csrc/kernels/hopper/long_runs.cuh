@@ -52,7 +52,8 @@ struct Bf16Carry {
 
  private:
   __device__ __forceinline__ static void add(uint32_t word, int sign, float* two) {
-    const float first = __uint_as_float(word << 16), second = __uint_as_float(word & 0xffff0000);
+    const float first = __uint_as_float(word << 16);
+    const float second = __uint_as_float(word & 0xffff0000);
     two[0] += sign > 0 ? first : -first;
     two[1] += sign > 0 ? second : -second;
   }

@@ -37,7 +37,48 @@ __device__ void copy_token_scales(const Arguments& args, const cuda::Work& work,
   ptx::arrive_after_copies(ring.full());
 }
 
-// Each block of a pair fetches half of the tokens for both.
+// The boxes in which a tile's tokens come. Each block of a pair fetches half of them for both.
+template <typename C>
+class TokenBoxes {
+ public:
+  __device__ TokenBoxes(const Arguments& args, const cuda::Work& work, int rank)
+      : first_token_(work.first_token), pair_(args.schedule.deal().pair), rank_(rank) {
+    const bool is_ragged = C::kIsWide && args.params.grouped();
+    const bool in_pieces =
+        is_ragged && (pair_ > 1 || work.tokens <= args.tile_tokens - kGroupBoxTokens);
+    const bool is_full = is_ragged ? !in_pieces : work.tokens == args.tile_tokens;
+    map_ = is_full ? &args.x_map : &args.last_x_map;
+    tokens_ = is_full ? args.box_tokens : args.last_box_tokens;
+    count_ = in_pieces ? ceil_div(work.tokens, kGroupBoxTokens) : pair_;
+    apart_ = in_pieces ? kGroupBoxTokens : work.tokens - tokens_;
+  }
+
+  __device__ void fetch(const Ring& ring, int chunk, int matrix) const {
+    ptx::expect_bytes(ring.full(), C::kXChunks * kChunkRowBytes * tokens_ * count_);
+    const auto fetch_box = [&](int i, int token) {
+      const uint32_t to = ring.stage() + i * C::kChunkBytes + token * kChunkRowBytes;
+      const ptx::Corner at{(chunk + i) * kChunkRowBytes, first_token_ + token, matrix};
+      if (pair_ == 1) {
+        ptx::load_box(to, *map_, at, ring.full());
+      } else {
+        ptx::multicast_box(to, *map_, at, ring.full(), 0b11);
+      }
+    };
+    if constexpr (C::kIsWide) {
+#pragma unroll 1
+      for (int box = rank_; box < count_; box += pair_) fetch_box(0, box * apart_);
+    } else {
+#pragma unroll
+      for (int i = 0; i < C::kXChunks; ++i) fetch_box(i, rank_ * apart_);
+    }
+  }
+
+ private:
+  const CUtensorMap* map_;
+  int first_token_, pair_, rank_;
+  int tokens_, count_, apart_;
+};
+
 template <typename C>
 __device__ void produce_x(const Arguments& args, Schedule::Cursor cursor, Ring ring) {
   const int lane = threadIdx.x % 32;
@@ -47,14 +88,7 @@ __device__ void produce_x(const Arguments& args, Schedule::Cursor cursor, Ring r
   for (; !cursor.done(); cursor.advance()) {
     const Segment& segment = cursor.segment();
     const cuda::Work& work = segment.work;
-    const bool is_ragged = C::kIsWide && args.params.grouped();
-    const bool in_pieces =
-        is_ragged && (pair > 1 || work.tokens <= args.tile_tokens - kGroupBoxTokens);
-    const bool is_full = is_ragged ? !in_pieces : work.tokens == args.tile_tokens;
-    const CUtensorMap& map = is_full ? args.x_map : args.last_x_map;
-    const int box_tokens = is_full ? args.box_tokens : args.last_box_tokens;
-    const int boxes = in_pieces ? ceil_div(work.tokens, kGroupBoxTokens) : pair;
-    const int apart = in_pieces ? kGroupBoxTokens : work.tokens - box_tokens;
+    const TokenBoxes<C> boxes(args, work, cursor.rank());
     int chunk = segment.first_step * C::kStageChunks;
     int matrix = work.batch * args.x_matrix_step;
     int left = x_stages_of<C>(args, segment);
@@ -63,22 +97,7 @@ __device__ void produce_x(const Arguments& args, Schedule::Cursor cursor, Ring r
     for (; left > 0; --left, chunk += C::kXChunks, ring.advance()) {
       if (chunk >= plane_chunks) chunk -= plane_chunks, ++matrix;
       ring.wait_until_empty();
-      if (lane == 0) {
-        ptx::expect_bytes(ring.full(), C::kXChunks * kChunkRowBytes * box_tokens * boxes);
-        const auto fetch = [&](int i, int token) {
-          const uint32_t to = ring.stage() + i * C::kChunkBytes + token * kChunkRowBytes;
-          const ptx::Corner at{(chunk + i) * kChunkRowBytes, work.first_token + token, matrix};
-          if (pair == 1) {
-            ptx::load_box(to, map, at, ring.full());
-          } else {
-            ptx::multicast_box(to, map, at, ring.full(), 0b11);
-          }
-        };
-#pragma unroll
-        for (int i = 0; i < C::kXChunks && !C::kIsWide; ++i) fetch(i, cursor.rank() * apart);
-#pragma unroll 1
-        for (int i = cursor.rank(); i < boxes && C::kIsWide; i += pair) fetch(0, i * apart);
-      }
+      if (lane == 0) boxes.fetch(ring, chunk, matrix);
       if constexpr (C::X::kHasScales) copy_token_scales<C>(args, work, chunk, ring);
     }
   }
@@ -215,6 +234,23 @@ __device__ void copy_largest_scales(const Arguments& args, const cuda::Work& wor
 }
 
 template <typename C>
+__device__ void fill_arrays(const LinearParams& params, const cuda::Work& work, float factor,
+                            Ticket<C>& ticket) {
+  const int lane = threadIdx.x % 32;
+  const auto row = [&](int i) { return work.first_row + min(i, work.rows - 1); };
+  const auto token = [&](int i) { return work.first_token + min(i, work.tokens - 1); };
+#pragma unroll 1
+  for (int i = lane; i < max(kRows, C::kTokens); i += 32) {
+    const float row_scale = params.w.global(work.batch, row(i));
+    const float token_scale = params.x.global(work.batch, token(i));
+    const auto bias = cuda::element_of(params.bias, work.batch, 0, C::kSwapped ? token(i) : row(i));
+    if (i < kRows) ticket.row_scales[i] = row_scale;
+    if (i < C::kTokens) ticket.token_scales[i] = token_scale * params.alpha * factor;
+    if (i < (C::kSwapped ? C::kTokens : kRows)) ticket.biases[i] = bias.value(params.bias.format);
+  }
+}
+
+template <typename C>
 __device__ void produce_tickets(const Arguments& args, Schedule::Cursor cursor, Rings<C> rings,
                                 float factor) {
   const LinearParams& params = args.params;
@@ -239,19 +275,7 @@ __device__ void produce_tickets(const Arguments& args, Schedule::Cursor cursor, 
     ptx::wait_for_predecessor();
     if (more && segment.slot == kNoSlot && work.rows > 0) {
       if (lane == 0 && args.has_out_map) ptx::prefetch_map(args.out_map);
-      const auto row = [&](int i) { return work.first_row + min(i, work.rows - 1); };
-      const auto token = [&](int i) { return work.first_token + min(i, work.tokens - 1); };
-#pragma unroll 1
-      for (int i = lane; i < max(kRows, C::kTokens); i += 32) {
-        const float row_scale = params.w.global(work.batch, row(i));
-        const float token_scale = params.x.global(work.batch, token(i));
-        const auto bias =
-            cuda::element_of(params.bias, work.batch, 0, C::kSwapped ? token(i) : row(i));
-        if (i < kRows) ticket.row_scales[i] = row_scale;
-        if (i < C::kTokens) ticket.token_scales[i] = token_scale * params.alpha * factor;
-        if (i < (C::kSwapped ? C::kTokens : kRows))
-          ticket.biases[i] = bias.value(params.bias.format);
-      }
+      fill_arrays<C>(params, work, factor, ticket);
     }
     ptx::arrive(rings.ticket_arrays().full());
   }

@@ -137,7 +137,10 @@ __global__ void __launch_bounds__(kMaxThreads)
   };
   ptx::wait_for_predecessor();
   ptx::release_successor();
-  if (blockIdx.x < config.searching_blocks) return config.search.run(blockIdx.x);
+  if (blockIdx.x < config.searching_blocks) {
+    config.search.run(blockIdx.x);
+    return;
+  }
   const auto store = [&](const View& to, int byte, uint32_t word) {
     if constexpr (Kind == Job::kSorts) {
 #pragma unroll 4
@@ -241,9 +244,13 @@ void quantize_rows(const Queue& queue, const Matrix& x, const Matrix& out, RowLa
       launch<quantize_rows_kernel<In, decltype(kind)::value>>(queue, grid, source.from, out.codes,
                                                               out.global_scale, config);
     };
-    if (feed == nullptr) return run(std::integral_constant<Job, Job::kPlain>{});
-    if (feed->rows != nullptr) return run(std::integral_constant<Job, Job::kSorts>{});
-    run(std::integral_constant<Job, Job::kGates>{});
+    if (feed == nullptr) {
+      run(std::integral_constant<Job, Job::kPlain>{});
+    } else if (feed->rows != nullptr) {
+      run(std::integral_constant<Job, Job::kSorts>{});
+    } else {
+      run(std::integral_constant<Job, Job::kGates>{});
+    }
   });
 }
 

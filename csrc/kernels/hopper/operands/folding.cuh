@@ -177,7 +177,7 @@ class RescalingOperand : public FoldedRows<C> {
     uint32_t words[2][Code::kBits];
   };
 
-  __device__ void load(uint32_t stage, int index, int half, Loaded& to) const {
+  __device__ void load(uint32_t stage, int /*index*/, int half, Loaded& to) const {
     if (half == 0) {
       to.multipliers = cuda::power_of_two_pair<F16>(15) - (this->depths(to.scales, kDeepest) << 10);
       if constexpr (Code::kBits == 8) {
@@ -208,7 +208,8 @@ class RescalingOperand : public FoldedRows<C> {
         for (uint32_t& pair : pairs) {
           pair = cuda::multiply_pairs<F16>(pair, cuda::broadcast_half<F16>(multipliers, r));
         }
-        const uint32_t low = narrow(pairs[0], pairs[1]), high = narrow(pairs[2], pairs[3]);
+        const uint32_t low = narrow(pairs[0], pairs[1]);
+        const uint32_t high = narrow(pairs[2], pairs[3]);
         to.a[step][r] = Code::kBits == 6 ? ptx::prmt(low, high, 0x6420) : low;
         to.a[step][2 + r] = Code::kBits == 6 ? ptx::prmt(low, high, 0x7531) : high;
       }
