@@ -259,6 +259,12 @@ bool may_gain(const Problem& problem, const Shape& shape, int64_t least) {
          shape.tokens == kMostFp32CarryTokens || shape.tokens == kWideTokens;
 }
 
+// Sharing x pays where fetching it is a large part of a step, and FP8 steps take half the time.
+int largest_pair(const Shape& shape, const Device& device) {
+  const int least_tokens = shape.x.code_bits == 8 ? 128 : 168;
+  return shape.tokens >= least_tokens && std::min(device.sms, device.largest_cluster) > 1 ? 2 : 1;
+}
+
 }  // namespace
 
 std::optional<Plan> choose(const Problem& problem, const Device& device) {
@@ -273,11 +279,7 @@ std::optional<Plan> choose(const Problem& problem, const Device& device) {
     int64_t& least = fewest.at(outline.reorders_x ? 1 : 0);
     if (!may_gain(problem, shape, least)) return;
     least = ceil_div<int64_t>(problem.m, tokens);
-    for (int pair = 1; pair <= (tokens >= (shape.x.code_bits == 8 ? 128 : 168) &&
-                                        std::min(device.sms, device.largest_cluster) > 1
-                                    ? 2
-                                    : 1);
-         ++pair) {
+    for (int pair = 1; pair <= largest_pair(shape, device); ++pair) {
       const Dealer dealer(problem, device, outline, tokens, pair);
       const int workers = dealer.most_workers();
       for (const Plan& candidate :
