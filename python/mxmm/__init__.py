@@ -9,10 +9,12 @@ from mxmm._functional.explain import explain
 from mxmm._functional.grouped import grouped_linear
 from mxmm._functional.linear import linear
 from mxmm._functional.matmul import matmul
+from mxmm._functional.mlp import mlp
 from mxmm._functional.moe import moe
 from mxmm._functional.quantize import quantize
 from mxmm._functional.scaled_mm import scaled_mm
 from mxmm._ops.invariance import batch_invariant
+from mxmm._tensor.activation import Activation
 from mxmm._tensor.qtensor import QTensor
 from mxmm.integrations.config import QuantConfig
 from mxmm.integrations.libraries import register
@@ -20,6 +22,7 @@ from mxmm.integrations.models import dequantize_model, quantize_model
 from mxmm.integrations.pretrained import from_pretrained, save_pretrained
 
 __all__ = [
+    "Activation",
     "QTensor",
     "QuantConfig",
     "batch_invariant",
@@ -31,6 +34,7 @@ __all__ = [
     "grouped_linear",
     "linear",
     "matmul",
+    "mlp",
     "moe",
     "nn",
     "parallel",

@@ -2,7 +2,7 @@
 
 import pytest
 import torch
-from support.experts_reference import layer
+from support.experts_reference import ACTIVATIONS, inputs_of, layer
 from support.harness import LAYOUTS, capture, column_major, map_parts
 from support.reference import assert_within, random_operand
 from torch._dynamo.testing import CompileCounterWithBackend
@@ -40,10 +40,11 @@ def case(
     inner=64,
 ):
     """moe's arguments. `down` is square unless asked, and many gates and ups pass the clamps."""
+    rows = inputs_of(activation) * inner
     return routed(tokens, device, dtype, experts, top_k, hidden) | {
-        "gate_up": random_operand(format, (experts, 2 * inner, hidden), device, "matrix"),
+        "gate_up": random_operand(format, (experts, rows, hidden), device, "matrix"),
         "down": random_operand(format, (experts, hidden, inner), device, "matrix"),
-        "gate_up_bias": 3 * random_operand(dtype, (experts, 2 * inner), device),
+        "gate_up_bias": 3 * random_operand(dtype, (experts, rows), device),
         "down_bias": 8 * random_operand(dtype, (experts, hidden), device),
         "activation": activation,
     }
@@ -72,6 +73,15 @@ def check(args, out=None):
 def test_values(format, dtype, activation, device):
     for tokens, inner in [(0, 64), (1, 64), (7, 96), (350, 64)]:
         check(case(tokens, device, format, dtype, activation=activation, inner=inner))
+
+
+@pytest.mark.parametrize("activation", ACTIVATIONS.values(), ids=ACTIVATIONS)
+def test_every_activation(activation, device):
+    for tokens in (1, 7):
+        args = case(tokens, device, activation=activation, inner=96)
+        out = check(args)
+        routes = [args.pop(name) for name in ("x", "expert_ids", "expert_weights")]
+        assert torch.equal(mxmm.nn.Experts(**args)(*routes), out)
 
 
 def test_the_bound_would_show_a_wrong_layer():
@@ -240,7 +250,7 @@ def test_an_exported_program_has_the_gradients():
 @pytest.mark.parametrize(
     ("name", "spoil", "error", "message"),
     [
-        ("activation", lambda _: "gelu", ValueError, "must be one of"),
+        ("activation", lambda _: "mish", ValueError, "must be one of"),
         ("x", lambda x: x[None], ValueError, r"\[T, H\]"),
         ("x", lambda x: x.double(), TypeError, "bfloat16"),
         ("x", lambda x: mxmm.quantize(x, "fp8"), TypeError, "dense tensor"),

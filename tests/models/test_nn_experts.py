@@ -186,7 +186,7 @@ def test_bad_arguments():
         ((good.gate_up, good.down[0]), {}, ValueError, "down is .*E, N, K"),
         ((good.gate_up[:2], good.down), {}, ValueError, r"must be \[3, 64, 256\]"),
         ((good.gate_up, good.down), {"down_bias": torch.ones(3)}, ValueError, "down_bias has"),
-        ((good.gate_up, good.down), {"activation": "gelu"}, ValueError, "activation is 'gelu'"),
+        ((good.gate_up, good.down), {"activation": "mish"}, ValueError, "activation is 'mish'"),
     ]:
         with pytest.raises(error, match=message):
             mxmm.nn.Experts(*arguments, **options)

@@ -1,5 +1,7 @@
 """`linear`. Every eager call runs this Python, so its usual path is kept to a few look-ups."""
 
+from typing import cast
+
 import torch
 from torch import Tensor
 from torch.compiler import is_compiling
@@ -7,8 +9,10 @@ from torch.nn import Parameter
 
 from mxmm._functional.batches import batches_of
 from mxmm._functional.operands import autocast, operand, stored
-from mxmm._ops.arguments import Arguments, Operand, with_leeway
+from mxmm._functional.terms import check_norm, check_term
+from mxmm._ops.arguments import Arguments, Operand, Product, with_leeway
 from mxmm._ops.invariance import NONE, ROWS, current_invariance, thread
+from mxmm._ops.pointwise import rms_norm
 from mxmm._ops.product import bare_product, product
 from mxmm._ops.tracking import needs_gradient
 from mxmm._tensor.checks import check_is_flag, check_is_tensor
@@ -16,7 +20,7 @@ from mxmm._tensor.formats import DENSE_IDS, IS_DENSE, PACKED_IDS, activation_for
 from mxmm._tensor.qtensor import QTensor
 from mxmm._tensor.torch_internals import is_autocasting, is_transformed, script_trace
 
-_FP8 = PACKED_IDS["fp8"]
+_FP8, _FP32 = PACKED_IDS["fp8"], DENSE_IDS[torch.float32]
 
 
 def linear(
@@ -27,10 +31,13 @@ def linear(
     out_dtype: torch.dtype | None = None,
     activations: str | None = None,
     fast_accum: bool = False,
+    residual: Tensor | None = None,
+    norm_weight: Tensor | None = None,
+    norm_eps: float = 1e-6,
 ) -> Tensor:
-    """Computes `x @ w.T + bias` from the packed bytes, summing in fp32 and rounding once.
+    """Computes `residual + x @ w.T + bias` from the packed bytes, in fp32 and rounded once.
 
-    Dense operands and the bias get gradients. Backward reads the same packed bytes.
+    Every dense tensor gets a gradient. Backward reads the same packed bytes.
 
     Args:
         x: `[..., K]`, a QTensor or a bf16, fp16 or fp32 tensor.
@@ -42,13 +49,27 @@ def linear(
             is "fp8" in the calls that it makes faster.
         fast_accum: Whether FP8 tensor cores may keep a sum to its end. That is faster, and far less
             accurate for long sums of one sign.
+        residual: `[..., N]`, in bf16, fp16 or fp32. If its dtype is not the default `out_dtype`,
+            that becomes fp32, as in an addition.
+        norm_weight: `[K]`, likewise. With it, a dense `x` is first replaced by
+            `x * rsqrt(mean(x * x) + norm_eps) * norm_weight`, in fp32 and rounded once.
+        norm_eps: Not negative.
 
     Returns:
         A tensor of shape `[..., N]`. Under `torch.autocast`, dense operands are first cast to the
         autocast dtype, which is also the default `out_dtype`.
     """
     parts, transposed = weight(w)
-    return multiply(x, parts, transposed, bias, out_dtype, activations, fast_accum)
+    if residual is None and norm_weight is None:
+        return multiply(x, parts, transposed, bias, out_dtype, activations, fast_accum)
+    if residual is not None:
+        operand(x, "x")
+        shape = (*x.shape[:-1], parts[0].shape[transposed])
+        check_term(residual, "residual", shape, "as the output")
+    if norm_weight is not None:
+        check_norm(x, norm_weight, norm_eps)
+        x = rms_norm(cast(Tensor, x), norm_weight, norm_eps)
+    return multiply_onto(residual, x, parts, transposed, bias, out_dtype, activations, fast_accum)
 
 
 def multiply(
@@ -86,6 +107,25 @@ def multiply(
         return product(*args)[0]
     out: Tensor = bare_product(*args)[0]
     return out
+
+
+def multiply_onto(
+    residual: Tensor | None,
+    x: Tensor | QTensor,
+    w: Operand,
+    transposed: bool,
+    bias: Tensor | None,
+    out_dtype: torch.dtype | None,
+    activations: str | None,
+    fast_accum: bool,
+) -> Tensor:
+    """`multiply`, with a residual that has been checked."""
+    if residual is None:
+        return multiply(x, w, transposed, bias, out_dtype, activations, fast_accum)
+    p = Product(*linear_arguments(x, w, transposed, bias, out_dtype, activations, fast_accum))
+    widens = out_dtype is None and DENSE_IDS[residual.dtype] != p.out_format
+    c = residual.flatten(0, -2) if residual.ndim > p.x.ndim else residual
+    return linear_result(x, p._replace(c=c, out_format=_FP32 if widens else p.out_format))
 
 
 def linear_arguments(
@@ -126,19 +166,19 @@ def linear_result(x: Tensor | QTensor, args: Arguments) -> Tensor:
     return out
 
 
-def weight(w: Tensor | QTensor) -> tuple[Operand, bool]:
+def weight(w: Tensor | QTensor, name: str = "w") -> tuple[Operand, bool]:
     """`stored`, for a `w` that `linear` takes."""
     if type(w) is QTensor:  # the usual case, without two calls
         parts, transposed = (w.codes, w.scales, w.global_scale, PACKED_IDS[w.format]), w.transposed
     else:
-        parts, transposed = stored(w, "w")
+        parts, transposed = stored(w, name)
     if transposed and isinstance(w, QTensor):
         raise ValueError(
-            "w is a transposed QTensor, but linear sums along the blocks; pass w.mT (linear itself "
-            "transposes w), or use mxmm.matmul to sum across them"
+            f"{name} is a transposed QTensor, but linear sums along the blocks; pass {name}.mT "
+            f"(linear itself transposes {name}), or use mxmm.matmul to sum across them"
         )
     if parts[0].ndim != 2:
-        raise ValueError(f"w has shape {list(w.shape)}; linear needs a matrix, [N, K]")
+        raise ValueError(f"{name} has shape {list(w.shape)}; linear needs a matrix, [N, K]")
     return parts, transposed
 
 

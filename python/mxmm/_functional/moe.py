@@ -5,16 +5,17 @@ from torch import Tensor
 
 from mxmm._functional.linear import rounding_of
 from mxmm._functional.operands import autocast, operand, stored
+from mxmm._functional.terms import check_layer
 from mxmm._ops.arguments import Operand, with_leeway
 from mxmm._ops.define import needs_no_gradient
 from mxmm._ops.invariance import current_invariance
+from mxmm._ops.pointwise import activate
 from mxmm._ops.product import product
 from mxmm._ops.routes import gate, rounded_experts, sort_routes, sum_routes
+from mxmm._tensor.activation import Activation, checked_activation
 from mxmm._tensor.checks import check_devices, check_is_tensor
 from mxmm._tensor.formats import DENSE_IDS, FORMATS, check_columns, dense_id
 from mxmm._tensor.qtensor import QTensor
-
-_ACTIVATIONS = ("swiglu", "gpt_oss")
 
 
 def moe(
@@ -26,7 +27,7 @@ def moe(
     *,
     gate_up_bias: Tensor | None = None,
     down_bias: Tensor | None = None,
-    activation: str = "swiglu",
+    activation: str | Activation = "swiglu",
     activations: str | None = None,
     fast_accum: bool = False,
 ) -> Tensor:
@@ -44,9 +45,7 @@ def moe(
         expert_weights: `[T, top_k]` in bf16, fp16 or fp32. They are used as given, not normalised.
         gate_up_bias: `[E, 2I]` in bf16, fp16 or fp32, in the order of `gate_up`'s rows.
         down_bias: `[E, H]`, likewise. It is added before the weighting.
-        activation: "swiglu" is `silu(gate) * up`, and the gates are the first I rows of an expert.
-            "gpt_oss" is `g * sigmoid(1.702 * g) * (clamp(up, -7, 7) + 1)` with `g = min(gate, 7)`,
-            and the gates are the even rows.
+        activation: As in `mlp`. Without a gate, `gate_up` is `[E, I, H]`.
         activations: As in `linear`, for the inputs of both products.
         fast_accum: Likewise.
 
@@ -54,11 +53,11 @@ def moe(
         `[T, H]` in `x`'s dtype. Under `torch.autocast`, `x` and dense experts are first cast to the
         autocast dtype.
     """
-    check_activation(activation)
+    kind = checked_activation(activation)
     _check_routes(x, expert_ids, expert_weights)
     x, first, first_transposed = _experts(x, gate_up, "gate_up")
     x, second, second_transposed = _experts(x, down, "down")
-    experts = _check_shapes(x.shape[1], gate_up.shape, down.shape, gate_up_bias, down_bias)
+    check_layer(x.shape[1], gate_up.shape, down.shape, (gate_up_bias, down_bias), kind, True)
     check_devices(
         x,
         "x",
@@ -78,22 +77,21 @@ def moe(
         return product(*with_leeway(args, activations, fast_accum))[0]
 
     gpt_oss = activation == "gpt_oss"
-    if activations in ("fp8", "auto") and not (first_transposed or second_transposed):
+    has_kernel = gpt_oss or activation == "swiglu"
+    if (
+        has_kernel
+        and activations in ("fp8", "auto")
+        and not (first_transposed or second_transposed)
+    ):
         tensors = (x, expert_ids, *first, gate_up_bias, *second, down_bias)
         if needs_no_gradient(*tensors):
             settings = (gpt_oss, current_invariance(), activations == "auto", fast_accum)
             return sum_routes(*rounded_experts(*tensors, *settings), expert_weights)
-    y, offsets, rows = sort_routes(x, expert_ids, experts)
+    y, offsets, rows = sort_routes(x, expert_ids, first[0].shape[0])
     y = by_expert(y, first, first_transposed, gate_up_bias)
-    y = gate(y, gpt_oss)
+    y = gate(y, gpt_oss) if has_kernel else activate(y, kind)
     y = by_expert(y, second, second_transposed, down_bias)
     return sum_routes(y, rows, expert_weights)
-
-
-def check_activation(activation: str) -> None:
-    """Raises unless `moe` has this activation."""
-    if not isinstance(activation, str) or activation not in _ACTIVATIONS:
-        raise ValueError(f"activation is {activation!r}; it must be one of {list(_ACTIVATIONS)}")
 
 
 def _check_routes(x: Tensor, expert_ids: Tensor, expert_weights: Tensor) -> None:
@@ -132,35 +130,3 @@ def _experts(x: Tensor, w: Tensor | QTensor, name: str) -> tuple[Tensor, Operand
             f"x is {x.dtype} but {name} is {parts[0].dtype}; dense experts must have x's dtype"
         )
     return left[0], parts, transposed
-
-
-def _check_shapes(
-    hidden: int,
-    gate_up: torch.Size,
-    down: torch.Size,
-    gate_up_bias: Tensor | None,
-    down_bias: Tensor | None,
-) -> int:
-    """Returns the number of experts."""
-    if len(gate_up) != 3 or gate_up[1] % 2 or gate_up[2] != hidden:
-        raise ValueError(
-            f"gate_up has shape {list(gate_up)}; it must be [E, 2I, H], with x's H = {hidden}"
-        )
-    experts, doubled, _ = gate_up
-    if down != (experts, hidden, doubled // 2):
-        raise ValueError(
-            f"down has shape {list(down)}; with gate_up of shape {list(gate_up)} it must be "
-            f"[E, H, I] = {[experts, hidden, doubled // 2]}"
-        )
-    biases = ("gate_up_bias", gate_up_bias, doubled), ("down_bias", down_bias, hidden)
-    for name, bias, outputs in biases:
-        if bias is None:
-            continue
-        check_is_tensor(bias, name)
-        dense_id(bias.dtype, name)
-        if bias.shape != (experts, outputs):
-            raise ValueError(
-                f"{name} has shape {list(bias.shape)}; it must be {[experts, outputs]}, a row for "
-                "each expert"
-            )
-    return experts

@@ -7,6 +7,8 @@ from torch import Tensor
 
 from mxmm._tensor.torch_internals import is_recorded
 
+_FLOAT32_MAX = 3.4028234663852886e38
+
 
 class Packed:
     """The base of QTensor, for the checks that it needs itself."""
@@ -27,6 +29,14 @@ def kind_of(value: object) -> str:
 def check_is_flag(value: object, name: str) -> None:
     if value is not True and value is not False:
         raise TypeError(f"{name} is {value!r}; it must be True or False")
+
+
+def check_number(value: float, name: str) -> None:
+    """Raises unless `value` is a Python number that float32 holds."""
+    if isinstance(value, bool) or not isinstance(value, (int, float)):
+        raise TypeError(f"{name} is a {type(value).__name__}; it must be a number")
+    if not -_FLOAT32_MAX <= value <= _FLOAT32_MAX:
+        raise ValueError(f"{name} is {value}; it must be finite in float32")
 
 
 def check_is_tensor(value: object, name: str, *, optional: bool = False) -> None:

@@ -7,7 +7,8 @@ from typing import Any, ClassVar
 import torch
 from torch import Tensor
 
-from mxmm._functional.moe import check_activation, moe
+from mxmm._functional.moe import moe
+from mxmm._tensor.activation import Activation, checked_activation
 from mxmm._tensor.checks import check_is_flag
 from mxmm._tensor.formats import activation_format, check_columns
 from mxmm._tensor.qtensor import QTensor
@@ -23,7 +24,8 @@ class Experts(PackedModule):
     the same for `down`, which follow the module between devices but keep their dtypes.
 
     Args:
-        gate_up: `[E, 2 * I, H]`. Its tensors are held as in `Linear`.
+        gate_up: `[E, 2 * I, H]`, or `[E, I, H]` without a gate.
+            Its tensors are held as in `Linear`.
         down: `[E, H, I]`, likewise.
         gate_up_bias: `[E, 2 * I]`. A plain tensor becomes a parameter that needs no gradient.
         down_bias: `[E, H]`, likewise.
@@ -44,12 +46,11 @@ class Experts(PackedModule):
         *,
         gate_up_bias: Tensor | None = None,
         down_bias: Tensor | None = None,
-        activation: str = "swiglu",
+        activation: str | Activation = "swiglu",
         activations: str | None = None,
         fast_accum: bool = False,
     ) -> None:
-        _check_weights(gate_up, down)
-        check_activation(activation)
+        _check_weights(gate_up, down, checked_activation(activation))
         check_columns(activations, gate_up.shape[2], "gate_up")
         check_columns(activations, down.shape[2], "down")
         check_is_flag(fast_accum, "fast_accum")
@@ -121,14 +122,14 @@ class Experts(PackedModule):
                 )
 
 
-def _check_weights(gate_up: QTensor, down: QTensor) -> None:
+def _check_weights(gate_up: QTensor, down: QTensor, activation: Activation) -> None:
     for name, weight in (("gate_up", gate_up), ("down", down)):
         if not isinstance(weight, QTensor):
             raise TypeError(f"{name} is a {type(weight).__name__}; it must be a QTensor")
         if len(weight.shape) != 3 or weight.transposed:
             raise ValueError(f"{name} is {weight}; it must be [E, N, K], and not transposed")
     experts, hidden, intermediate = down.shape
-    needed = [experts, 2 * intermediate, hidden]
+    needed = [experts, activation.inputs * intermediate, hidden]
     if list(gate_up.shape) != needed or gate_up.device != down.device:
         raise ValueError(f"gate_up is {gate_up}; down is {down}, so it must be {needed} there too")
 
