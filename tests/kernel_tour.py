@@ -19,8 +19,10 @@ from torch.utils import _pytree as pytree
 
 import mxmm
 from mxmm import _C, QTensor
-from mxmm._functional.plans import describe_plan
-from mxmm._ops.routes import gate, sort_routes, sum_routes
+from mxmm._functional.plans import describe_plan, layer_with_plans, planner_input
+from mxmm._ops.pointwise import activate, rms_norm
+from mxmm._ops.routes import sort_routes, sum_routes
+from mxmm._tensor.activation import fields_of
 
 # (M, N, K), with K long enough to come round every ring. The second has rows of scales that start
 # at any byte, a last word of them that is cut short, and outputs that TMA can't store.
@@ -129,7 +131,7 @@ def family_of(case, plan):
 
 
 def small_kernels(device):
-    """Functions and their arguments: quantising, dequantising and the steps of moe."""
+    """Functions and their arguments: quantising, dequantising and the steps of a layer."""
     for at, format in enumerate(FORMATS):
         x = random_operand(list(DTYPES)[at % 3], (2, 131, 160))
         packed = mxmm.quantize(x, format)
@@ -155,14 +157,35 @@ def small_kernels(device):
         y, _, rows = sort_routes(x, ids, experts)
         yield sort_routes, (x, ids, experts)
         yield sum_routes, (y, rows, random_operand(dtype, ids.shape))
-        for gpt_oss in (False, True):
-            yield gate, (random_operand(dtype, (tokens, 2 * width)), gpt_oss)
+        yield rms_norm, (x, random_operand(dtype, (width,)), 1e-6)
+        for name in ("swiglu", "gpt_oss", "gelu"):
+            yield activate, (random_operand(dtype, (tokens, 2 * width)), *fields_of(name))
     # Quantising sorts and gates. In fp32, since initcheck doesn't see what TMA stores.
     weights = [random_operand("nvfp4", shape) for shape in [(3, 96, 160), (3, 160, 48)]]
     for tokens, activation in [(5, "swiglu"), (301, "gpt_oss")]:
         x, ids = random_operand("fp32", (tokens, 160)), torch.randint(-1, 4, (tokens, 4))
         rounded = functools.partial(mxmm.moe, activation=activation, activations="fp8")
         yield rounded, (x, *weights, ids, torch.rand(ids.shape))
+    yield dense_layer, (x, *(w[0] for w in weights), x[0], "fp8", None)
+
+
+def dense_layer(x, gate_up, down, norm_weight, activations, plan):
+    terms = {"residual": x, "norm_weight": norm_weight, "activations": activations}
+    return layer_with_plans(plan, None, x=x, gate_up=gate_up, down=down, **terms)
+
+
+def fused_steps(device):
+    """As `small_kernels`, for the steps that the decode kernel takes."""
+    for turn, (format, tokens) in enumerate([("mxfp4", 1), ("fp8_block", 2), ("bf16", 11)]):
+        x, weight = random_operand("bf16", (tokens, 1088)), random_operand("fp32", (1088,))
+        weights = [random_operand(format, shape) for shape in [(5, 320, 1088), (5, 1088, 160)]]
+        dense = [random_operand(format, w.shape[1:]) for w in weights]
+        found = planner_input(x.to(device), dense[0].to(device))
+        for plan in some_plans(found, turn) if found else ():
+            if plan.kernel == _C.Kernel.decode:
+                yield dense_layer, (x, *dense, weight if turn else x[0], None, plan.integers())
+        ids = torch.tensor([[4, -1, 0, 4]]).repeat(tokens, 1)
+        yield mxmm.moe, (x, *weights, ids, torch.rand(ids.shape))
 
 
 def calls(family, device):
@@ -171,8 +194,8 @@ def calls(family, device):
     def move(tensor):
         return move_together([tensor], device)[0][0]
 
-    if family == "others":
-        for function, arguments in small_kernels(device):
+    if family in ("others", "decode"):
+        for function, arguments in (small_kernels if family == "others" else fused_steps)(device):
             name = getattr(function, "func", function).__name__
             shown = (describe(a) if hasattr(a, "shape") else str(a) for a in arguments)
             moved = pytree.tree_map_only(torch.Tensor, move, arguments)

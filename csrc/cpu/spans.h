@@ -8,6 +8,8 @@
 
 namespace mxmm::cpu {
 
+constexpr int64_t kElementsWorthAThread = 1 << 15;
+
 struct Span {
   int64_t batch;
   int64_t row;
@@ -19,7 +21,6 @@ struct Span {
 // Calls `body` with each span of at most Rows x Columns elements.
 template <int Rows, int Columns, typename Body>
 void for_each_span(const Matrix& matrix, const Threads& threads, const Body& body) {
-  constexpr int64_t kElementsWorthAThread = 1 << 15;
   const auto down = ceil_div<int64_t>(matrix.rows, Rows);
   const auto across = ceil_div<int64_t>(matrix.columns, Columns);
   const int64_t span_elements =

@@ -48,40 +48,6 @@ struct SortedRoutes {
   int32_t* rows;     // each route's row, complemented if it is dead
 };
 
-enum class Gating : uint8_t {
-  kSwiglu,  // the gates are the first half of a row
-  kGptOss,  // the gates are the even columns
-};
-
-// NaN passes through the clamps.
-template <Gating Kind>
-MXMM_INLINE float gated(float gate, float up) {
-  float slope = 1;
-  if constexpr (Kind == Gating::kGptOss) {
-    constexpr float kLimit = 7;
-    gate = gate > kLimit ? kLimit : gate;
-    up = (up > kLimit ? kLimit : up < -kLimit ? -kLimit : up) + 1;
-    slope = 1.702F;
-  }
-#ifdef __CUDA_ARCH__
-  return __fdividef(gate, 1 + expf(-slope * gate)) * up;
-#else
-  return gate / (1 + std::exp(-slope * gate)) * up;
-#endif
-}
-
-template <typename Type>
-MXMM_INLINE float gated_at(const Matrix& in, Gating kind, int64_t row, int64_t column) {
-  const uint8_t* values = in.codes.row(0, row);
-  const int64_t column_stride = in.codes.column_stride;
-  if (kind == Gating::kGptOss) {
-    return gated<Gating::kGptOss>(load<Type>(values, column_stride, 2 * column),
-                                  load<Type>(values, column_stride, 2 * column + 1));
-  }
-  return gated<Gating::kSwiglu>(load<Type>(values, column_stride, column),
-                                load<Type>(values, column_stride, in.columns / 2 + column));
-}
-
 // Each token's sum over its routes of weight x row of y.
 struct RouteSum {
   Matrix y;

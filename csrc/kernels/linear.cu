@@ -8,7 +8,7 @@
 namespace mxmm::cuda {
 
 void linear(const Queue& queue, const LinearParams& params, const Problem& problem,
-            const Plan& plan, void* workspace) {
+            const Plan& plan, void* workspace, const Fusion& fusion) {
   switch (plan.kernel) {
     case Kernel::kGeneral:
       launch_general(queue, params, problem, plan);
@@ -30,7 +30,7 @@ void linear(const Queue& queue, const LinearParams& params, const Problem& probl
     case Kernel::kTile:
       visit(problem.w_format, [&](auto format) {
         using W = KernelFormat<decltype(format)>;
-        if constexpr (!std::is_same_v<W, Fp32>) launch_mma<W>(queue, params, problem, plan);
+        if constexpr (!std::is_same_v<W, Fp32>) launch_mma<W>(queue, params, problem, plan, fusion);
       });
       break;
   }

@@ -5,14 +5,15 @@
 #include <type_traits>
 
 #include "kernels/runtime.h"
+#include "plan/fusion.h"
 #include "plan/params.h"
 #include "plan/plan.h"
 
 namespace mxmm::cuda {
 
-// `workspace` has hopper::workspace_bytes.
+// `workspace` has hopper::workspace_bytes. The plan must take all that `fusion` asks for.
 void linear(const Queue& queue, const LinearParams& params, const Problem& problem,
-            const Plan& plan, void* workspace);
+            const Plan& plan, void* workspace, const Fusion& fusion = {});
 
 // Copies the block scales of `from` to those of `to`, whose rows are contiguous. From fp8_block to
 // fp8_group, each row gets its block's.
@@ -36,6 +37,6 @@ using KernelFormat = std::conditional_t<std::is_same_v<W, Fp8Block>, Fp8Group, W
 // The decode and tile kernels of one weight format; see kernels/instances.
 template <typename W>
 void launch_mma(const Queue& queue, const LinearParams& params, const Problem& problem,
-                const Plan& plan);
+                const Plan& plan, const Fusion& fusion);
 
 }  // namespace mxmm::cuda

@@ -27,6 +27,15 @@ struct Ring {
   }
 };
 
+// The order in which a kernel sees the weight's rows. Paired, its rows 2i and 2i + 1 are the stored
+// rows i and half + i, so that a gate and its up lie side by side with no copy of the weight.
+struct RowView {
+  uint32_t paired = 0;  // or 1, as a shift and as a mask
+  uint32_t half = 0;
+
+  __device__ uint32_t stored(uint32_t row) const { return (row >> paired) + (row & paired) * half; }
+};
+
 // An operand in shared memory: rows of RowBytes, whose 16-byte chunks are permuted so that the
 // lanes that read together hit different banks. Each row XORs its byte offsets with Step times its
 // index, modulo Period rows. With Fold, every second 128 bytes of a row swap neighbouring chunks
@@ -73,9 +82,10 @@ class RowLoader {
 
   // The next fetch reads from `first_byte` of rows that hold `row_bytes`.
   __device__ void aim(const View& view, int batch, int first_row, int live_rows, int first_byte,
-                      int row_bytes) {
-    from_ = view.row(batch, first_row + row()) + first_byte + byte();
-    from_step_ = view.row_stride * kRowStep;
+                      int row_bytes, RowView order = {}) {
+    from_ =
+        view.row(batch, static_cast<int>(order.stored(first_row + row()))) + first_byte + byte();
+    from_step_ = view.row_stride * (kRowStep >> order.paired);
     rows_left_ = live_rows - row();
     bytes_left_ = row_bytes - first_byte - byte();
   }
@@ -124,8 +134,10 @@ struct ScaleRows {
   }
   // The row of a stage that holds the scales of its row `row`. Shared scales are copied once, since
   // L2 serves requests for one address one at a time.
-  __device__ static int holder(const Matrix& w, int first_row, int row) {
-    return are_shared(w) ? max(row - (first_row + row) % Fp8Block::kBlockRows, 0) : row;
+  __device__ static int holder(const Matrix& w, int first_row, int row, RowView order = {}) {
+    if (!are_shared(w)) return row;
+    const uint32_t before = order.stored(first_row + row) % Fp8Block::kBlockRows << order.paired;
+    return max(row - static_cast<int>(before), static_cast<int>(row & order.paired));
   }
   __device__ static int misalignment(const uint8_t* start) {
     return static_cast<int>(reinterpret_cast<uintptr_t>(start) % kChunkBytes);
@@ -149,13 +161,13 @@ class ScaleLoader {
   __device__ explicit ScaleLoader(const Stage& layout)
       : to_(layout.scales_offset + row() * layout.scale_pitch + chunk() * kChunkBytes) {}
 
-  __device__ void aim(const Matrix& w, const Stage& layout, int batch, int first_row,
-                      int live_rows) {
-    const uint8_t* start = Source::start(w, batch, first_row + row());
+  __device__ void aim(const Matrix& w, const Stage& layout, int batch, int first_row, int live_rows,
+                      RowView order = {}) {
+    const uint8_t* start = Source::start(w, batch, order.stored(first_row + row()));
     const int skip = chunk() * kChunkBytes - Source::misalignment(start);
     from_ = start + skip;
     bytes_left_ = Source::bytes_for(w.columns) - skip;
-    const bool copies = row() < live_rows && Source::holder(w, first_row, row()) == row();
+    const bool copies = row() < live_rows && Source::holder(w, first_row, row(), order) == row();
     chunks_left_ = copies ? layout.scale_chunks - chunk() : 0;
   }
 
@@ -194,16 +206,16 @@ class FloatScaleLoader {
  public:
   __device__ explicit FloatScaleLoader(const Stage& /*layout*/) {}
 
-  __device__ void aim(const Matrix& w, const Stage& layout, int batch, int first_row,
-                      int live_rows) {
+  __device__ void aim(const Matrix& w, const Stage& layout, int batch, int first_row, int live_rows,
+                      RowView order = {}) {
     const int row = threadIdx.x / kThreadsPerRow;
     const int index = threadIdx.x % kThreadsPerRow;
-    const uint8_t* start = Source::start(w, batch, first_row + row);
+    const uint8_t* start = Source::start(w, batch, order.stored(first_row + row));
     from_ = start + index * Source::kBytes;
     to_ = layout.scales_offset + row * layout.scale_pitch + Source::misalignment(start) +
           index * Source::kBytes;
     const bool copies =
-        index < kScales && row < live_rows && Source::holder(w, first_row, row) == row;
+        index < kScales && row < live_rows && Source::holder(w, first_row, row, order) == row;
     end_k_ = copies ? static_cast<int>(w.columns) - index * W::kBlock : kIdle;
   }
 
@@ -230,7 +242,7 @@ class StageLoader {
 
   // With no rows in `work`, fetches copy nothing.
   __device__ void aim(const LinearParams& params, const Stage& layout, const Work& work,
-                      int first_k) {
+                      int first_k, RowView order = {}) {
     constexpr int kXBits = X::Element::kBits;
     constexpr int kCodeBits = W::Element::kBits;
     const auto k = static_cast<uint32_t>(params.w.columns);
@@ -238,8 +250,8 @@ class StageLoader {
     x_.aim(params.x.codes, work.batch, work.first_token, work.rows > 0 ? work.tokens : 0,
            k_ / 8 * kXBits, k / 8 * kXBits);
     codes_.aim(params.w.codes, work.batch, work.first_row, work.rows, k_ / 8 * kCodeBits,
-               k / 8 * kCodeBits);
-    scales_.aim(params.w, layout, work.batch, work.first_row, work.rows);
+               k / 8 * kCodeBits, order);
+    scales_.aim(params.w, layout, work.batch, work.first_row, work.rows, order);
   }
 
   __device__ void fetch(uint32_t stage) {

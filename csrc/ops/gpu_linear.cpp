@@ -13,9 +13,9 @@
 
 namespace mxmm::ops {
 
-std::pair<Problem, Device> planner_input(const LinearParams& params, const cuda::Queue* queue,
+std::pair<Problem, Device> planner_input(const Problem& operands, const cuda::Queue* queue,
                                          Fp8Activations fp8, Invariance invariance) {
-  Problem exact = problem_of(params);
+  Problem exact = operands;
   exact.invariant = invariance != Invariance::kNone;
   exact.invariant_in_n = invariance == Invariance::kRowsAndColumns;
   exact.fast_accum = fp8.fast_accum;
@@ -31,17 +31,9 @@ std::pair<Problem, Device> planner_input(const LinearParams& params, const cuda:
   return {problem, device_of(problem)};
 }
 
-bool takes_feed(const LinearParams& params, const Tensor& x_codes, Fp8Activations fp8,
-                Invariance invariance) {
-  const CudaScope scope(x_codes);
-  const auto [problem, device] = planner_input(params, &scope.queue(), fp8, invariance);
-  return problem.quantizes_x && !choose_detour(problem, device, choose_or_recall(problem, device));
-}
-
-void run_on_gpu(LinearParams& params, const Tensor& x_codes, const OptionalTensor& w_scales,
-                Fp8Activations fp8, const std::optional<Integers>& forced, Invariance invariance) {
-  const CudaScope scope(x_codes);
-  const auto [problem, device] = planner_input(params, &scope.queue(), fp8, invariance);
+Course plan_on_gpu(const Problem& operands, const cuda::Queue& queue, Fp8Activations fp8,
+                   const std::optional<Integers>& forced, Invariance invariance) {
+  const auto [problem, device] = planner_input(operands, &queue, fp8, invariance);
   Plan plan;
   std::optional<Detour> detour;
   const char* reason = nullptr;
@@ -56,8 +48,11 @@ void run_on_gpu(LinearParams& params, const Tensor& x_codes, const OptionalTenso
     reason = obstacle(problem, device, plan);
   }
   STD_TORCH_CHECK(reason == nullptr, "plan cannot run this problem: ", reason);
+  return {problem, device, plan, detour};
+}
 
-  const Site site{scope.queue(), device, x_codes, w_scales, fp8.feed};
+void run_on_gpu(const Site& site, LinearParams& params, const Course& course) {
+  const auto& [problem, device, plan, detour] = course;
   Workspaces workspaces(site);
   const Matrix out = params.out;
   const bool quantizes_after = is_packed_output(out.format) && (detour || !packs_outputs(plan));
@@ -71,7 +66,7 @@ void run_on_gpu(LinearParams& params, const Tensor& x_codes, const OptionalTenso
     run_plan(site, params, problem, plan);
   }
   if constexpr (kWithCuda) {
-    if (quantizes_after) cuda::quantize(scope.queue(), params.out, out, default_recipe(out.format));
+    if (quantizes_after) cuda::quantize(site.queue, params.out, out, default_recipe(out.format));
   }
 }
 

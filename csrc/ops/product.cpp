@@ -62,40 +62,26 @@ bool back_end_quantizes(const Product& p) {
 }
 
 Fp8Activations fp8_activations(const Product& p) {
-  return {back_end_quantizes(p), may_keep_x(p), p.fast_accum, p.feed};
-}
-
-void run_on_cpu(const Product& p, LinearParams& params) {
-  const bool invariant = p.invariance != Invariance::kNone;
-  if (!back_end_quantizes(p) || may_keep_x(p)) {
-    multiply_on_cpu(params, invariant);
-    return;
-  }
-  const cpu::Threads threads = cpu_threads();
-  const Matrix x = params.x;
-  const Tensor codes = new_tensor(p.x.codes, {x.batches, x.rows, x.columns}, ScalarType::Byte);
-  const Tensor scales = new_tensor(p.x.codes, {x.batches, x.rows, 1}, ScalarType::Float);
-  params.x = checked_matrix({"x", Format::kFp8, codes, {}, scales});
-  cpu::global_scale(x, global_range(Format::kFp8), true,
-                    static_cast<float*>(scales.mutable_data_ptr()), threads);
-  cpu::quantize(x, params.x, Recipe::kAmax, threads);
-  multiply_on_cpu(params, invariant);
+  return {back_end_quantizes(p), may_keep_x(p), p.fast_accum};
 }
 
 // Fills params.out, which must not be empty. `x` is the tensor that params.x views.
 void launch(const Product& p, LinearParams& params, const Tensor& x) {
   if (x.is_cuda()) {
-    run_on_gpu(params, x, p.w.scales, fp8_activations(p), p.plan, p.invariance);
+    const CudaScope scope(x);
+    const Course course =
+        plan_on_gpu(problem_of(params), scope.queue(), fp8_activations(p), p.plan, p.invariance);
+    run_on_gpu({scope.queue(), course.device, x, p.w.scales}, params, course);
     return;
   }
   if (!is_packed_output(params.out.format)) {
-    run_on_cpu(p, params);
+    run_on_cpu(params, x, fp8_activations(p), p.invariance);
     return;
   }
   const Matrix out = params.out;
   const Tensor values = new_tensor(x, {out.batches, out.rows, out.columns}, ScalarType::Float);
   params.out = fresh_matrix(values, Format::kFp32, out.batches, out.rows, out.columns);
-  run_on_cpu(p, params);
+  run_on_cpu(params, x, fp8_activations(p), p.invariance);
   cpu::quantize(params.out, out, default_recipe(out.format), cpu_threads());
 }
 
@@ -157,8 +143,8 @@ std::tuple<Integers, Integers> planner_fields(Product& p) {
   if (p.activations && !back_end_quantizes(p)) params.x.format = row_format(*p.activations);
   std::optional<CudaScope> scope;
   if (p.w.codes.is_cuda()) scope.emplace(p.w.codes);
-  const auto [problem, d] =
-      planner_input(params, scope ? &scope->queue() : nullptr, fp8_activations(p), p.invariance);
+  const auto [problem, d] = planner_input(problem_of(params), scope ? &scope->queue() : nullptr,
+                                          fp8_activations(p), p.invariance);
   const auto id = [](auto value) { return static_cast<int64_t>(value); };
   return {{id(problem.x_format), id(problem.w_format), problem.batches, problem.m, problem.n,
            problem.k, id(problem.w_aligned), id(problem.scales_aligned), id(problem.transposed),
@@ -175,16 +161,6 @@ void implement(torch::stable::detail::StableLibrary& library) {
 }
 
 }  // namespace
-
-bool takes_feed(Product& p) {
-  Integers shape;
-  const LinearParams params = checked(p, shape);
-  const bool has_work = p.x.codes.numel() > 0 && p.w.codes.numel() > 0;
-  return p.x.codes.is_cuda() && has_work &&
-         takes_feed(params, p.x.codes, fp8_activations(p), p.invariance);
-}
-
-Tensor dense_product(Product& p) { return std::get<0>(product_forward(p)); }
 
 STABLE_TORCH_LIBRARY_FRAGMENT(mxmm, library) {
   // The op has a second name that Python gives no backward, since one costs host time even where no

@@ -24,7 +24,6 @@ struct Product {
   std::optional<Integers> plan;
   bool only_if_faster;  // `activations` may be left out
   bool fast_accum;
-  const cuda::RowFeed* feed = nullptr;  // see Fp8Activations
 };
 
 Invariance checked_invariance(int64_t id);
@@ -33,10 +32,9 @@ Invariance checked_invariance(int64_t id);
 // lacks become rows, in the product's own x and c too.
 LinearParams checked(Product& product, Integers& shape);
 
-// Checks the product, and tells whether it may be given a feed.
-bool takes_feed(Product& product);
-
-// Checks and runs a product whose output is dense.
-Tensor dense_product(Product& product);
+// The parts of that for a bias, for a row of biases for each of w's experts, and for c.
+Matrix checked_bias(const Tensor& bias, const char* name, const Tensor& w, int64_t n);
+Matrix checked_biases(const Tensor& bias, const char* name, const Tensor& w, int64_t n);
+Matrix checked_c(Tensor& c, const char* name, const Tensor& w, const Integers& shape);
 
 }  // namespace mxmm::ops

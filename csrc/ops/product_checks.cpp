@@ -50,34 +50,6 @@ void check_activations(const Operand& x, const FormatInfo& format, int64_t k) {
                   " needs a multiple of ", format.k_multiple());
 }
 
-Matrix checked_bias(const Tensor& bias, const Tensor& w, int64_t n) {
-  STD_TORCH_CHECK(bias.dim() == 1 && bias.size(0) == n, "bias has shape ", to_text(bias.sizes()),
-                  "; it must be [", n, "], one value for each column of the output");
-  check_same_device(bias, "bias", w, "w");
-  return dense_matrix(bias, "bias");
-}
-
-// As a batch of single rows.
-Matrix checked_biases(const Tensor& bias, const Tensor& w, int64_t n) {
-  STD_TORCH_CHECK(bias.dim() == 2 && bias.size(0) == w.size(0) && bias.size(1) == n,
-                  "bias has shape ", to_text(bias.sizes()), "; it must be [", w.size(0), ", ", n,
-                  "], a row for each expert");
-  check_same_device(bias, "bias", w, "w");
-  Matrix matrix = dense_matrix(bias, "bias");
-  std::swap(matrix.batches, matrix.rows);
-  std::swap(matrix.codes.batch_stride, matrix.codes.row_stride);
-  return matrix;
-}
-
-Matrix checked_c(Tensor& c, const Tensor& w, const Integers& shape) {
-  STD_TORCH_CHECK(c.sizes().equals(shape), "c has shape ", to_text(c.sizes()),
-                  "; it must have the output's, ", to_text(shape));
-  check_same_device(c, "c", w, "w");
-  dense_format(c.scalar_type(), "c");
-  if (c.dim() > w.dim()) c = as_rows(c, "c");
-  return dense_matrix(c, "c");
-}
-
 float checked_factor(double value, const char* name) {
   STD_TORCH_CHECK(!std::isfinite(value) || std::abs(value) <= std::numeric_limits<float>::max(),
                   name, " is ", value, "; it must fit float32");
@@ -104,6 +76,34 @@ void check_output(const Product& p, const LinearParams& params) {
 }
 
 }  // namespace
+
+Matrix checked_bias(const Tensor& bias, const char* name, const Tensor& w, int64_t n) {
+  STD_TORCH_CHECK(bias.dim() == 1 && bias.size(0) == n, name, " has shape ", to_text(bias.sizes()),
+                  "; it must be [", n, "], one value for each column of the output");
+  check_same_device(bias, name, w, "w");
+  return dense_matrix(bias, name);
+}
+
+// As a batch of single rows.
+Matrix checked_biases(const Tensor& bias, const char* name, const Tensor& w, int64_t n) {
+  STD_TORCH_CHECK(bias.dim() == 2 && bias.size(0) == w.size(0) && bias.size(1) == n, name,
+                  " has shape ", to_text(bias.sizes()), "; it must be [", w.size(0), ", ", n,
+                  "], a row for each expert");
+  check_same_device(bias, name, w, "w");
+  Matrix matrix = dense_matrix(bias, name);
+  std::swap(matrix.batches, matrix.rows);
+  std::swap(matrix.codes.batch_stride, matrix.codes.row_stride);
+  return matrix;
+}
+
+Matrix checked_c(Tensor& c, const char* name, const Tensor& w, const Integers& shape) {
+  STD_TORCH_CHECK(c.sizes().equals(shape), name, " has shape ", to_text(c.sizes()),
+                  "; it must have the output's, ", to_text(shape));
+  check_same_device(c, name, w, "w");
+  dense_format(c.scalar_type(), name);
+  if (c.dim() > w.dim()) c = as_rows(c, name);
+  return dense_matrix(c, name);
+}
 
 Invariance checked_invariance(int64_t id) {
   STD_TORCH_CHECK(id >= 0 && id <= static_cast<int64_t>(Invariance::kRowsAndColumns),
@@ -148,8 +148,9 @@ LinearParams checked(Product& p, Integers& shape) {
   }
 
   shape.back() = params.n();
-  if (p.bias) params.bias = (p.offsets ? checked_biases : checked_bias)(*p.bias, w, params.n());
-  if (p.c) params.c = checked_c(*p.c, w, shape);
+  if (p.bias)
+    params.bias = (p.offsets ? checked_biases : checked_bias)(*p.bias, "bias", w, params.n());
+  if (p.c) params.c = checked_c(*p.c, "c", w, shape);
   params.alpha = checked_factor(p.alpha, "alpha");
   const float beta = checked_factor(p.beta, "beta");
   params.beta = p.c ? beta : 0;

@@ -252,7 +252,10 @@ void run_plan(const Site& site, LinearParams params, const Problem& problem, con
   const int64_t own_bytes = hopper::workspace_bytes(problem, plan);
   uint8_t* workspace = own_bytes > 0 ? stager.workspace(1, 1, own_bytes, 1).data : nullptr;
   stager.stage(problem, plan, workspace);
-  if constexpr (kWithCuda) cuda::linear(site.queue, params, problem, plan, workspace);
+  if constexpr (kWithCuda) {
+    cuda::linear(site.queue, params, problem, plan, workspace,
+                 site.fusion != nullptr ? *site.fusion : Fusion{});
+  }
 }
 
 }  // namespace mxmm::ops

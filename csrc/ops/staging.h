@@ -5,6 +5,7 @@
 
 #include "kernels/quantize/activations.h"
 #include "ops/operand.h"
+#include "plan/fusion.h"
 #include "plan/params.h"
 #include "plan/plan.h"
 
@@ -16,7 +17,9 @@ struct Site {
   const Device& device;            // as the planner is told of it
   const Tensor& like;              // any tensor on that device
   const OptionalTensor& w_scales;  // the tensor that holds w's block scales
+  // Only for a plan that takes them. With a feed, x gives nothing but its shape.
   const cuda::RowFeed* feed = nullptr;
+  const Fusion* fusion = nullptr;
 };
 
 // Memory from torch's allocator, which gives it out again in the order of the stream, and keeps it

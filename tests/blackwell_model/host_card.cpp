@@ -112,7 +112,7 @@ void multiply_on_model(const LinearParams& params, model::Kind kind) {
 
 // A native plan follows the general one of its problem, so its other outputs are that one's.
 void cuda::linear(const Queue& /*queue*/, const LinearParams& params, const Problem& problem,
-                  const Plan& plan, void* /*partial_sums*/) {
+                  const Plan& plan, void* /*partial_sums*/, const Fusion& /*fusion*/) {
   static std::vector<float> latest;
   float* out = &output(params, 0, 0);
   if (!is_blackwell(plan.kernel)) {

@@ -65,7 +65,7 @@ def test_moe_rounds_the_input_of_both_products(wrap, device):
 def test_moe_gives_the_same_bits_with_a_gradient_and_without(
     format, dtype, tokens, inner, activation, activations, device
 ):
-    """Without one, the launches that quantise also sort and gate."""
+    """Without one, the launches that quantise also sort and activate."""
     weights = experts(device, format, inner)
     x = torch.randn(tokens, 256, device=device).to(dtype)[:, :: 1 + tokens % 2][:, :128]
     ids = torch.randint(-1, 5, (tokens, 3), device=device)

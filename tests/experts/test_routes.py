@@ -2,11 +2,13 @@
 
 import pytest
 import torch
-from support.experts_reference import activated
+from support.experts_reference import ACTIVATIONS, NAMED, activated
 from support.harness import LAYOUTS
 from support.reference import DTYPES, assert_within, exact_operand, random_operand
 
-from mxmm._ops.routes import gate, sort_routes, sum_routes
+from mxmm._ops.pointwise import activate
+from mxmm._ops.routes import sort_routes, sum_routes
+from mxmm._tensor.activation import fields_of
 
 every_dtype = pytest.mark.parametrize("dtype", list(DTYPES))
 
@@ -64,34 +66,49 @@ def test_sort_takes_any_width_and_layout(tokens, dtype, device):
         check_sort(x, layout(ids.int()), 8)
 
 
-def check_gate(values, gpt_oss):
-    out = gate(values, gpt_oss)
-    expected = activated(values.double(), "gpt_oss" if gpt_oss else "swiglu")
+def gate(values, activation):
+    return activate(values, *fields_of(activation))
+
+
+def check_gate(values, activation):
+    out = gate(values, activation)
+    expected = activated(values.double(), activation)
     info = torch.finfo(values.dtype)
     # One rounding, after fp32 steps of which the exponential magnifies its argument's error.
-    bound = (info.eps / 2 + 2**-18) * expected.abs() + info.smallest_normal * info.eps
+    # That argument grows faster for a GELU, and past 87 the value is taken as zero.
+    steps = 2**-15 if "gelu" in NAMED.get(activation, activation).function else 2**-18
+    bound = (info.eps / 2 + steps) * expected.abs() + max(info.smallest_normal * info.eps, 2**-112)
     assert out.dtype == values.dtype
     assert_within(out, expected, bound, f"{list(values.shape)}, strides {values.stride()}")
 
 
 @every_dtype
-@pytest.mark.parametrize("gpt_oss", [False, True])
-def test_gate_is_rounded_once(gpt_oss, dtype, device):
+@pytest.mark.parametrize("activation", ACTIVATIONS.values(), ids=ACTIVATIONS)
+def test_gate_is_rounded_once(activation, dtype, device):
     many = 300 if device == "cuda" else 9  # enough for the kernel that is tuned for bandwidth
     for shape in [(0, 16), (3, 0), (1, 2), (5, 24), (7, 74), (4, 5760), (many, 5760)]:
-        check_gate(5 * random_operand(dtype, shape, device), gpt_oss)
+        check_gate(5 * random_operand(dtype, shape, device), activation)
     for layout in LAYOUTS.values():
-        check_gate(layout(5 * random_operand(dtype, (5, 48), device)), gpt_oss)
+        check_gate(layout(5 * random_operand(dtype, (5, 48), device)), activation)
 
 
 @every_dtype
-@pytest.mark.parametrize("gpt_oss", [False, True])
-def test_gate_keeps_nan_and_survives_large_values(gpt_oss, dtype, device):
+@pytest.mark.parametrize("activation", ACTIVATIONS.values(), ids=ACTIVATIONS)
+def test_gate_keeps_nan_and_survives_large_values(activation, dtype, device):
     pool = torch.tensor([torch.nan, torch.inf, -torch.inf, 0, 7, -7, 200, -200])
     pairs = torch.cartesian_prod(pool, pool)
-    values = (pairs if gpt_oss else pairs.T).reshape(1, -1).to(device, DTYPES[dtype])
-    expected = activated(values.float(), "gpt_oss" if gpt_oss else "swiglu").to(values.dtype)
-    torch.testing.assert_close(gate(values, gpt_oss), expected, equal_nan=True)
+    alternate = NAMED.get(activation, activation).gates == "even"
+    values = (pairs if alternate else pairs.T).reshape(1, -1).to(device, DTYPES[dtype])
+    expected = activated(values.float(), activation).to(values.dtype)
+    torch.testing.assert_close(gate(values, activation), expected, equal_nan=True)
+
+
+def test_the_gate_of_saved_programs_is_two_of_the_activations():
+    x = torch.randn(3, 8, requires_grad=True)
+    for gpt_oss, activation in [(False, "swiglu"), (True, "gpt_oss")]:
+        found, expected = torch.ops.mxmm._gate(x, gpt_oss), gate(x, activation)
+        assert torch.equal(found, expected)
+        assert torch.equal(*(torch.autograd.grad(y.sum(), x)[0] for y in (found, expected)))
 
 
 def check_sum(y, rows, weights):
@@ -146,7 +163,8 @@ def test_fakes_and_gradients_are_registered():
     checks = ("test_schema", "test_autograd_registration", "test_faketensor")
     for op, args in [
         (torch.ops.mxmm._sort_routes, (x, ids, 3)),
-        (torch.ops.mxmm._gate, (x, True)),
+        (torch.ops.mxmm._activate, (x, 0, 1, 1.5, 7.0, False, 1.0)),
+        (torch.ops.mxmm._rms_norm, (x, x[0], 1e-6)),
         (torch.ops.mxmm._sum_routes, (y.requires_grad_(), rows, weights)),
     ]:
         torch.library.opcheck(op, args, test_utils=checks)
@@ -162,8 +180,9 @@ def test_the_ops_check_their_arguments(device):
         (sort_routes, (x, ids.short(), 4), "int32 or int64"),
         (sort_routes, (x, ids[:, :1].expand(3, 2**30), 4), "at most .* routes"),
         (sort_routes, (x, ids, -1), "experts is -1"),
-        (gate, (x[:, :7], False), "even number"),
-        (gate, (x[None], False), "2 dimensions"),
+        (gate, (x[:, :7], "swiglu"), "even number"),
+        (gate, (x[0, 0], "relu"), "is a scalar"),
+        (activate, (x, 5, 0, 1, None, False, 0), "function is 5"),
         (sum_routes, (x, ids.long(), x[:, :2]), "rows is Long"),
         (sum_routes, (x, ids, x), "rows has shape"),
         (sum_routes, (x, ids, ids), "expert_weights is Int"),

@@ -67,6 +67,10 @@ CALLS = {
     "sort": lambda d: ops._sort_routes(
         expanded(d, HUGE, HUGE), expanded(d, HUGE, 1, dtype=torch.int32), 4
     ),
+    "norm": lambda d: ops._rms_norm(expanded(d, HUGE, HUGE), expanded(d, HUGE), 1.0),
+    "mlp": lambda d: mxmm.mlp(
+        expanded(d, HUGE, 32), weight(d, HUGE, 32), weight(d, 32, HUGE), activation="relu"
+    ),
     "gate": lambda d: ops._gate(expanded(d, HUGE, HUGE), False),
     "sum": lambda d: ops._sum_routes(
         expanded(d, 1, HUGE), expanded(d, HUGE, 1, dtype=torch.int32), expanded(d, HUGE, 1)

@@ -21,7 +21,7 @@ WRITTEN_IN_PYTHON = {"_identity", "_pack_result", "_refuse_gradient", "_unblock"
 RELEASED = {
     op + end for op in ("_grouped_linear", "_linear", "_matmul") for end in ("", "_forward")
 }
-WRITTEN_IN_PYTHON |= {"_linear_activations", *RELEASED}
+WRITTEN_IN_PYTHON |= {"_gate", "_linear_activations", *RELEASED}
 H100 = _C.Device(90, 132, 232448, 233472, True)
 each_op = pytest.mark.parametrize("name", CALLS)
 
@@ -226,6 +226,7 @@ def test_sizes_past_the_limit_are_refused(size, device):
         lambda: ops._quantize(big(1, size), None, IDS["fp8"], 0),
         lambda: ops._quantize_rows(big(1, size), False),
         lambda: ops._gate(big(size, 2), False),
+        lambda: ops._rms_norm(big(1, size), big(size), 1.0),
         lambda: ops._sort_routes(big(1, 1), ids.expand(1, size), 4),
         lambda: ops._sort_routes(big(1, 1), ids, size),
         lambda: ops._sum_routes(big(1, 1), ids.expand(1, size), big(1, size)),

@@ -26,6 +26,7 @@ TINY = {
     "sweep": (SIZES, 4),
     "pairs": ("--shapes 128x128 --tokens 2 --x-formats nvfp4 fp8 --w-formats nvfp4 fp8", 14),
     "cliffs": ("--count 30 --largest 160", 30),
+    "layer": ("--hidden 64 --inner 32 --tokens 1 9", 6),
     "moe": ("--models tiny --tokens 1 9", 8),
     "invariance": (f"{SIZES} --models tiny", 12),
     "host": ("--size 32 --rounds 1", 9),
@@ -65,6 +66,7 @@ def test_a_suite_checks_times_and_saves(suite, tmp_path, capsys):
         ("pairs", "matmul"),
         ("pairs", "scaled_mm"),
         ("moe", "moe"),
+        ("layer", "mlp"),
     ],
 )
 def test_a_wrong_answer_is_not_timed_and_fails_the_run(suite, function, tmp_path, monkeypatch):

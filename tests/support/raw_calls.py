@@ -150,18 +150,57 @@ def sort_routes(rng):
     return {"x": dense(rng, tokens, _size(rng)), "expert_ids": ids, "experts": experts}
 
 
-def gate(rng):
-    return {"gate_up": dense(rng, _size(rng), 2 * _size(rng)), "gpt_oss": rng.random() < 0.5}
+def _activation(rng):
+    call = {"function": rng.randrange(5), "gates": rng.randrange(3), "slope": 1.5, "up_offset": 1.0}
+    return call | {"limit": rng.choice([None, 2.0]), "limit_after": rng.random() < 0.5}
 
 
-def rounded_experts(rng):
-    tokens, experts, inner = rng.choice([0, 1, 7, 300]), rng.choice([1, 3]), rng.choice([32, 96])
+def activate(rng):
+    return {"gate_up": dense(rng, _size(rng), 2 * _size(rng))} | _activation(rng)
+
+
+def rms_norm(rng):
+    x = _values(rng)
+    return {"x": x, "weight": dense(rng, x.shape[-1]), "eps": 0.5}
+
+
+def _layer(rng, x, weights, experts=()):
+    call = {"x": x, "invariance": rng.randrange(3)}
+    for name, n, k in weights:
+        call |= _named(name, operand(rng, rng.choice(FORMATS), (*experts, n, k)))
+        bias = rng.choice([None, dense(rng, *experts, n)])
+        prefix = "" if name == "w" else f"{name}_"
+        call |= {f"{prefix}bias": bias, f"{prefix}plan": None}
+    return call | {flag: rng.random() < 0.5 for flag in ("fp8", "only_if_faster", "fast_accum")}
+
+
+def _both_products(rng, x, experts=()):
+    call, inner = _activation(rng), rng.choice([32, 96])
+    weights = [("gate_up", inner * (1 if call["gates"] == 2 else 2), 64), ("down", 64, inner)]
+    return call | _layer(rng, x, weights, experts)
+
+
+def _terms(rng, x, n):
+    residual = rng.choice([None, dense(rng, *x.shape[:-1], n)])
+    norm = {"norm_weight": rng.choice([None, dense(rng, 64)]), "norm_eps": 0.5}
+    return norm | {"residual": residual, "out_format": rng.randrange(3)}
+
+
+def fused_linear(rng):
+    x, n = dense(rng, _size(rng), 64), _size(rng)
+    return _layer(rng, x, [("w", n, 64)]) | _terms(rng, x, n)
+
+
+def mlp(rng):
+    x = dense(rng, _size(rng), 64)
+    return _both_products(rng, x) | _terms(rng, x, 64)
+
+
+def moe(rng):
+    tokens, experts = rng.choice([0, 1, 1, 7, 300]), rng.choice([1, 4])
     ids = indices(rng, (tokens, rng.choice([0, 1, 4])), experts)
-    call = {"x": dense(rng, tokens, 64), "expert_ids": ids, "invariance": rng.randrange(3)}
-    for name, n, k in [("gate_up", 2 * inner, 64), ("down", 64, inner)]:
-        call |= _named(name, operand(rng, rng.choice(FORMATS), (experts, n, k)))
-        call[f"{name}_bias"] = rng.choice([None, dense(rng, experts, n)])
-    return call | {flag: rng.random() < 0.5 for flag in ("gpt_oss", "only_if_faster", "fast_accum")}
+    routes = {"expert_ids": ids, "expert_weights": dense(rng, *ids.shape)}
+    return _both_products(rng, dense(rng, tokens, 64), (experts,)) | routes
 
 
 def sum_routes(rng):
@@ -181,8 +220,11 @@ CALLS = {
     "_quantize_rows": quantize_rows,
     "_dequantize": dequantize,
     "_sort_routes": sort_routes,
-    "_gate": gate,
-    "_rounded_experts": rounded_experts,
+    "_activate": activate,
+    "_rms_norm": rms_norm,
+    "_fused_linear": fused_linear,
+    "_mlp": mlp,
+    "_moe": moe,
     "_sum_routes": sum_routes,
 }
 
@@ -227,13 +269,13 @@ def spoil(rng, call):
     tensors = [name for name, value in call.items() if isinstance(value, torch.Tensor)]
     name = rng.choice([*call, *tensors, *tensors])
     value = call[name]
-    if name == "plan":
+    if name.endswith("plan"):
         value = [rng.choice(INTEGERS) for _ in range(rng.choice([0, 1, 16]))]
     elif isinstance(value, bool):
         value = not value
     elif isinstance(value, int) or name == "activations":
         value = rng.choice(INTEGERS)
-    elif isinstance(value, float):
+    elif isinstance(value, float) or name == "limit":
         value = rng.choice([0.0, 1e300, -1e-300, float("inf"), float("nan")])
     elif value is None or rng.random() < 0.1:
         value = rng.choice([None, *(call[other] for other in tensors)])

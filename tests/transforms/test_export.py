@@ -51,6 +51,11 @@ SAVED_SCHEMAS = [
     ),
     "_sort_routes(Tensor x, Tensor expert_ids, int experts) -> (Tensor, Tensor, Tensor)",
     "_gate(Tensor gate_up, bool gpt_oss) -> Tensor",
+    (
+        "_activate(Tensor gate_up, int function, int gates, float slope, float? limit, "
+        "bool limit_after, float up_offset) -> Tensor"
+    ),
+    "_rms_norm(Tensor x, Tensor weight, float eps) -> Tensor",
     "_sum_routes(Tensor y, Tensor rows, Tensor expert_weights) -> Tensor",
     "_unblock(Tensor blocked, SymInt rows, SymInt columns) -> Tensor",
     (

@@ -26,7 +26,8 @@ class PackedMma<BlockScaled<X>, W, Tokens, Rows, StageK>
 
   // Lanes past the last row or token take its scales. Their own were never copied, and what lies
   // there could pass for negative ones, which send the whole warp down the slow branch.
-  __device__ void aim(const Matrix& w, const Stage& layout, const Work& work) {
+  __device__ void aim(const Matrix& w, const Stage& layout, const Work& work,
+                      RowView /*as stored*/) {
     constexpr Stage kX = kTokenScales<X, Tokens, StageK>;
     const int row = min(row_, work.rows - 1);
     const int token = min(static_cast<int>(scaled_row()), work.tokens - 1);
@@ -71,7 +72,7 @@ class StageLoader<BlockScaled<X>, W, Mma, Tokens, Rows, StageK, Threads>
       : Base(layout), scales_(token_scales()), codes_offset_(layout.codes_offset) {}
 
   __device__ void aim(const LinearParams& params, const Stage& layout, const Work& work,
-                      int first_k) {
+                      int first_k, RowView /*as stored*/) {
     Base::aim(params, layout, work, first_k);
     has_scales_ = X::Element::kBits < 8 || params.x.scales.data != nullptr;
     scales_.aim(params.x, token_scales(), work.batch, work.first_token,

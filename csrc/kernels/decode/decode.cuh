@@ -11,10 +11,12 @@
 // The cp.async ring runs on across passes. At the end of a pass the warps' sums meet in shared
 // memory and are added in a fixed order. Where a matrix has too few rows to occupy every SM, a
 // cluster of blocks shares a stripe, each taking a part of K.
+//
+// The steps of a Fusion lie before and after the main loop, and are chosen at run time.
 #pragma once
 
+#include "kernels/decode/fused.cuh"
 #include "kernels/decode/reducer.cuh"
-#include "kernels/groups.cuh"
 #include "kernels/launch.cuh"
 #include "kernels/scheduler.cuh"
 #include "kernels/warp/mma.cuh"
@@ -33,6 +35,7 @@ struct DecodeConfig {
   int steps;        // stages per pass in each block
   int prefetch_k;
   int lead;
+  Fused fused;
 };
 
 // Brings `k` columns of a pass into L2. The kernel before ours may still be writing the weights,
@@ -40,8 +43,8 @@ struct DecodeConfig {
 // only after these copies are done. A copy with a 256-byte hint measured faster than prefetch
 // instructions.
 template <typename W, int Rows>
-__device__ void prefetch_weights(const Matrix& w, const Work& pass, int first_k, int k,
-                                 uint32_t unused_stage) {
+__device__ void prefetch_weights(const Matrix& w, const Work& pass, RowView order, int first_k,
+                                 int k, uint32_t unused_stage) {
   constexpr int kThreadsPerRow = kDecodeThreads / Rows;
   constexpr int kBits = W::Element::kBits;
   const int row = threadIdx.x / kThreadsPerRow;
@@ -52,12 +55,12 @@ __device__ void prefetch_weights(const Matrix& w, const Work& pass, int first_k,
     ptx::copy_async(unused_stage + (slot * kDecodeThreads + threadIdx.x) * kChunkBytes, from + at,
                     at + kChunkBytes <= bytes, false);
   };
-  touch(w.codes.row(pass.batch, pass.first_row + row) + first_k / 8 * kBits, k / 8 * kBits, 0);
+  const uint32_t stored = order.stored(pass.first_row + row);
+  touch(w.codes.row(pass.batch, stored) + first_k / 8 * kBits, k / 8 * kBits, 0);
   if constexpr (W::kHasScales) {
     using Scales = ScaleRows<W>;
-    if (Scales::holder(w, pass.first_row, row) != row) return;
-    touch(Scales::start(w, pass.batch, pass.first_row + row) + Scales::byte_of(first_k),
-          Scales::byte_of(k), 1);
+    if (Scales::holder(w, pass.first_row, row, order) != row) return;
+    touch(Scales::start(w, pass.batch, stored) + Scales::byte_of(first_k), Scales::byte_of(k), 1);
   }
 }
 
@@ -65,6 +68,12 @@ __device__ void prefetch_weights(const Matrix& w, const Work& pass, int first_k,
 __device__ __forceinline__ void pad_ring(int stages) {
 #pragma unroll
   for (int i = decode::kMinStages; i < decode::kMaxStages; ++i) ptx::commit_copies_if(stages <= i);
+}
+
+// Waits for the copies that were started before the ring was first filled.
+__device__ __forceinline__ void wait_ahead_of_ring(int stages) {
+  static_assert(decode::kMinStages == 2 && decode::kMaxStages == 4);
+  ptx::wait_for_copies<4>((stages - 1) * (1 + decode::kMaxStages - stages));
 }
 
 // Multiplies a slab, of which the first `rows` and LiveTokens exist, by the shortest route that is
@@ -106,12 +115,13 @@ __device__ void multiply_tall(const Mma& mma, const typename Mma::Slab& slab, in
 template <typename X, typename W, int Tokens, bool Tall>
 __global__ void __launch_bounds__(kDecodeThreads, 2)
     decode_kernel(const __grid_constant__ LinearParams params, const StripeScheduler scheduler,
-                  const DecodeConfig config) {
+                  const __grid_constant__ DecodeConfig config) {
   constexpr int kRows = decode::pass_rows(Tokens, Tall);
   constexpr int kKWarps = decode::k_warps(kRows);
   constexpr int kSlabK = slab_k(W::Element::kBits);
   constexpr int kStageK = kKWarps * kSlabK;
   constexpr bool kPreparesOutput = Tokens <= 16;  // more sums leave no registers for it
+  constexpr bool kNorms = fuses_norms(Tokens, X::kId);
   using Mma = WarpMma<X, W, Tokens, decode::kWarpRows, kStageK>;
   using Loader = StageLoader<X, W, Mma, Tokens, kRows, kStageK, kDecodeThreads>;
   // Copies that all warps issue at once would hold up the loads of x behind them.
@@ -119,19 +129,25 @@ __global__ void __launch_bounds__(kDecodeThreads, 2)
   extern __shared__ __align__(128) uint8_t shared[];
 
   const Stage& layout = config.stage;
-  const Ring ring(ptx::shared_address(shared), layout.bytes, config.stages);
+  const Fused& fused = config.fused;
+  const RowView order = fuses(Tokens, X::kId) ? fused.order : RowView{};
+  const bool norms = kNorms && fused.x_pitch > 0;
+  const uint32_t base = ptx::shared_address(shared);
+  const Ring ring(base + (kNorms ? fused.ring_offset : 0), layout.bytes, config.stages);
   Work work = scheduler.work(blockIdx.x >> config.split_log2);
   if constexpr (decode::takes_groups(kRows)) {
-    if (params.grouped() && !place_in_group<Tokens>(params, work)) return;
+    if (params.grouped() && !place<Tokens>(params, fused, work)) return;
   }
   const auto pass_at = [&](int row) {
     return Work{work.batch, work.first_token, work.tokens, work.first_row + row,
                 min(kRows, work.rows - row)};
   };
-  Reducer<Tokens, kRows> reducer(ring.end, config.split_log2, config.shares_log2);
+  Reducer<X, Tokens, kRows> reducer(ring.end, config.split_log2, config.shares_log2);
   const int first_k = reducer.rank() * config.steps * kStageK;
-  const int end_k = first_k + config.steps * kStageK;
-  prefetch_weights<W, kRows>(params.w, pass_at(0), first_k,
+  // The shuffles keep these from being loaded or worked out anew in every step.
+  const int stages = __shfl_sync(~0U, config.stages, 0);
+  const int end_k = __shfl_sync(~0U, first_k + config.steps * kStageK, 0);
+  prefetch_weights<W, kRows>(params.w, pass_at(0), order, first_k,
                              min(static_cast<int>(params.w.columns) - first_k, config.prefetch_k),
                              ring.end - layout.bytes);
 
@@ -144,21 +160,33 @@ __global__ void __launch_bounds__(kDecodeThreads, 2)
   Mma mma(layout, 0, warp_row, k_warp * kSlabK);
   Loader loader(layout);
   int fetch_row = 0;
-  loader.aim(params, layout, pass_at(0), first_k);
+  const auto aim_loader = [&] {
+    Work pass = pass_at(fetch_row);
+    if (norms) pass.tokens = 0;
+    loader.aim(params, layout, pass, first_k, order);
+  };
+  aim_loader();
   const auto turn_loader = [&] {
     if (loader.k() != end_k) return;
     fetch_row = min(fetch_row + kRows, work.rows);
-    loader.aim(params, layout, pass_at(fetch_row), first_k);
+    aim_loader();
   };
 
   const auto aim_at = [&](const Work& pass) {
-    mma.aim(params.w, layout, pass);
-    if constexpr (kPreparesOutput) reducer.aim(params, pass);
+    mma.aim(params.w, layout, pass, order);
+    if constexpr (kPreparesOutput) reducer.aim(params, fused, pass);
   };
   aim_at(pass_at(0));
   reducer.meet(work.tokens);
+  using Normed = NormedX<typename X::Element, typename Mma::XLayout>;
+  if constexpr (kNorms) {
+    if (norms) Normed(fused, base).warm_l2();
+  }
 
   ptx::wait_for_predecessor();
+  if constexpr (kNorms) {
+    if (norms) Normed(fused, base).fetch(params.x, config.steps * kStageK << config.split_log2);
+  }
   // The next kernel prefetches as soon as it starts. Released much before our end, its weights
   // would be evicted again by ours.
   int steps_to_release = ceil_div(work.rows, kRows) * config.steps - config.lead;
@@ -167,20 +195,27 @@ __global__ void __launch_bounds__(kDecodeThreads, 2)
 #pragma unroll 1
   for (int i = 1; i < config.stages; ++i, free_stage += layout.bytes) {
     loader.fetch(free_stage);
-    pad_ring(config.stages);
+    pad_ring(stages);
     turn_loader();
+  }
+  if constexpr (kNorms) {
+    if (norms) {
+      wait_ahead_of_ring(config.stages);
+      Normed(fused, base).normalize();
+    }
   }
 
   for (int row = 0;;) {
     const Work pass = pass_at(row);
-    if constexpr (kPreparesOutput) reducer.load_scales_and_bias(params, pass);
+    if constexpr (kPreparesOutput) reducer.load_terms(params, order, pass);
     Sums<Tokens, decode::kWarpRows> sums;
 #pragma unroll 1
     for (int stage_k = first_k; stage_k < end_k; stage_k += kStageK) {
       const uint32_t stage = ring.after(free_stage);
       ptx::wait_for_copies<decode::kMaxStages - 2>();
       __syncthreads();  // this stage has arrived, and every warp has left the free one
-      const typename Mma::Slab slab = mma.load(stage, stage_k);
+      typename Mma::Slab slab = mma.load(stage, stage_k);
+      if constexpr (kNorms) slab.x_stage = norms ? base + stage_k * fused.x_pitch : stage;
       if constexpr (!kSpreadsCopies) loader.fetch(free_stage);
       const auto fetch = [&](int turn) {
         if (kSpreadsCopies && turn > 0) loader.fetch_part(free_stage, turn - 1);
@@ -192,29 +227,55 @@ __global__ void __launch_bounds__(kDecodeThreads, 2)
         multiply_rows<kSlabK, kRows, Tokens>(mma, slab, pass.rows - warp_row, sums, fetch);
       }
       free_stage = stage;
-      pad_ring(config.stages);
+      pad_ring(stages);
       if (--steps_to_release == 0) ptx::release_successor();
       turn_loader();
     }
 
     if constexpr (!kPreparesOutput) {
-      reducer.aim(params, pass);
-      reducer.load_scales_and_bias(params, pass);
+      reducer.aim(params, fused, pass);
+      reducer.load_terms(params, order, pass);
     }
-    constexpr int kPitch = Reducer<Tokens, kRows>::kPitch;
+    constexpr int kPitch = Reducer<X, Tokens, kRows>::kPitch;
     __syncthreads();
     sums.store(free_stage + k_warp * pass.tokens * kPitch + warp_row * 4, kPitch, pass.tokens);
     __syncthreads();
-    reducer.finish(params, pass, free_stage, Mma::kFactor);
+    reducer.finish(params, fused, pass, free_stage, Mma::kFactor);
     row += kRows;
     if (row >= work.rows) break;
     aim_at(pass_at(row));
   }
 }
 
+// Adds a Fusion to the rest of `config`, and returns the kernel's bytes of shared memory.
+inline int fuse(const Problem& problem, const Plan& plan, const Fusion& fusion,
+                DecodeConfig& config) {
+  Fused& fused = config.fused;
+  if (fusion.activation) {
+    fused.activates = true;
+    fused.activation = *fusion.activation;
+    fused.output_shift = fused.activation.inputs_log2();
+    if (fused.activation.gates == Gates::kFirst)
+      fused.order = {1, static_cast<uint32_t>(problem.n / 2)};
+  }
+  if (fusion.lone) {
+    fused.is_lone = true;
+    fused.lone = *fusion.lone;
+  }
+  if (!fusion.norm) return shared_bytes_of(problem, plan);
+  const NormedLayout layout = normed_layout(problem, plan, *fusion.norm);
+  config.stage = layout.stage;
+  fused.norm = *fusion.norm;
+  fused.x_pitch = 2 * static_cast<int>(problem.m);
+  fused.weight_offset = layout.weight_offset;
+  fused.partials_offset = layout.partials_offset;
+  fused.ring_offset = layout.ring_offset;
+  return layout.bytes;
+}
+
 template <typename X, typename W, int Tokens>
 void launch_decode(const Queue& queue, const LinearParams& params, const Problem& problem,
-                   const Plan& plan) {
+                   const Plan& plan, const Fusion& fusion = {}) {
   DecodeConfig config{};
   config.stage = stage_of(problem, plan);
   config.stages = plan.stages;
@@ -228,8 +289,9 @@ void launch_decode(const Queue& queue, const LinearParams& params, const Problem
   config.lead = plan.lead;
   const StripeScheduler scheduler(
       params, plan.tokens, std::max(decode::unit_rows(plan.pass_rows()), out_block), plan.stripes);
-  const Grid grid{scheduler.blocks() * plan.split, kDecodeThreads, shared_bytes_of(problem, plan),
-                  plan.overlap, plan.split};
+  const int shared_bytes = fuse(problem, plan, fusion, config);
+  const Grid grid{scheduler.blocks() * plan.split, kDecodeThreads, shared_bytes, plan.overlap,
+                  plan.split};
   if constexpr (has_tall_passes(Tokens, X::kId, W::kId)) {
     if (plan.tall)
       return launch<decode_kernel<X, W, Tokens, true>>(queue, grid, params, scheduler, config);

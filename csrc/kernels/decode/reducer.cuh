@@ -7,6 +7,7 @@
 // worked out before the pass.
 #pragma once
 
+#include "kernels/decode/fused.cuh"
 #include "kernels/packed_output.cuh"
 #include "kernels/scheduler.cuh"
 #include "plan/geometry.h"
@@ -16,9 +17,10 @@
 
 namespace mxmm::cuda {
 
-template <int Tokens, int Rows>
+template <typename X, int Tokens, int Rows>
 class Reducer {
   static constexpr int kWarps = decode::k_warps(Rows);
+  static constexpr bool kFuses = fuses(Tokens, X::kId);
 
  public:
   static constexpr int kPitch = sums_pitch_bytes(Rows);
@@ -51,32 +53,44 @@ class Reducer {
 
   __device__ int rank() const { return blockIdx.x & ((1 << split_log2_) - 1); }
 
-  __device__ void aim(const LinearParams& params, const Work& pass) {
-    out_ =
-        output_address(params.out, pass.batch, pass.first_token + token(), pass.first_row + row());
+  __device__ void aim(const LinearParams& params, const Fused& fused, const Work& pass) {
+    out_ = output_address(params.out, pass.batch, pass.first_token + token(),
+                          (pass.first_row + row()) >> (kFuses ? fused.output_shift : 0));
   }
 
-  __device__ void load_scales_and_bias(const LinearParams& params, const Work& pass) {
-    if (row() < pass.rows && token() < pass.tokens) {
-      column_ = OutputColumn(params, pass.batch, pass.first_row + row());
-      first_token_scale_ = params.x.global(pass.batch, pass.first_token + token());
+  __device__ void load_terms(const LinearParams& params, RowView order, const Work& pass) {
+    if (row() >= pass.rows || token() >= pass.tokens) return;
+    column_ = OutputColumn(params, pass.batch, order.stored(pass.first_row + row()));
+    first_token_scale_ = params.x.global(pass.batch, pass.first_token + token());
+    first_c_ = c_of(params, pass, token());
+    const int end = Tokens > kWarps && params.c.codes.data != nullptr ? pass.tokens : 0;
+#pragma unroll 1
+    for (int m = token() + token_step(); m < end; m += token_step()) {
+      ptx::prefetch_line(
+          output_address(params.c, pass.batch, pass.first_token + m, pass.first_row + row()));
     }
   }
 
-  __device__ void finish(const LinearParams& params, const Work& pass, uint32_t sums,
-                         float factor) const {
+  __device__ void finish(const LinearParams& params, const Fused& fused, const Work& pass,
+                         uint32_t sums, float factor) const {
     if constexpr (ptx::kHasClusters) {
       if (split_log2_ > 0) exchange(sums, pass.tokens);
     }
-    if (!params.is_plain()) {
-      write_with_options(params, pass, sums, factor);
+    if constexpr (kFuses) {
+      if (fused.activates) return write_activated(params, fused.activation, pass, sums, factor);
+    }
+    if (is_packed_output(params.out.format)) {
+      write_packed(params, pass, sums, factor);
       __syncwarp();  // lets ptxas keep the ring in uniform registers
       return;
     }
     uint8_t* to = out_;
-    const auto store = [&](int, float value) {
-      store_output(params.out.format, to, value);
+    DenseValue c = first_c_;
+    const auto store = [&](int m, float value) {
+      store_output(params.out.format, to, with_c(params, c, value));
       to += token_step() * params.out.codes.row_stride;
+      if (Tokens > kWarps && m + token_step() < pass.tokens)
+        c = c_of(params, pass, m + token_step());
     };
     // Each kind of sum gets a loop without choices.
     if (split_log2_ > 0) {
@@ -96,14 +110,43 @@ class Reducer {
   __device__ int token_step() const { return kWarps << shares_log2_; }
   __device__ uint32_t inbox() const { return barrier_ + decode::kInboxHeaderBytes; }
 
+  __device__ DenseValue c_of(const LinearParams& params, const Work& pass, int m) const {
+    return element_of(params.c, pass.batch, pass.first_token + m, pass.first_row + row());
+  }
+
+  __device__ float sum_of(uint32_t sums, int tokens, int m) const {
+    return split_log2_ > 0 ? sum_of_blocks(tokens, m) : sum_of_warps(sums, tokens, m);
+  }
+
+  // A gate's up is in the next lane. Both are first rounded, as they would be on their way through
+  // memory.
+  __device__ void write_activated(const LinearParams& params, const Activation& activation,
+                                  const Work& pass, uint32_t sums, float factor) const {
+    using Element = typename X::Element;
+    const bool has_ups = activation.gates != Gates::kAll;
+    const int end = row() < pass.rows ? pass.tokens : 0;
+    uint8_t* to = out_;
+#pragma unroll 1
+    for (int m = token(); __any_sync(kWholeWarp, m < end); m += token_step()) {
+      const float sum = m < end ? sum_of(sums, pass.tokens, m) : 0;
+      const float value = column_.finish(params, sum * factor, 1);
+      const float own = unpack<Element>(narrow_pair(X::kId, value, 0), 0);
+      const float next = __shfl_xor_sync(kWholeWarp, own, 1);
+      const float result = activation(own, has_ups ? next : 1);
+      if (m < end && (!has_ups || threadIdx.x % 2 == 0)) store_output(X::kId, to, result);
+      to += token_step() * params.out.codes.row_stride;
+    }
+    __syncwarp();
+  }
+
   template <typename SumOfToken, typename Action>
   __device__ void for_each_token(const LinearParams& params, const Work& pass, float factor,
-                                 const SumOfToken& sum_of, const Action& action) const {
+                                 const SumOfToken& sum, const Action& action) const {
     const int end = row() < pass.rows ? pass.tokens : 0;
     float token_scale = first_token_scale_;
 #pragma unroll 1
     for (int m = token(); m < end;) {
-      action(m, column_.finish(params, sum_of(m) * factor, token_scale));
+      action(m, column_.finish(params, sum(m) * factor, token_scale));
       m += token_step();
       if (Tokens == kWarps) break;
       if (params.x.has_row_scales() && m < end) {
@@ -112,10 +155,10 @@ class Reducer {
     }
   }
 
-  // Where a thread has several tokens, outputs that are to be packed first replace their sums, and
-  // each thread then packs a run of them.
-  __device__ void write_with_options(const LinearParams& params, const Work& pass, uint32_t sums,
-                                     float factor) const {
+  // Where a thread has several tokens, the outputs first replace their sums, and each thread then
+  // packs a run of them.
+  __device__ void write_packed(const LinearParams& params, const Work& pass, uint32_t sums,
+                               float factor) const {
     constexpr int kRun = Tokens == kWarps ? 1 : std::max(Tokens / kWarps, 8);
     const bool splits = split_log2_ > 0;
     const auto slot = [&](int m, int row) {
@@ -126,24 +169,18 @@ class Reducer {
     const int run_row = rank() * share() + (thread * kRun & (share() - 1));
     const bool has_run = run_token < pass.tokens && run_row < pass.rows;
     const float global = has_run ? params.out.global(pass.batch, pass.first_token + run_token) : 1;
-    const bool packs_runs = kRun > 1 && is_packed_output(params.out.format);
-    const auto sum_of = [&](int m) {
-      return splits ? sum_of_blocks(pass.tokens, m) : sum_of_warps(sums, pass.tokens, m);
-    };
-    for_each_token(params, pass, factor, sum_of, [&](int m, float value) {
+    const auto sum = [&](int m) { return sum_of(sums, pass.tokens, m); };
+    for_each_token(params, pass, factor, sum, [&](int m, float value) {
       const int token = pass.first_token + m;
       const int column = pass.first_row + row();
+      value = with_c(params, pass.batch, token, column, value);
       if constexpr (kRun == 1) {
-        write_output(params, pass.batch, token, column, value, global);
-      } else if (value = with_c(params, pass.batch, token, column, value); packs_runs) {
-        ptx::store_shared(slot(m, thread), value);
+        pack_output(params.out, pass.batch, token, column, value, global);
       } else {
-        store_output(params.out.format, output_address(params.out, pass.batch, token, column),
-                     value);
+        ptx::store_shared(slot(m, thread), value);
       }
     });
     if constexpr (kRun > 1) {
-      if (!packs_runs) return;
       __syncthreads();
       const uint32_t run = slot(min(run_token, pass.tokens - 1), run_row);
       pack_outputs<kRun>(params.out, pass.batch, pass.first_token + run_token,
@@ -195,6 +232,7 @@ class Reducer {
   uint8_t* out_ = nullptr;
   OutputColumn column_;
   float first_token_scale_ = 1.0F;
+  DenseValue first_c_;
 };
 
 }  // namespace mxmm::cuda

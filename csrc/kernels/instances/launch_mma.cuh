@@ -27,10 +27,10 @@ void launch_tile(const Queue& queue, const LinearParams& params, const Problem& 
 // Launches the plan's kernel if it is the one for these formats and Tokens.
 template <typename X, typename W, int Tokens>
 bool try_launch(const Queue& queue, const LinearParams& params, const Problem& problem,
-                const Plan& plan) {
+                const Plan& plan, const Fusion& fusion) {
   if (plan.tokens != Tokens) return false;
   if constexpr (has_kernel(Kernel::kDecode, Tokens, X::kId, W::kId)) {
-    launch_decode<X, W, Tokens>(queue, params, problem, plan);
+    launch_decode<X, W, Tokens>(queue, params, problem, plan, fusion);
   } else if constexpr (has_kernel(Kernel::kTile, Tokens, X::kId, W::kId)) {
     launch_tile<X, W, Tokens>(queue, params, problem, plan);
   } else {
@@ -41,16 +41,16 @@ bool try_launch(const Queue& queue, const LinearParams& params, const Problem& p
 
 template <typename X, typename W, int... Tokens>
 bool try_each(const Queue& queue, const LinearParams& params, const Problem& problem,
-              const Plan& plan) {
-  return (try_launch<X, W, Tokens>(queue, params, problem, plan) || ...);
+              const Plan& plan, const Fusion& fusion) {
+  return (try_launch<X, W, Tokens>(queue, params, problem, plan, fusion) || ...);
 }
 
 template <typename W>
 void launch_mma(const Queue& queue, const LinearParams& params, const Problem& problem,
-                const Plan& plan) {
+                const Plan& plan, const Fusion& fusion) {
   const bool launched = visit(params.x.format, [&](auto x) {
     return try_each<decltype(x), W, 8, 16, 32, 64, 128, tile::kLargeTokens>(queue, params, problem,
-                                                                            plan);
+                                                                            plan, fusion);
   });
   if (!launched) throw std::logic_error("mxmm: the plan names a kernel that wasn't built");
 }
@@ -59,4 +59,5 @@ void launch_mma(const Queue& queue, const LinearParams& params, const Problem& p
 
 #define MXMM_INSTANTIATE(W)                                                              \
   template void mxmm::cuda::launch_mma<mxmm::W>(const Queue&, const mxmm::LinearParams&, \
-                                                const mxmm::Problem&, const mxmm::Plan&)
+                                                const mxmm::Problem&, const mxmm::Plan&, \
+                                                const mxmm::Fusion&)

@@ -2,21 +2,28 @@
 // start before their predecessor ends if `overlap` is set, and let their successor start early.
 #pragma once
 
+#include <optional>
+
+#include "formats/activation.h"
+#include "formats/norm.h"
 #include "formats/routes.h"
 #include "kernels/runtime.h"
 #include "plan/geometry.h"
 
 namespace mxmm::cuda {
 
-// Where an expert layer's rows come from, so that they need not be written in 16 bits first.
+// What a layer's product takes as x: the rows of `from`, after at most one of these steps. The
+// launch that quantises x can take the step, so that x is never written in 16 bits.
 struct RowFeed {
   Matrix from;
-  // As in SortedRoutes. Without them, each row is the activation of one of `from`, whose halves
-  // must be whole aligned chunks.
-  const int32_t* rows = nullptr;
+  std::optional<Norm> norm{};
+  std::optional<Activation> activation{};
+  const int32_t* rows = nullptr;  // of each of its routes, as in SortedRoutes
   uint32_t top_k = 1;
-  Gating gating = Gating::kSwiglu;
 };
+
+// Whether quantize_rows can take this feed's step.
+bool can_feed(const Device& device, const RowFeed& feed);
 
 // Quantises to fp8 with a global scale for each row, to the bytes that global_scale and quantize
 // would give. Rows of `out` are row_bytes(layout, columns) long, and padded with zeros.

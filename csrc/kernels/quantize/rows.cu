@@ -6,7 +6,8 @@
 #include <algorithm>
 
 #include "kernels/divisor.cuh"
-#include "kernels/moe/gate.cuh"
+#include "kernels/layer/activation.cuh"
+#include "kernels/layer/norm.cuh"
 #include "kernels/quantize/activations.h"
 #include "kernels/quantize/chunks.cuh"
 #include "kernels/quantize/largest_scales.cuh"
@@ -22,6 +23,7 @@ constexpr int kLeastThreads = 256;  // of many blocks, which start at a limited 
 constexpr int kMaximaBytes = kMaxThreads / kWarpLanes * sizeof(float);  // ahead of the rows
 constexpr int kQuad = kPerWord<E4M3>;  // the values behind one word of codes
 static_assert(kQuad * kWarpLanes == kInterleavedColumns);
+static_assert(kLeastThreads <= kNormThreads, "a team that normalises has its block to itself");
 
 struct Config {
   int padded_columns;
@@ -36,7 +38,8 @@ struct Config {
   uint32_t all_rows;
   const int32_t* routes;  // see RowFeed
   uint32_t top_k;
-  Gating gating;
+  Activation activation;
+  Norm norm;
 };
 
 // The `count` columns from `first` on of a team's row, and their place in shared memory.
@@ -71,14 +74,28 @@ struct Span {
     ptx::wait_for_copies<0>();
   }
 
-  __device__ void gate(const GateJob& job, uint32_t row) const {
-    const auto chunks = static_cast<uint32_t>(job.in.columns) / (2 * kChunk);
+  __device__ void activate(const ActivationJob& job, uint32_t row) const {
+    const auto chunks =
+        static_cast<uint32_t>(job.in.columns) / kChunk >> job.activation.inputs_log2();
 #pragma unroll 2
     for (int at = thread * kChunk; at < count; at += threads * kChunk) {
       const uint32_t chunk = (first + at) / kChunk;
       ptx::store_shared(shared + at * kBytes,
                         chunk < chunks ? job.vector<In, false>(row, chunk, chunks) : Values{});
     }
+  }
+
+  // For a whole row, and a team that is a block of kNormThreads. The weight follows the row.
+  __device__ void copy_normed(const Matrix& x, const uint8_t* row, const Norm& norm,
+                              uint32_t partials) const {
+    const SharedNorm<In> normed(norm, shared + count * kBytes);
+    const auto at = [&](uint32_t i) { return shared + i * kChunkBytes; };
+    normed.copy_weight();
+    copy(x, row, true);
+    normed.post(at, partials);
+    __syncthreads();
+    normed.scale(at, partials,
+                 [&](uint32_t i, const Values& values) { ptx::store_shared(at(i), values); });
   }
 
   // Raises `amax` to the greatest finite magnitude, and notes whether there are others.
@@ -111,11 +128,12 @@ struct Span {
   }
 };
 
-enum class Job : uint8_t { kPlain, kSorts, kGates };
+enum class Job : uint8_t { kPlain, kSorts, kActivates, kNorms };
 
 template <typename In, Job Kind>
 __global__ void __launch_bounds__(kMaxThreads)
-    quantize_rows_kernel(const Matrix x, const View codes, const View scales, const Config config) {
+    quantize_rows_kernel(const Matrix x, const View codes, const View scales,
+                         const __grid_constant__ Config config) {
   extern __shared__ __align__(128) uint8_t shared[];
   const uint32_t maxima = ptx::shared_address(shared);
   const uint32_t team = config.team.quotient(threadIdx.x);
@@ -129,8 +147,10 @@ __global__ void __launch_bounds__(kMaxThreads)
                 static_cast<int>(config.team.remainder(threadIdx.x)),
                 static_cast<int>(config.team.value())};
   const auto fill = [&] {
-    if constexpr (Kind == Job::kGates) {
-      span.gate({x, config.gating}, row);
+    if constexpr (Kind == Job::kActivates) {
+      span.activate({x, config.activation}, row);
+    } else if constexpr (Kind == Job::kNorms) {
+      span.copy_normed(x, values, config.norm, maxima + kMaximaBytes - kNormPartialsBytes);
     } else {
       span.copy(x, values, config.vectors);
     }
@@ -188,7 +208,7 @@ __global__ void __launch_bounds__(kMaxThreads)
         return word;
       });
     }
-    if (span.first == 0) break;
+    if (Kind == Job::kNorms || span.first == 0) break;
     span.first -= config.span;
     span.count = config.span;
     __syncthreads();
@@ -207,6 +227,19 @@ int threads_for(const Device& device, int64_t rows, int chunks) {
 
 }  // namespace
 
+bool can_feed(const Device& device, const RowFeed& feed) {
+  const Matrix& from = feed.from;
+  const int bytes = info(from.format).code_bits / 8;
+  if (feed.activation) {
+    return has_vector_rows(from, kChunkBytes / bytes << feed.activation->inputs_log2(),
+                           kChunkBytes);
+  }
+  if (!feed.norm) return true;
+  const int64_t row = row_bytes(RowLayout::kInterleaved, from.columns) * bytes;
+  return feed.norm->comes_in_chunks(from.format) && has_vector_rows(from, 1, kChunkBytes) &&
+         kMaximaBytes + row + feed.norm->weight_bytes() <= device.shared_bytes;
+}
+
 void quantize_rows(const Queue& queue, const Matrix& x, const Matrix& out, RowLayout layout,
                    bool overlap, const Matrix& w, uint8_t* largest, const RowFeed* feed) {
   const RowFeed source = feed != nullptr ? *feed : RowFeed{x};
@@ -219,12 +252,13 @@ void quantize_rows(const Queue& queue, const Matrix& x, const Matrix& out, RowLa
       (device.shared_bytes - kMaximaBytes) / (kInterleavedColumns * bytes) * kInterleavedColumns;
   const auto padded_columns = static_cast<int>(row_bytes(layout, x.columns));
   const int span_bytes = std::min(span, padded_columns) * bytes;
-  const int team = threads_for(device, rows, span_bytes / kChunkBytes);
+  const int team = source.norm ? kNormThreads : threads_for(device, rows, span_bytes / kChunkBytes);
   const int teams = rows > 2 * int64_t{device.sms} ? std::max(kLeastThreads / team, 1) : 1;
   const ScaleSearch search = largest != nullptr ? ScaleSearch(w, largest) : ScaleSearch();
   const int64_t searching_blocks = search.blocks(team * teams);
+  const auto weight_bytes = static_cast<int>(source.norm ? source.norm->weight_bytes() : 0);
   const Grid grid{searching_blocks + ceil_div<int64_t>(rows, teams), team * teams,
-                  kMaximaBytes + teams * span_bytes, overlap};
+                  kMaximaBytes + teams * span_bytes + weight_bytes, overlap};
   const Config config{padded_columns,
                       span,
                       vectors,
@@ -237,19 +271,22 @@ void quantize_rows(const Queue& queue, const Matrix& x, const Matrix& out, RowLa
                       static_cast<uint32_t>(rows),
                       source.rows,
                       source.top_k,
-                      source.gating};
+                      source.activation.value_or(Activation{}),
+                      source.norm.value_or(Norm{})};
   visit_dense(x.format, [&](auto type) {
     using In = decltype(type);
     const auto run = [&](auto kind) {
       launch<quantize_rows_kernel<In, decltype(kind)::value>>(queue, grid, source.from, out.codes,
                                                               out.global_scale, config);
     };
-    if (feed == nullptr) {
-      run(std::integral_constant<Job, Job::kPlain>{});
-    } else if (feed->rows != nullptr) {
+    if (source.norm) {
+      run(std::integral_constant<Job, Job::kNorms>{});
+    } else if (source.activation) {
+      run(std::integral_constant<Job, Job::kActivates>{});
+    } else if (source.rows != nullptr) {
       run(std::integral_constant<Job, Job::kSorts>{});
     } else {
-      run(std::integral_constant<Job, Job::kGates>{});
+      run(std::integral_constant<Job, Job::kPlain>{});
     }
   });
 }

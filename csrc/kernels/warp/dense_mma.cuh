@@ -45,7 +45,8 @@ class DenseMma {
     w_ += layout.codes_offset;
   }
 
-  __device__ void aim(const Matrix& /*w*/, const Stage& /*layout*/, const Work& /*work*/) {}
+  __device__ void aim(const Matrix& /*w*/, const Stage& /*layout*/, const Work& /*work*/,
+                      RowView /*order*/ = {}) {}
 
   __device__ Slab load(uint32_t stage, int /*stage_k*/) const { return {stage, stage}; }
 

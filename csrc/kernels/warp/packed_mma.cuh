@@ -57,7 +57,7 @@ class PackedMma {
 
   // A lane's part of a slab, still packed.
   struct Slab {
-    uint32_t stage;
+    uint32_t x_stage;
     uint32_t scales_at;
     LanePiece pieces[kOctets];
   };
@@ -81,20 +81,21 @@ class PackedMma {
     scales_ = layout.scales_offset + ScaleRows<W>::byte_of(lane_k);
   }
 
-  __device__ void aim(const Matrix& w, const Stage& layout, const Work& work) {
+  __device__ void aim(const Matrix& w, const Stage& layout, const Work& work, RowView order = {}) {
 #pragma unroll
     for (int i = 0; i < kOctets; ++i) {
       using Source = ScaleRows<W>;
       const int row = row_ + threadIdx.x % 32 / 4 + 8 * i;
-      scale_rows_[i] = scales_ + Source::holder(w, work.first_row, row) * layout.scale_pitch +
-                       Source::misalignment(Source::start(w, work.batch, work.first_row + row));
+      scale_rows_[i] =
+          scales_ + Source::holder(w, work.first_row, row, order) * layout.scale_pitch +
+          Source::misalignment(Source::start(w, work.batch, order.stored(work.first_row + row)));
     }
   }
 
   // Reads from the stage that begins at column `stage_k`.
   __device__ Slab load(uint32_t stage, int stage_k) const {
     Slab slab;
-    slab.stage = stage;
+    slab.x_stage = stage;
     slab.scales_at = stage + ScaleRows<W>::byte_of(stage_k) % kChunkBytes;
 #pragma unroll
     for (int i = 0; i < kOctets; ++i) {
@@ -120,7 +121,7 @@ class PackedMma {
   template <bool SmallScales = false>
   __device__ Group unpack(const Slab& slab, int index) const {
     Group group{};
-    group.x_at = slab.stage + (x_ ^ index * (kInterleaved ? 64 : kXBits));
+    group.x_at = slab.x_stage + (x_ ^ index * (kInterleaved ? 64 : kXBits));
 #pragma unroll
     for (int r = 0; r < kRowTiles; ++r) {
       uint32_t top[4];

@@ -11,11 +11,13 @@ from mxmm._functional.batches import batches_of
 from mxmm._functional.operands import autocast, operand, stored
 from mxmm._functional.terms import check_norm, check_term
 from mxmm._ops.arguments import Arguments, Operand, Product, with_leeway
+from mxmm._ops.define import needs_no_gradient
 from mxmm._ops.invariance import NONE, ROWS, current_invariance, thread
+from mxmm._ops.layers import ROUNDINGS, fused_linear, settings
 from mxmm._ops.pointwise import rms_norm
 from mxmm._ops.product import bare_product, product
 from mxmm._ops.tracking import needs_gradient
-from mxmm._tensor.checks import check_is_flag, check_is_tensor
+from mxmm._tensor.checks import check_is_flag, check_is_tensor, is_dense
 from mxmm._tensor.formats import DENSE_IDS, IS_DENSE, PACKED_IDS, activation_format, dense_id
 from mxmm._tensor.qtensor import QTensor
 from mxmm._tensor.torch_internals import is_autocasting, is_transformed, script_trace
@@ -62,14 +64,62 @@ def linear(
     parts, transposed = weight(w)
     if residual is None and norm_weight is None:
         return multiply(x, parts, transposed, bias, out_dtype, activations, fast_accum)
-    if residual is not None:
-        operand(x, "x")
-        shape = (*x.shape[:-1], parts[0].shape[transposed])
-        check_term(residual, "residual", shape, "as the output")
+    terms = (residual, norm_weight, norm_eps)
+    return multiply_with(x, parts, transposed, bias, out_dtype, activations, fast_accum, *terms)
+
+
+def multiply_with(
+    x: Tensor | QTensor,
+    w: Operand,
+    transposed: bool,
+    bias: Tensor | None,
+    out_dtype: torch.dtype | None,
+    activations: str | None,
+    fast_accum: bool,
+    residual: Tensor | None,
+    norm_weight: Tensor | None,
+    norm_eps: float,
+    plan: list[int] | None = None,
+) -> Tensor:
+    """`multiply` with a residual or a norm: as one op, or for a gradient as an op for each step."""
     if norm_weight is not None:
         check_norm(x, norm_weight, norm_eps)
+    if residual is not None:
+        operand(x, "x")
+        check_term(residual, "residual", (*x.shape[:-1], w[0].shape[transposed]), "as the output")
+    if (
+        is_dense(x)
+        and x.ndim > 0
+        and (format := DENSE_IDS.get(x.dtype)) is not None
+        and (w[3] == format or not IS_DENSE[w[3]])
+        and not transposed
+        and fuses(activations, x, *w, bias, residual, norm_weight)
+    ):
+        check_is_tensor(bias, "bias", optional=True)
+        check_is_flag(fast_accum, "fast_accum")
+        terms = (residual, norm_weight, 0 if norm_weight is None else norm_eps)
+        rest = settings(activations, fast_accum, (plan,) if plan else ())
+        return fused_linear(x, *w, bias, *terms, out_format_of(format, out_dtype, residual), *rest)
+
+    if norm_weight is not None:
         x = rms_norm(cast(Tensor, x), norm_weight, norm_eps)
-    return multiply_onto(residual, x, parts, transposed, bias, out_dtype, activations, fast_accum)
+    p = Product(*linear_arguments(x, w, transposed, bias, out_dtype, activations, fast_accum))
+    out_format = out_format_of(p.out_format, out_dtype, residual)
+    if residual is not None and residual.ndim > p.x.ndim:
+        residual = residual.flatten(0, -2)
+    return linear_result(x, p._replace(c=residual, out_format=out_format, plan=plan))
+
+
+def fuses(activations: str | None, *args: object) -> bool:
+    """Whether a call with these tensors among its arguments may be one of the layer ops."""
+    return activations in ROUNDINGS and not is_autocasting() and needs_no_gradient(*args)
+
+
+def out_format_of(usual: int, out_dtype: torch.dtype | None, residual: Tensor | None) -> int:
+    """A residual of another dtype than the usual one widens the result, as in an addition."""
+    if out_dtype is not None:
+        return dense_id(out_dtype, "out_dtype")
+    return usual if residual is None or DENSE_IDS[residual.dtype] == usual else _FP32
 
 
 def multiply(
@@ -107,25 +157,6 @@ def multiply(
         return product(*args)[0]
     out: Tensor = bare_product(*args)[0]
     return out
-
-
-def multiply_onto(
-    residual: Tensor | None,
-    x: Tensor | QTensor,
-    w: Operand,
-    transposed: bool,
-    bias: Tensor | None,
-    out_dtype: torch.dtype | None,
-    activations: str | None,
-    fast_accum: bool,
-) -> Tensor:
-    """`multiply`, with a residual that has been checked."""
-    if residual is None:
-        return multiply(x, w, transposed, bias, out_dtype, activations, fast_accum)
-    p = Product(*linear_arguments(x, w, transposed, bias, out_dtype, activations, fast_accum))
-    widens = out_dtype is None and DENSE_IDS[residual.dtype] != p.out_format
-    c = residual.flatten(0, -2) if residual.ndim > p.x.ndim else residual
-    return linear_result(x, p._replace(c=c, out_format=_FP32 if widens else p.out_format))
 
 
 def linear_arguments(

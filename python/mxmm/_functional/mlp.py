@@ -2,13 +2,14 @@
 
 from torch import Tensor
 
-from mxmm._functional.linear import multiply, multiply_onto, rounding_of, weight
+from mxmm._functional.linear import fuses, multiply_with, out_format_of, rounding_of, weight
 from mxmm._functional.operands import autocast, operand
 from mxmm._functional.terms import check_layer, check_norm, check_term
-from mxmm._ops.pointwise import activate, rms_norm
-from mxmm._tensor.activation import Activation, checked_activation
+from mxmm._ops.layers import fused_mlp, settings
+from mxmm._ops.pointwise import activate
+from mxmm._tensor.activation import Activation, checked_activation, fields_of
 from mxmm._tensor.checks import check_devices, check_is_tensor
-from mxmm._tensor.formats import IS_DENSE, check_columns
+from mxmm._tensor.formats import IS_DENSE, check_columns, dense_id
 from mxmm._tensor.qtensor import QTensor
 
 
@@ -49,8 +50,30 @@ def mlp(
     Returns:
         A tensor of `x`'s shape, in the dtype that `linear` would give.
     """
-    kind = checked_activation(activation)
+    biases, rounding = (gate_up_bias, down_bias), (activations, fast_accum)
+    return run_mlp(
+        x, gate_up, down, *biases, activation, *rounding, residual, norm_weight, norm_eps
+    )
+
+
+def run_mlp(
+    x: Tensor,
+    gate_up: Tensor | QTensor,
+    down: Tensor | QTensor,
+    gate_up_bias: Tensor | None = None,
+    down_bias: Tensor | None = None,
+    activation: str | Activation = "swiglu",
+    activations: str | None = None,
+    fast_accum: bool = False,
+    residual: Tensor | None = None,
+    norm_weight: Tensor | None = None,
+    norm_eps: float = 1e-6,
+    plans: tuple[list[int] | None, ...] = (),
+) -> Tensor:
+    """`mlp`, which may be given a plan for each of its products."""
+    kind, fields = checked_activation(activation), fields_of(activation)
     check_is_tensor(x, "x")
+    format = dense_id(x.dtype, "x")
     if x.ndim == 0:
         raise ValueError("x is a scalar; it needs at least one dimension")
     (first, first_transposed), (second, second_transposed) = (
@@ -76,7 +99,7 @@ def mlp(
         norm_weight=norm_weight,
     )
     for name, parts in ("gate_up", first), ("down", second):
-        if IS_DENSE[parts[3]] and parts[0].dtype != x.dtype:
+        if IS_DENSE[parts[3]] and parts[3] != format:
             left, right, _ = autocast(operand(x, "x"), parts)
             if left[3] != right[3]:
                 raise TypeError(
@@ -84,9 +107,18 @@ def mlp(
                     "x's dtype"
                 )
 
-    y = x if norm_weight is None else rms_norm(x, norm_weight, norm_eps)
-    y = multiply(y, first, first_transposed, gate_up_bias, None, activations, fast_accum)
-    y = activate(y, kind)
-    return multiply_onto(
-        residual, y, second, second_transposed, down_bias, None, activations, fast_accum
+    weights = (*first, gate_up_bias, *second, down_bias)
+    if not (first_transposed or second_transposed) and fuses(
+        activations, x, *weights, residual, norm_weight
+    ):
+        terms = (residual, norm_weight, 0 if norm_weight is None else norm_eps)
+        rest = (out_format_of(format, None, residual), *settings(activations, fast_accum, plans))
+        return fused_mlp(x, *weights, *fields, *terms, *rest)
+
+    usual, (first_plan, second_plan) = (None, activations, fast_accum), plans or (None, None)
+    norm = (norm_weight, norm_eps)
+    y = multiply_with(x, first, first_transposed, gate_up_bias, *usual, None, *norm, first_plan)
+    y = activate(y, *fields)
+    return multiply_with(
+        y, second, second_transposed, down_bias, *usual, residual, None, 0, second_plan
     )

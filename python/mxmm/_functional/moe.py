@@ -6,13 +6,14 @@ from torch import Tensor
 from mxmm._functional.linear import rounding_of
 from mxmm._functional.operands import autocast, operand, stored
 from mxmm._functional.terms import check_layer
-from mxmm._ops.arguments import Operand, with_leeway
+from mxmm._ops.arguments import Operand, Product, with_leeway
 from mxmm._ops.define import needs_no_gradient
 from mxmm._ops.invariance import current_invariance
+from mxmm._ops.layers import ROUNDINGS, fused_moe, settings
 from mxmm._ops.pointwise import activate
 from mxmm._ops.product import product
-from mxmm._ops.routes import gate, rounded_experts, sort_routes, sum_routes
-from mxmm._tensor.activation import Activation, checked_activation
+from mxmm._ops.routes import sort_routes, sum_routes
+from mxmm._tensor.activation import Activation, checked_activation, fields_of
 from mxmm._tensor.checks import check_devices, check_is_tensor
 from mxmm._tensor.formats import DENSE_IDS, FORMATS, check_columns, dense_id
 from mxmm._tensor.qtensor import QTensor
@@ -53,7 +54,25 @@ def moe(
         `[T, H]` in `x`'s dtype. Under `torch.autocast`, `x` and dense experts are first cast to the
         autocast dtype.
     """
-    kind = checked_activation(activation)
+    options = (gate_up_bias, down_bias, activation, activations, fast_accum)
+    return run_moe(x, gate_up, down, expert_ids, expert_weights, *options)
+
+
+def run_moe(
+    x: Tensor,
+    gate_up: Tensor | QTensor,
+    down: Tensor | QTensor,
+    expert_ids: Tensor,
+    expert_weights: Tensor,
+    gate_up_bias: Tensor | None = None,
+    down_bias: Tensor | None = None,
+    activation: str | Activation = "swiglu",
+    activations: str | None = None,
+    fast_accum: bool = False,
+    plans: tuple[list[int] | None, ...] = (),
+) -> Tensor:
+    """`moe`, which may be given a plan for each of its products."""
+    kind, fields = checked_activation(activation), fields_of(activation)
     _check_routes(x, expert_ids, expert_weights)
     x, first, first_transposed = _experts(x, gate_up, "gate_up")
     x, second, second_transposed = _experts(x, down, "down")
@@ -71,26 +90,27 @@ def moe(
     quantized = rounding_of(x, activations, fast_accum)
     check_columns(activations, down.shape[2], "down")
 
-    def by_expert(x: Tensor, w: Operand, transposed: bool, bias: Tensor | None) -> Tensor:
+    weights = (*first, gate_up_bias, *second, down_bias)
+    if (
+        activations in ROUNDINGS
+        and not (first_transposed or second_transposed)
+        and needs_no_gradient(x, *weights, expert_weights)
+    ):
+        rest = settings(activations, fast_accum, plans)
+        return fused_moe(x, *weights, *fields, expert_ids, expert_weights, *rest)
+
+    def by_expert(
+        x: Tensor, w: Operand, transposed: bool, bias: Tensor | None, place: int
+    ) -> Tensor:
         format, invariance = DENSE_IDS[x.dtype], current_invariance()
         args = (x, None, None, format, *w, bias, format, transposed, quantized, invariance, offsets)
-        return product(*with_leeway(args, activations, fast_accum))[0]
+        whole = with_leeway(args, activations, fast_accum)
+        return product(*(Product(*whole)._replace(plan=plans[place]) if plans else whole))[0]
 
-    gpt_oss = activation == "gpt_oss"
-    has_kernel = gpt_oss or activation == "swiglu"
-    if (
-        has_kernel
-        and activations in ("fp8", "auto")
-        and not (first_transposed or second_transposed)
-    ):
-        tensors = (x, expert_ids, *first, gate_up_bias, *second, down_bias)
-        if needs_no_gradient(*tensors):
-            settings = (gpt_oss, current_invariance(), activations == "auto", fast_accum)
-            return sum_routes(*rounded_experts(*tensors, *settings), expert_weights)
     y, offsets, rows = sort_routes(x, expert_ids, first[0].shape[0])
-    y = by_expert(y, first, first_transposed, gate_up_bias)
-    y = gate(y, gpt_oss) if has_kernel else activate(y, kind)
-    y = by_expert(y, second, second_transposed, down_bias)
+    y = by_expert(y, first, first_transposed, gate_up_bias, 0)
+    y = activate(y, *fields)
+    y = by_expert(y, second, second_transposed, down_bias, 1)
     return sum_routes(y, rows, expert_weights)
 
 

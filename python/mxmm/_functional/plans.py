@@ -4,6 +4,7 @@ A plan is a `_C.Plan` or a `_C.Detour` as integers, or None for the planner's ow
 may be transposed here, as they are in backward, and `linear`'s may be a batch `[B, N, K]`.
 """
 
+from collections.abc import Callable
 from typing import Any
 
 import torch
@@ -14,6 +15,8 @@ from mxmm._functional.grouped import grouped_arguments
 from mxmm._functional.linear import linear_arguments, linear_result, multiply
 from mxmm._functional.lowering import lower
 from mxmm._functional.matmul import matmul_result
+from mxmm._functional.mlp import run_mlp
+from mxmm._functional.moe import run_moe
 from mxmm._functional.operands import stored
 from mxmm._ops.arguments import Arguments, Product
 from mxmm._ops.invariance import NONE, ROWS_AND_COLUMNS
@@ -65,6 +68,12 @@ def grouped_linear_with_plan(
     p = Product(*grouped_arguments(x, w, offsets, bias, activations, fast_accum))
     out_format = p.out_format if out_dtype is None else dense_id(out_dtype, "out_dtype")
     return product(*p._replace(out_format=out_format, plan=plan))[0]
+
+
+def layer_with_plans(first: Plan, second: Plan, **arguments: Any) -> Tensor:
+    """`mlp`, or given `expert_ids` `moe`, on the kernels that its products' plans describe."""
+    run: Callable[..., Tensor] = run_moe if "expert_ids" in arguments else run_mlp
+    return run(**arguments, plans=(first, second))
 
 
 def planner_input(

@@ -1,3 +1,12 @@
 """The ops in `torch.ops.mxmm`, with their fake kernels and gradients. This import defines them."""
 
-from mxmm._ops import identity, product, quantize, released, routes, unblock  # noqa: F401
+from mxmm._ops import (  # noqa: F401
+    identity,
+    layers,
+    pointwise,
+    product,
+    quantize,
+    released,
+    routes,
+    unblock,
+)

@@ -15,6 +15,7 @@ from mxmm._tensor.torch_internals import (
     is_transformed,
     script_trace,
     skipping_autograd,
+    straight_to_dispatcher,
 )
 
 Fake = TypeVar("Fake", bound=Callable[..., Any])
@@ -67,6 +68,18 @@ def define(
     return cast(Fake, op if gradient is None else _differentiable(op, bare, gradient))
 
 
+def define_forward(name: str, fake: Callable[..., Tensor]) -> Callable[..., Tensor]:
+    """`define`, for an op that is called only where `needs_no_gradient`. A tensor comes first."""
+    op = _with_fake(name, fake)
+    bare = straight_to_dispatcher(op)
+
+    def call(*args: Any) -> Tensor:
+        out: Tensor = op(*args) if is_compiling() or type(args[0]) is not Tensor else bare(*args)
+        return out
+
+    return call
+
+
 def define_in_terms_of_others(name: str, schema: str, kernel: Callable[..., Any]) -> None:
     """Defines an op with the shapes and gradients of those that `kernel`, given keywords, calls."""
     torch.library.define(f"mxmm::{name}", schema)
@@ -83,8 +96,10 @@ def needs_no_gradient(*args: Any) -> bool:
     """Whether an op without a backward may take these, now and in any program that is saved."""
     if is_exporting() or is_transformed() or in_forward_mode() or script_trace() is not None:
         return False
-    tensors = [arg for arg in args if isinstance(arg, Tensor)]
-    return not (torch.is_grad_enabled() and any(tensor.requires_grad for tensor in tensors))
+    return not (
+        torch.is_grad_enabled()
+        and any(isinstance(arg, Tensor) and arg.requires_grad for arg in args)
+    )
 
 
 def _with_fake(name: str, fake: Callable[..., Any]) -> Any:

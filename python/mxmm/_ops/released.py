@@ -1,4 +1,4 @@
-"""The product ops that saved programs of release 5ffe39d hold, as calls of today's one.
+"""The ops that saved programs of earlier releases hold, as calls of today's.
 
 Their names, arguments and meanings never change. Exported programs hold the short names, and
 TorchScript traces those that end in `_forward`. The other ops of both are still in use.
@@ -10,7 +10,9 @@ from torch import Tensor
 
 from mxmm._ops.arguments import Product
 from mxmm._ops.define import define_in_terms_of_others
+from mxmm._ops.pointwise import recorded_activate
 from mxmm._ops.product import recorded_product
+from mxmm._tensor.activation import fields_of
 from mxmm._tensor.formats import PACKED_IDS, dense_id
 
 _W = "Tensor w, Tensor? w_scales, Tensor? w_global_scale, int w_format"
@@ -33,6 +35,11 @@ def _grouped_linear(x: Tensor, **rest: Any) -> Any:
     return _run(x=x, x_scales=None, x_global_scale=None, x_format=dense_id(x.dtype, "x"), **rest)[0]
 
 
+def _gate(gate_up: Tensor, gpt_oss: bool) -> Tensor:
+    return recorded_activate(gate_up, *fields_of("gpt_oss" if gpt_oss else "swiglu"))
+
+
+define_in_terms_of_others("_gate", "(Tensor gate_up, bool gpt_oss) -> Tensor", _gate)
 for _suffix in ("", "_forward"):
     define_in_terms_of_others(
         f"_linear{_suffix}",

@@ -3,10 +3,12 @@
 from dataclasses import KW_ONLY, dataclass
 
 from mxmm._tensor.checks import check_is_flag, check_number
+from mxmm._tensor.torch_internals import constant_in_traces
 
 # In the order of the enums in csrc/formats/activation.h. Saved programs hold the places.
 FUNCTIONS = ("silu", "gelu", "gelu_tanh", "relu", "relu2")
 GATES = ("first", "even", None)
+Fields = tuple[int, int, float, float | None, bool, float]
 
 
 @dataclass(frozen=True)
@@ -78,3 +80,20 @@ def checked_activation(activation: str | Activation) -> Activation:
             f"activation is {activation!r}; it must be one of {list(NAMED)}, or an mxmm.Activation"
         )
     return NAMED[activation]
+
+
+def fields_of(activation: str | Activation) -> Fields:
+    """A checked `activation` as the ops take it."""
+    if isinstance(activation, str):
+        return _fields_of_name(activation)
+    a = activation
+    function, gates = FUNCTIONS.index(a.function), GATES.index(a.gates)
+    return function, gates, a.slope, a.limit, a.limit_after, a.up_offset
+
+
+_NAMED_FIELDS = {name: fields_of(activation) for name, activation in NAMED.items()}
+
+
+@constant_in_traces  # torch.compile(dynamic=True) traces twice for a float that it can see
+def _fields_of_name(name: str) -> Fields:
+    return _NAMED_FIELDS[name]

@@ -1,6 +1,7 @@
-#include "cpu/moe.h"
+#include "cpu/layer.h"
 
 #include <algorithm>
+#include <cmath>
 #include <numeric>
 #include <vector>
 
@@ -22,6 +23,24 @@ void fill(const Matrix& out, const Threads& threads, const Value& value) {
       }
     });
   });
+}
+
+template <typename Type>
+void norm_row(const Matrix& x, const Norm& norm, const Matrix& out, int64_t row) {
+  const auto value = [&](int64_t column) {
+    return load<Type>(x.codes.row(0, row), x.codes.column_stride, column);
+  };
+  double squares = 0;  // one long fp32 sum would lose more than a GPU's tree of them
+  for (int64_t column = 0; column < x.columns; ++column) {
+    const double term = value(column);
+    squares += term * term;
+  }
+  const double mean = squares / static_cast<double>(x.columns);
+  const auto factor = static_cast<float>(1 / std::sqrt(mean + norm.eps));
+  for (int64_t column = 0; column < x.columns; ++column) {
+    store_dense<Type>(out.codes.row(0, row), column,
+                      value(column) * factor * norm.weight_at(column));
+  }
 }
 
 void place(const Routes& routes, const SortedRoutes& out) {
@@ -59,9 +78,19 @@ void sort_routes(const Routes& routes, const Matrix& x, const SortedRoutes& out,
   });
 }
 
-void gate(const Matrix& in, Gating kind, const Matrix& out, const Threads& threads) {
+void rms_norm(const Matrix& x, const Norm& norm, const Matrix& out, const Threads& threads) {
+  if (x.columns == 0) return;
+  threads.run(x.rows, kElementsWorthAThread / x.columns, [&](int64_t begin, int64_t end) {
+    visit_dense(x.format, [&](auto type) {
+      for (int64_t row = begin; row < end; ++row) norm_row<decltype(type)>(x, norm, out, row);
+    });
+  });
+}
+
+void activate(const Matrix& in, const Activation& activation, const Matrix& out,
+              const Threads& threads) {
   fill(out, threads, [&](auto type, int64_t row, int64_t column) {
-    return gated_at<decltype(type)>(in, kind, row, column);
+    return activation.at<decltype(type)>(in, row, column);
   });
 }
 

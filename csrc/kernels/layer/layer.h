@@ -1,8 +1,10 @@
-// The kernels round the two products of an expert layer. Inputs have any strides and alignment, and
+// The kernels round a layer's products. Inputs have any strides and alignment, and
 // outputs are contiguous. All may start before their predecessor ends, and let their successor
 // start early.
 #pragma once
 
+#include "formats/activation.h"
+#include "formats/norm.h"
 #include "formats/routes.h"
 #include "kernels/runtime.h"
 
@@ -14,7 +16,10 @@ int64_t sort_workspace(const Routes& routes);
 void sort_routes(const Queue& queue, const Routes& routes, const Matrix& x, const SortedRoutes& out,
                  uint32_t* workspace);
 
-void gate(const Queue& queue, const Matrix& in, Gating kind, const Matrix& out);
+void rms_norm(const Queue& queue, const Matrix& x, const Norm& norm, const Matrix& out);
+
+void activate(const Queue& queue, const Matrix& in, const Activation& activation,
+              const Matrix& out);
 
 void sum_routes(const Queue& queue, const RouteSum& sum, const Matrix& out);
 

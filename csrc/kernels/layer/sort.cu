@@ -1,8 +1,8 @@
 // Sorts routes by expert and copies each one's row of x to its place, by the method that suits
 // their number.
-#include "kernels/moe/moe.h"
-#include "kernels/moe/sort_few.cuh"
-#include "kernels/moe/sort_many.cuh"
+#include "kernels/layer/layer.h"
+#include "kernels/layer/sort_few.cuh"
+#include "kernels/layer/sort_many.cuh"
 
 namespace mxmm::cuda {
 namespace sorting {

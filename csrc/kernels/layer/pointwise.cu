@@ -1,7 +1,7 @@
 // The activation and the sum over routes. In both, a thread makes 16 bytes of one output row from
 // loads that are all in flight together.
-#include "kernels/moe/gate.cuh"
-#include "kernels/moe/moe.h"
+#include "kernels/layer/activation.cuh"
+#include "kernels/layer/layer.h"
 #include "kernels/quantize/codecs.cuh"
 #include "kernels/quantize/tiling.cuh"
 #include "ptx/grid.cuh"
@@ -124,8 +124,9 @@ void run(const Queue& queue, const Job& job, const Matrix& in, const Matrix& out
 
 }  // namespace
 
-void gate(const Queue& queue, const Matrix& in, Gating kind, const Matrix& out) {
-  run(queue, GateJob{in, kind}, in, out);
+void activate(const Queue& queue, const Matrix& in, const Activation& activation,
+              const Matrix& out) {
+  run(queue, ActivationJob{in, activation}, in, out);
 }
 
 void sum_routes(const Queue& queue, const RouteSum& sum, const Matrix& out) {

@@ -2,7 +2,7 @@
 // each bucket ends in each. A warp of the second adds up a route's place from those tables.
 #pragma once
 
-#include "kernels/moe/sort.cuh"
+#include "kernels/layer/sort.cuh"
 #include "kernels/quantize/tiling.cuh"
 #include "ptx/grid.cuh"
 

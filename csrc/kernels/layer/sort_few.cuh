@@ -1,7 +1,7 @@
 // Sorts few routes in one launch: a block for each route counts among all of them.
 #pragma once
 
-#include "kernels/moe/sort.cuh"
+#include "kernels/layer/sort.cuh"
 #include "kernels/quantize/tiling.cuh"
 #include "ptx/grid.cuh"
 

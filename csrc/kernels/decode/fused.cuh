@@ -1,0 +1,112 @@
+// What the decode kernel does for a Fusion before its main loop. The activation is in reducer.cuh.
+#pragma once
+
+#include "kernels/groups.cuh"
+#include "kernels/layer/norm.cuh"
+#include "kernels/loader.cuh"
+#include "plan/fusion.h"
+#include "ptx/grid.cuh"
+
+namespace mxmm::cuda {
+
+// A Fusion as the kernel reads it.
+struct Fused {
+  RowView order;
+  int output_shift = 0;  // from a row in that order to its column of the output
+  bool activates = false;
+  bool is_lone = false;
+  Activation activation;
+  LoneRoutes lone;
+  Norm norm;
+  int x_pitch = 0;  // the bytes of all tokens for one column of a normed x; 0 without a norm
+  int weight_offset = 0;
+  int partials_offset = 0;
+  int ring_offset = 0;
+};
+
+// As place_in_group, where the batch of `work` is the number of a route.
+__device__ __forceinline__ bool place_by_route(const LoneRoutes& lone, Work& work) {
+  const Routes& routes = lone.routes;
+  const int route = work.batch;
+  if (lone.rows != nullptr) ptx::wait_for_predecessor();
+  const uint32_t* id = routes.address(0, route);
+  const uint32_t expert = routes.bucket({__ldcg(id), routes.wide ? __ldcg(id + 1) : 0});
+  if (lone.rows != nullptr && work.first_row == 0 && threadIdx.x == 0) {
+    lone.rows[route] = routes.marked(route, expert);
+  }
+  // The reduction tells the compiler that the lanes agree.
+  work.batch = static_cast<int>(__reduce_max_sync(~0U, expert));
+  work.first_token = route;
+  if (work.batch < routes.experts) return true;
+  ptx::wait_for_predecessor();  // or the kernel might end before the one that it follows
+  return false;
+}
+
+// Gives a block of a grouped product its expert and tokens, or returns false if it has none.
+template <int Tokens>
+__device__ bool place(const LinearParams& params, const Fused& fused, Work& work) {
+  if (fused.is_lone) return place_by_route(fused.lone, work);
+  Work outputs = work;  // which may be filled with zeros
+  outputs.first_row >>= fused.output_shift;
+  outputs.rows >>= fused.output_shift;
+  const bool has_tokens = place_in_group<Tokens>(params, outputs);
+  work = {outputs.batch, outputs.first_token, outputs.tokens, work.first_row, work.rows};
+  return has_tokens;
+}
+
+// All of x, normalised in shared memory, where each step's columns lie as a stage would have them.
+template <typename Element, typename Layout>
+class NormedX {
+  static constexpr uint32_t kStepVectors = Layout::kRowBytes / kChunkBytes;
+  static_assert(kNormThreads == decode::kWarps * 32);
+
+ public:
+  __device__ NormedX(const Fused& fused, uint32_t shared)
+      : fused_(fused), shared_(shared), norm_(fused.norm, shared + fused.weight_offset) {}
+
+  __device__ void warm_l2() const { norm_.warm_l2(); }
+
+  // As one group of copies, with zeros up to `columns`.
+  __device__ void fetch(const Matrix& x, uint32_t columns) const {
+#pragma unroll 1
+    for (int token = 0; token < tokens(); ++token) {
+#pragma unroll 1
+      for (uint32_t i = threadIdx.x; i < columns / kVector<Element>; i += kNormThreads) {
+        ptx::copy_async(at(token, i), x.codes.row(0, token) + i * kChunkBytes, true,
+                        i >= norm_.vectors());
+      }
+    }
+    norm_.copy_weight();
+    ptx::commit_copies();
+  }
+
+  // Once those copies have arrived. The block must meet again before it reads the result.
+  __device__ void normalize() const {
+#pragma unroll 1
+    for (int token = 0; token < tokens(); ++token) {
+      norm_.post([&](uint32_t i) { return at(token, i); }, partials(token));
+    }
+    __syncthreads();
+#pragma unroll 1
+    for (int token = 0; token < tokens(); ++token) {
+      norm_.scale([&](uint32_t i) { return at(token, i); }, partials(token),
+                  [&](uint32_t i, const auto& values) { ptx::store_shared(at(token, i), values); });
+    }
+  }
+
+ private:
+  __device__ int tokens() const { return fused_.x_pitch / 2; }
+  __device__ uint32_t partials(int token) const {
+    return shared_ + fused_.partials_offset + token * kNormPartialsBytes;
+  }
+  __device__ uint32_t at(int token, uint32_t vector) const {
+    return shared_ + vector / kStepVectors * tokens() * Layout::kRowBytes +
+           Layout::offset(token, vector % kStepVectors * kChunkBytes);
+  }
+
+  const Fused& fused_;
+  uint32_t shared_;
+  SharedNorm<Element> norm_;
+};
+
+}  // namespace mxmm::cuda
