@@ -15,7 +15,7 @@ BLACKWELL = ["blackwell/**/*", "linear", "general/*", "tile/*", "instances/nvfp4
 SAMPLES = {
     "sm_89": FP8,
     "sm_100": ["instances/bf16", "detours/finish"],  # it has no code of its own
-    "sm_120f": [*BLACKWELL, "moe/pointwise", "quantize/rows"],
+    "sm_120f": [*BLACKWELL, "layer/pointwise", "layer/norm", "quantize/rows"],
 }
 # With the software model, as PTX: two formats, which between them use each instruction.
 MODELLED = ["blackwell/trial", "blackwell/instances/nvfp4", "blackwell/instances/mxfp4"]

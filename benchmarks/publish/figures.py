@@ -212,6 +212,22 @@ def _worst_calls() -> str:
     )
 
 
+def _layer() -> str:
+    def cell(column: str, rows: list[Row]) -> str:
+        (row,) = rows
+        return f"{row[column] / row['bare_us']:.2f} ({row[column]:.0f})"
+
+    lines = {
+        f"`{format}`" + f', `activations="{activations}"`' * bool(activations): rows
+        for (format, activations), rows in grouped(
+            results("layer"), "format", "activations"
+        ).items()
+    }
+    by_torch = {f"{label}, torch between": rows for label, rows in lines.items()}
+    table = _by_tokens("weights", lines, partial(cell, "mxmm_us"))
+    return markdown(table + _by_tokens("weights", by_torch, partial(cell, "torch_us")))
+
+
 def _moe() -> str:
     table = []
     for (model, tokens), rows in sorted(grouped(results("moe"), "model", "tokens").items()):
@@ -315,6 +331,7 @@ FIGURES: dict[str, Callable[[], str]] = {
     "blocked": partial(_variants, "operands", "blocked", "`{}` × `{}`"),
     "cliffs": _cliffs,
     "worst_calls": _worst_calls,
+    "layer": _layer,
     "moe": _moe,
     "generation": _generation,
     "invariance": partial(_invariance, "invariance", 2, "mean", "worst"),

@@ -77,7 +77,7 @@ def _row(layers: list[Weights], m: int, activations: str | None) -> Row:
     linear = partial(mxmm.linear, activations=activations)
 
     def bare(i: int) -> list[Tensor]:
-        return [linear(each, w) for each, w in zip((x, x, x, inner), layers[i], strict=False)]
+        return [linear(each, w) for each, w in zip((x, x, x, inner), layers[i][:4], strict=True)]
 
     rows = checks.spaced_rows(x, 48)
     expected = by_torch(x[rows].float(), layers[0], lambda x, w: x @ checks.values(w).T)

@@ -102,10 +102,10 @@ class Multiplier {
     fusion_.lone = lone;
   }
 
-  bool fuses() const { return is_direct() && mxmm::fuses(course_->problem, course_->plan); }
+  bool fuses() const { return is_direct() && mxmm::fuses(course_.problem, course_.plan); }
 
   // Whether one launch would quantise all of x, and nothing else would read it.
-  bool quantizes() const { return is_direct() && course_->problem.quantizes_x; }
+  bool quantizes() const { return is_direct() && course_.problem.quantizes_x; }
 
   void run(const RowFeed& x, Matrix out) {
     if (!has_work()) return;
@@ -116,7 +116,7 @@ class Multiplier {
     } else if (takes_feed(x)) {
       feed = &x;
     } else if (x.norm && is_direct() &&
-               fuses_norm(course_->problem, course_->device, course_->plan, *x.norm)) {
+               fuses_norm(course_.problem, course_.device, course_.plan, *x.norm)) {
       params_.x = x.from;
       fusion_.norm = x.norm;
     } else {
@@ -125,9 +125,9 @@ class Multiplier {
     }
     out.codes.batch_stride = params_.x.codes.batch_stride = 0;  // groups share one matrix
     params_.out = out;
-    if (course_) {
-      run_on_gpu({*call_.queue(), course_->device, call_.x, weight_.operand.scales, feed, &fusion_},
-                 params_, *course_);
+    if (call_.queue() != nullptr) {
+      run_on_gpu({*call_.queue(), course_.device, call_.x, weight_.operand.scales, feed, &fusion_},
+                 params_, course_);
     } else {
       run_on_cpu(params_, call_.x, call_.fp8, call_.invariance);
     }
@@ -144,17 +144,17 @@ class Multiplier {
 
  private:
   bool has_work() const { return params_.x.rows > 0 && outputs() > 0 && experts() > 0; }
-  bool is_direct() const { return course_ && !course_->detour; }
+  bool is_direct() const { return call_.queue() != nullptr && has_work() && !course_.detour; }
 
   bool takes_feed([[maybe_unused]] const RowFeed& x) const {
-    if constexpr (kWithCuda) return quantizes() && cuda::can_feed(course_->device, x);
+    if constexpr (kWithCuda) return quantizes() && cuda::can_feed(course_.device, x);
     return false;
   }
 
   const Call& call_;
   Weight weight_;
   LinearParams params_;
-  std::optional<Course> course_;  // on a GPU, if there is work
+  Course course_;  // on a GPU, if there is work
   Fusion fusion_;
 };
 
@@ -192,8 +192,9 @@ Weight weight_of(const char* name, const char* bias_name, Tensor& codes, Optiona
 
 Tensor fused_linear(Tensor x, Tensor w, OptionalTensor w_scales, OptionalTensor w_global_scale,
                     int64_t w_format, OptionalTensor bias, OptionalTensor residual,
-                    OptionalTensor norm_weight, double norm_eps, int64_t out_format, bool fp8,
-                    bool only_if_faster, bool fast_accum, int64_t invariance, Forced plan) {
+                    const OptionalTensor& norm_weight, double norm_eps, int64_t out_format,
+                    bool fp8, bool only_if_faster, bool fast_accum, int64_t invariance,
+                    Forced plan) {
   check_same_device(x, "x", w, "w");
   Integers shape = x.sizes().vec();
   const RowFeed input = first_input(x, norm_weight, norm_eps);
@@ -225,9 +226,9 @@ Tensor mlp(Tensor x, Tensor gate_up, OptionalTensor gate_up_scales,
            Tensor down, OptionalTensor down_scales, OptionalTensor down_global_scale,
            int64_t down_format, OptionalTensor down_bias, int64_t function, int64_t gates,
            double slope, std::optional<double> limit, bool limit_after, double up_offset,
-           OptionalTensor residual, OptionalTensor norm_weight, double norm_eps, int64_t out_format,
-           bool fp8, bool only_if_faster, bool fast_accum, int64_t invariance, Forced gate_up_plan,
-           Forced down_plan) {
+           OptionalTensor residual, const OptionalTensor& norm_weight, double norm_eps,
+           int64_t out_format, bool fp8, bool only_if_faster, bool fast_accum, int64_t invariance,
+           Forced gate_up_plan, Forced down_plan) {
   check_same_device(x, "x", gate_up, "gate_up");
   const Activation activation =
       checked_activation(function, gates, slope, limit, limit_after, up_offset);
@@ -267,7 +268,7 @@ RowFeed grouped_input(Products& products, const Routes& routes, const Matrix& x,
   return {fresh_matrix(sorted.x, x.format, 1, routes.count(), x.columns)};
 }
 
-Tensor moe(Tensor x, Tensor gate_up, OptionalTensor gate_up_scales,
+Tensor moe(const Tensor& x, Tensor gate_up, OptionalTensor gate_up_scales,
            OptionalTensor gate_up_global_scale, int64_t gate_up_format, OptionalTensor gate_up_bias,
            Tensor down, OptionalTensor down_scales, OptionalTensor down_global_scale,
            int64_t down_format, OptionalTensor down_bias, int64_t function, int64_t gates,

@@ -70,10 +70,9 @@ __device__ __forceinline__ void pad_ring(int stages) {
   for (int i = decode::kMinStages; i < decode::kMaxStages; ++i) ptx::commit_copies_if(stages <= i);
 }
 
-// Waits for the copies that were started before the ring was first filled.
-__device__ __forceinline__ void wait_ahead_of_ring(int stages) {
-  static_assert(decode::kMinStages == 2 && decode::kMaxStages == 4);
-  ptx::wait_for_copies<4>((stages - 1) * (1 + decode::kMaxStages - stages));
+// The groups, empty ones included, that first fill the ring.
+__device__ __forceinline__ int groups_in_ring(int stages) {
+  return (stages - 1) * (1 + decode::kMaxStages - stages);
 }
 
 // Multiplies a slab, of which the first `rows` and LiveTokens exist, by the shortest route that is
@@ -121,9 +120,10 @@ __global__ void __launch_bounds__(kDecodeThreads, 2)
   constexpr int kSlabK = slab_k(W::Element::kBits);
   constexpr int kStageK = kKWarps * kSlabK;
   constexpr bool kPreparesOutput = Tokens <= 16;  // more sums leave no registers for it
-  constexpr bool kNorms = fuses_norms(Tokens, X::kId);
   using Mma = WarpMma<X, W, Tokens, decode::kWarpRows, kStageK>;
   using Loader = StageLoader<X, W, Mma, Tokens, kRows, kStageK, kDecodeThreads>;
+  using Normed = std::conditional_t<fuses_norms(Tokens, X::kId),
+                                    NormedX<typename X::Element, typename Mma::XLayout>, PlainX>;
   // Copies that all warps issue at once would hold up the loads of x behind them.
   constexpr bool kSpreadsCopies = kSlabK / Mma::kGroupK == Loader::kParts + 1;
   extern __shared__ __align__(128) uint8_t shared[];
@@ -131,9 +131,9 @@ __global__ void __launch_bounds__(kDecodeThreads, 2)
   const Stage& layout = config.stage;
   const Fused& fused = config.fused;
   const RowView order = fuses(Tokens, X::kId) ? fused.order : RowView{};
-  const bool norms = kNorms && fused.x_pitch > 0;
   const uint32_t base = ptx::shared_address(shared);
-  const Ring ring(base + (kNorms ? fused.ring_offset : 0), layout.bytes, config.stages);
+  const Normed normed(fused, base);
+  const Ring ring(base + normed.bytes(), layout.bytes, config.stages);
   Work work = scheduler.work(blockIdx.x >> config.split_log2);
   if constexpr (decode::takes_groups(kRows)) {
     if (params.grouped() && !place<Tokens>(params, fused, work)) return;
@@ -160,16 +160,11 @@ __global__ void __launch_bounds__(kDecodeThreads, 2)
   Mma mma(layout, 0, warp_row, k_warp * kSlabK);
   Loader loader(layout);
   int fetch_row = 0;
-  const auto aim_loader = [&] {
-    Work pass = pass_at(fetch_row);
-    if (norms) pass.tokens = 0;
-    loader.aim(params, layout, pass, first_k, order);
-  };
-  aim_loader();
+  loader.aim(params, layout, normed.staged(pass_at(0)), first_k, order);
   const auto turn_loader = [&] {
     if (loader.k() != end_k) return;
     fetch_row = min(fetch_row + kRows, work.rows);
-    aim_loader();
+    loader.aim(params, layout, normed.staged(pass_at(fetch_row)), first_k, order);
   };
 
   const auto aim_at = [&](const Work& pass) {
@@ -178,15 +173,10 @@ __global__ void __launch_bounds__(kDecodeThreads, 2)
   };
   aim_at(pass_at(0));
   reducer.meet(work.tokens);
-  using Normed = NormedX<typename X::Element, typename Mma::XLayout>;
-  if constexpr (kNorms) {
-    if (norms) Normed(fused, base).warm_l2();
-  }
+  normed.warm_l2();
 
   ptx::wait_for_predecessor();
-  if constexpr (kNorms) {
-    if (norms) Normed(fused, base).fetch(params.x, config.steps * kStageK << config.split_log2);
-  }
+  normed.fetch(params.x, config.steps * kStageK << config.split_log2);
   // The next kernel prefetches as soon as it starts. Released much before our end, its weights
   // would be evicted again by ours.
   int steps_to_release = ceil_div(work.rows, kRows) * config.steps - config.lead;
@@ -198,12 +188,7 @@ __global__ void __launch_bounds__(kDecodeThreads, 2)
     pad_ring(stages);
     turn_loader();
   }
-  if constexpr (kNorms) {
-    if (norms) {
-      wait_ahead_of_ring(config.stages);
-      Normed(fused, base).normalize();
-    }
-  }
+  normed.normalize(groups_in_ring(config.stages));
 
   for (int row = 0;;) {
     const Work pass = pass_at(row);
@@ -215,7 +200,7 @@ __global__ void __launch_bounds__(kDecodeThreads, 2)
       ptx::wait_for_copies<decode::kMaxStages - 2>();
       __syncthreads();  // this stage has arrived, and every warp has left the free one
       typename Mma::Slab slab = mma.load(stage, stage_k);
-      if constexpr (kNorms) slab.x_stage = norms ? base + stage_k * fused.x_pitch : stage;
+      normed.point(slab, stage_k);
       if constexpr (!kSpreadsCopies) loader.fetch(free_stage);
       const auto fetch = [&](int turn) {
         if (kSpreadsCopies && turn > 0) loader.fetch_part(free_stage, turn - 1);

@@ -35,9 +35,10 @@ __device__ __forceinline__ bool place_by_route(const LoneRoutes& lone, Work& wor
     lone.rows[route] = routes.marked(route, expert);
   }
   // The reduction tells the compiler that the lanes agree.
-  work.batch = static_cast<int>(__reduce_max_sync(~0U, expert));
+  const uint32_t agreed = __reduce_max_sync(~0U, expert);
+  work.batch = static_cast<int>(agreed);
   work.first_token = route;
-  if (work.batch < routes.experts) return true;
+  if (agreed < routes.experts) return true;
   ptx::wait_for_predecessor();  // or the kernel might end before the one that it follows
   return false;
 }
@@ -55,6 +56,7 @@ __device__ bool place(const LinearParams& params, const Fused& fused, Work& work
 }
 
 // All of x, normalised in shared memory, where each step's columns lie as a stage would have them.
+// Without a norm it does nothing, and x comes through the ring.
 template <typename Element, typename Layout>
 class NormedX {
   static constexpr uint32_t kStepVectors = Layout::kRowBytes / kChunkBytes;
@@ -64,10 +66,27 @@ class NormedX {
   __device__ NormedX(const Fused& fused, uint32_t shared)
       : fused_(fused), shared_(shared), norm_(fused.norm, shared + fused.weight_offset) {}
 
-  __device__ void warm_l2() const { norm_.warm_l2(); }
+  __device__ int bytes() const { return fused_.ring_offset; }
+
+  // What the ring is to hold of a pass.
+  __device__ Work staged(Work pass) const {
+    if (is_used()) pass.tokens = 0;
+    return pass;
+  }
+
+  // Points the slab of the step that begins at column `k` to x.
+  template <typename Slab>
+  __device__ void point(Slab& slab, int k) const {
+    if (is_used()) slab.x_stage = shared_ + k * fused_.x_pitch;
+  }
+
+  __device__ void warm_l2() const {
+    if (is_used()) norm_.warm_l2();
+  }
 
   // As one group of copies, with zeros up to `columns`.
   __device__ void fetch(const Matrix& x, uint32_t columns) const {
+    if (!is_used()) return;
 #pragma unroll 1
     for (int token = 0; token < tokens(); ++token) {
 #pragma unroll 1
@@ -80,8 +99,11 @@ class NormedX {
     ptx::commit_copies();
   }
 
-  // Once those copies have arrived. The block must meet again before it reads the result.
-  __device__ void normalize() const {
+  // `later_groups` of copies, at most 4, have followed that one. The block must meet again before
+  // it reads the result.
+  __device__ void normalize(int later_groups) const {
+    if (!is_used()) return;
+    ptx::wait_for_copies<4>(later_groups);
 #pragma unroll 1
     for (int token = 0; token < tokens(); ++token) {
       norm_.post([&](uint32_t i) { return at(token, i); }, partials(token));
@@ -95,6 +117,7 @@ class NormedX {
   }
 
  private:
+  __device__ bool is_used() const { return fused_.x_pitch > 0; }
   __device__ int tokens() const { return fused_.x_pitch / 2; }
   __device__ uint32_t partials(int token) const {
     return shared_ + fused_.partials_offset + token * kNormPartialsBytes;
@@ -107,6 +130,18 @@ class NormedX {
   const Fused& fused_;
   uint32_t shared_;
   SharedNorm<Element> norm_;
+};
+
+// Its place in the kernels that are built without it.
+struct PlainX {
+  __device__ PlainX(const Fused& /*fused*/, uint32_t /*shared*/) {}
+  __device__ static int bytes() { return 0; }
+  __device__ static Work staged(const Work& pass) { return pass; }
+  template <typename Slab>
+  __device__ static void point(Slab& /*slab*/, int /*k*/) {}
+  __device__ static void warm_l2() {}
+  __device__ static void fetch(const Matrix& /*x*/, uint32_t /*columns*/) {}
+  __device__ static void normalize(int /*later_groups*/) {}
 };
 
 }  // namespace mxmm::cuda

@@ -16,8 +16,8 @@ namespace mxmm::cuda {
 // launch that quantises x can take the step, so that x is never written in 16 bits.
 struct RowFeed {
   Matrix from;
-  std::optional<Norm> norm{};
-  std::optional<Activation> activation{};
+  std::optional<Norm> norm = std::nullopt;
+  std::optional<Activation> activation = std::nullopt;
   const int32_t* rows = nullptr;  // of each of its routes, as in SortedRoutes
   uint32_t top_k = 1;
 };

@@ -26,10 +26,10 @@ _first_traces: dict[int | None, bool] = {}
 def batch_invariant() -> Iterator[None]:
     """A context in which a row's bits don't depend on the other rows or on their number.
 
-    It covers `linear`, `matmul`, `scaled_mm`, `grouped_linear`, `moe` and the layers built on them,
-    on the calling thread. It costs speed, most of all with few rows. Backward follows the mode of
-    its forward. Compiled, exported and captured code keeps the mode that it was traced in, but a
-    function that was compiled outside the mode is compiled again when it is called inside.
+    It covers `linear`, `matmul`, `scaled_mm`, `grouped_linear`, `mlp`, `moe` and the layers built
+    on them, on the calling thread. It costs speed, most of all with few rows. Backward follows the
+    mode of its forward. Compiled, exported and captured code keeps the mode that it was traced in,
+    but a function that was compiled outside the mode is compiled again when it is called inside.
     """
     before = thread.invariant
     thread.invariant = True

@@ -18,7 +18,8 @@ def _fake_norm(x: Tensor, weight: Tensor, eps: float) -> Tensor:
 
 
 def _remember_norm(ctx: Any, _: Tensor, x: Tensor, weight: Tensor, eps: float) -> None:
-    ctx.eps, ctx.needs_x, ctx.needs_weight = eps, *ctx.needs_input_grad[:2]
+    ctx.eps = eps
+    ctx.needs_x, ctx.needs_weight, _ = ctx.needs_input_grad
     ctx.save_for_backward(x, weight)
 
 
