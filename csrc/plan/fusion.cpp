@@ -1,12 +1,8 @@
 #include "plan/fusion.h"
 
+#include <algorithm>
+
 namespace mxmm {
-namespace {
-
-// Every block normalises every token, one after the other.
-constexpr int64_t kMostNormedTokens = 8;
-
-}  // namespace
 
 bool fuses(const Problem& problem, const Plan& plan) {
   return plan.kernel == Kernel::kDecode && fuses(plan.tokens, problem.x_format) &&
@@ -20,20 +16,22 @@ NormedLayout normed_layout(const Problem& problem, const Plan& plan, const Norm&
   const auto steps = static_cast<int>(ceil_div<int64_t>(problem.k, int64_t{stage.k} * plan.split));
   layout.weight_offset = steps * plan.split * x_bytes;
   layout.partials_offset = layout.weight_offset + static_cast<int>(norm.weight_bytes());
-  const int end = layout.partials_offset + static_cast<int>(problem.m) * kNormPartialsBytes;
+  // Warps also read where a step's other tokens would be, and that must not be in the ring.
+  const int end = std::max(layout.partials_offset + kNormPartialsBytes,
+                           layout.weight_offset + (plan.tokens - 1) * x_bytes);
   layout.ring_offset = ceil_div(end, 128) * 128;
   layout.bytes = layout.ring_offset + shared_bytes_of(problem, plan) - plan.stages * x_bytes;
-  // The codes alone leave room for the sums of 8 tokens.
+  // The codes alone leave room for the sums.
   stage.codes_offset = 0;
   stage.scales_offset -= x_bytes;
   stage.bytes -= x_bytes;
   return layout;
 }
 
+// Every block would normalise every row. On an H100 that beats a launch only for one.
 bool fuses_norm(const Problem& problem, const Device& device, const Plan& plan, const Norm& norm) {
   if (!fuses(problem, plan) || !fuses_norms(plan.tokens, problem.x_format) || problem.grouped ||
-      problem.m > kMostNormedTokens || problem.k > device.shared_bytes ||
-      !norm.comes_in_chunks(problem.x_format)) {
+      problem.m > 1 || problem.k > device.shared_bytes || !norm.comes_in_chunks(problem.x_format)) {
     return false;
   }
   // Blocks that were to share an SM must still fit.

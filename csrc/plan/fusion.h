@@ -37,7 +37,7 @@ constexpr bool fuses_norms(int tokens, Format x) { return tokens == 8 && fuses(t
 bool fuses(const Problem& problem, const Plan& plan);
 
 // A block that normalises keeps all of x, so its shared memory is
-// [x, step by step][the norm's weight][partial sums][stages without x][inbox].
+// [x, in whole steps][the norm's weight][partial sums][stages without x][inbox].
 struct NormedLayout {
   Stage stage;
   int weight_offset = 0;

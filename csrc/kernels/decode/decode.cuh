@@ -176,7 +176,7 @@ __global__ void __launch_bounds__(kDecodeThreads, 2)
   normed.warm_l2();
 
   ptx::wait_for_predecessor();
-  normed.fetch(params.x, config.steps * kStageK << config.split_log2);
+  normed.fetch(params.x);
   // The next kernel prefetches as soon as it starts. Released much before our end, its weights
   // would be evicted again by ours.
   int steps_to_release = ceil_div(work.rows, kRows) * config.steps - config.lead;
@@ -192,7 +192,7 @@ __global__ void __launch_bounds__(kDecodeThreads, 2)
 
   for (int row = 0;;) {
     const Work pass = pass_at(row);
-    if constexpr (kPreparesOutput) reducer.load_terms(params, order, pass);
+    if constexpr (kPreparesOutput) reducer.load_terms(params, fused, order, pass);
     Sums<Tokens, decode::kWarpRows> sums;
 #pragma unroll 1
     for (int stage_k = first_k; stage_k < end_k; stage_k += kStageK) {
@@ -219,7 +219,7 @@ __global__ void __launch_bounds__(kDecodeThreads, 2)
 
     if constexpr (!kPreparesOutput) {
       reducer.aim(params, fused, pass);
-      reducer.load_terms(params, order, pass);
+      reducer.load_terms(params, fused, order, pass);
     }
     constexpr int kPitch = Reducer<X, Tokens, kRows>::kPitch;
     __syncthreads();
@@ -233,11 +233,17 @@ __global__ void __launch_bounds__(kDecodeThreads, 2)
 }
 
 // Adds a Fusion to the rest of `config`, and returns the kernel's bytes of shared memory.
-inline int fuse(const Problem& problem, const Plan& plan, const Fusion& fusion,
-                DecodeConfig& config) {
+inline int fuse(const LinearParams& params, const Problem& problem, const Plan& plan,
+                const Fusion& fusion, DecodeConfig& config) {
   Fused& fused = config.fused;
+  if (!params.is_plain()) {
+    const Format x = params.x.format;
+    const bool adds = fuses(plan.tokens, x) && params.c.format == x && params.out.format == x &&
+                      params.beta == 1 && params.x.global_scale.data == nullptr;
+    fused.ending = adds ? Ending::kResidual : Ending::kOptions;
+  }
   if (fusion.activation) {
-    fused.activates = true;
+    fused.ending = Ending::kActivation;
     fused.activation = *fusion.activation;
     fused.output_shift = fused.activation.inputs_log2();
     if (fused.activation.gates == Gates::kFirst)
@@ -251,7 +257,6 @@ inline int fuse(const Problem& problem, const Plan& plan, const Fusion& fusion,
   const NormedLayout layout = normed_layout(problem, plan, *fusion.norm);
   config.stage = layout.stage;
   fused.norm = *fusion.norm;
-  fused.x_pitch = 2 * static_cast<int>(problem.m);
   fused.weight_offset = layout.weight_offset;
   fused.partials_offset = layout.partials_offset;
   fused.ring_offset = layout.ring_offset;
@@ -274,7 +279,7 @@ void launch_decode(const Queue& queue, const LinearParams& params, const Problem
   config.lead = plan.lead;
   const StripeScheduler scheduler(
       params, plan.tokens, std::max(decode::unit_rows(plan.pass_rows()), out_block), plan.stripes);
-  const int shared_bytes = fuse(problem, plan, fusion, config);
+  const int shared_bytes = fuse(params, problem, plan, fusion, config);
   const Grid grid{scheduler.blocks() * plan.split, kDecodeThreads, shared_bytes, plan.overlap,
                   plan.split};
   if constexpr (has_tall_passes(Tokens, X::kId, W::kId)) {

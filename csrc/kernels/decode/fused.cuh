@@ -9,19 +9,22 @@
 
 namespace mxmm::cuda {
 
+// How a pass is written. A residual is a `c` that is added as it is, where it and the output have
+// x's format, and x has no scales. Any other counts among the options.
+enum class Ending : uint32_t { kPlain, kOptions, kResidual, kActivation };
+
 // A Fusion as the kernel reads it.
 struct Fused {
   RowView order;
   int output_shift = 0;  // from a row in that order to its column of the output
-  bool activates = false;
+  Ending ending = Ending::kPlain;
   bool is_lone = false;
   Activation activation;
   LoneRoutes lone;
   Norm norm;
-  int x_pitch = 0;  // the bytes of all tokens for one column of a normed x; 0 without a norm
   int weight_offset = 0;
   int partials_offset = 0;
-  int ring_offset = 0;
+  int ring_offset = 0;  // 0 without a norm
 };
 
 // As place_in_group, where the batch of `work` is the number of a route.
@@ -55,16 +58,16 @@ __device__ bool place(const LinearParams& params, const Fused& fused, Work& work
   return has_tokens;
 }
 
-// All of x, normalised in shared memory, where each step's columns lie as a stage would have them.
+// A lone row of x, normalised in shared memory. Each step's columns lie there as the first token of
+// a stage would, and the sums of the tokens that mma.sync finds behind them are never stored.
 // Without a norm it does nothing, and x comes through the ring.
 template <typename Element, typename Layout>
 class NormedX {
-  static constexpr uint32_t kStepVectors = Layout::kRowBytes / kChunkBytes;
   static_assert(kNormThreads == decode::kWarps * 32);
+  static_assert(Layout::kRowBytes % 256 == 0, "the first row's swizzle must repeat in each step");
 
  public:
-  __device__ NormedX(const Fused& fused, uint32_t shared)
-      : fused_(fused), shared_(shared), norm_(fused.norm, shared + fused.weight_offset) {}
+  __device__ NormedX(const Fused& fused, uint32_t shared) : fused_(fused), shared_(shared) {}
 
   __device__ int bytes() const { return fused_.ring_offset; }
 
@@ -77,25 +80,18 @@ class NormedX {
   // Points the slab of the step that begins at column `k` to x.
   template <typename Slab>
   __device__ void point(Slab& slab, int k) const {
-    if (is_used()) slab.x_stage = shared_ + k * fused_.x_pitch;
+    if (is_used()) slab.x_stage = shared_ + 2 * k;
   }
 
   __device__ void warm_l2() const {
-    if (is_used()) norm_.warm_l2();
+    if (is_used()) norm().warm_l2();
   }
 
-  // As one group of copies, with zeros up to `columns`.
-  __device__ void fetch(const Matrix& x, uint32_t columns) const {
+  // As one group of copies, with zeros to the end of the last step.
+  __device__ void fetch(const Matrix& x) const {
     if (!is_used()) return;
-#pragma unroll 1
-    for (int token = 0; token < tokens(); ++token) {
-#pragma unroll 1
-      for (uint32_t i = threadIdx.x; i < columns / kVector<Element>; i += kNormThreads) {
-        ptx::copy_async(at(token, i), x.codes.row(0, token) + i * kChunkBytes, true,
-                        i >= norm_.vectors());
-      }
-    }
-    norm_.copy_weight();
+    norm().copy_row(x.codes.data, fused_.weight_offset);
+    norm().copy_weight();
     ptx::commit_copies();
   }
 
@@ -104,32 +100,20 @@ class NormedX {
   __device__ void normalize(int later_groups) const {
     if (!is_used()) return;
     ptx::wait_for_copies<4>(later_groups);
-#pragma unroll 1
-    for (int token = 0; token < tokens(); ++token) {
-      norm_.post([&](uint32_t i) { return at(token, i); }, partials(token));
-    }
+    norm().post(shared_ + fused_.partials_offset);
     __syncthreads();
-#pragma unroll 1
-    for (int token = 0; token < tokens(); ++token) {
-      norm_.scale([&](uint32_t i) { return at(token, i); }, partials(token),
-                  [&](uint32_t i, const auto& values) { ptx::store_shared(at(token, i), values); });
-    }
+    norm().scale_in_place(shared_ + fused_.partials_offset);
   }
 
  private:
-  __device__ bool is_used() const { return fused_.x_pitch > 0; }
-  __device__ int tokens() const { return fused_.x_pitch / 2; }
-  __device__ uint32_t partials(int token) const {
-    return shared_ + fused_.partials_offset + token * kNormPartialsBytes;
-  }
-  __device__ uint32_t at(int token, uint32_t vector) const {
-    return shared_ + vector / kStepVectors * tokens() * Layout::kRowBytes +
-           Layout::offset(token, vector % kStepVectors * kChunkBytes);
+  __device__ bool is_used() const { return fused_.ring_offset > 0; }
+  __device__ SharedNorm<Element> norm() const {
+    return {fused_.norm, shared_ + Layout::offset(0, threadIdx.x * kChunkBytes),
+            shared_ + fused_.weight_offset};
   }
 
   const Fused& fused_;
   uint32_t shared_;
-  SharedNorm<Element> norm_;
 };
 
 // Its place in the kernels that are built without it.
@@ -140,7 +124,7 @@ struct PlainX {
   template <typename Slab>
   __device__ static void point(Slab& /*slab*/, int /*k*/) {}
   __device__ static void warm_l2() {}
-  __device__ static void fetch(const Matrix& /*x*/, uint32_t /*columns*/) {}
+  __device__ static void fetch(const Matrix& /*x*/) {}
   __device__ static void normalize(int /*later_groups*/) {}
 };
 

@@ -58,16 +58,12 @@ class Reducer {
                           (pass.first_row + row()) >> (kFuses ? fused.output_shift : 0));
   }
 
-  __device__ void load_terms(const LinearParams& params, RowView order, const Work& pass) {
-    if (row() >= pass.rows || token() >= pass.tokens) return;
-    column_ = OutputColumn(params, pass.batch, order.stored(pass.first_row + row()));
-    first_token_scale_ = params.x.global(pass.batch, pass.first_token + token());
-    first_c_ = c_of(params, pass, token());
-    const int end = Tokens > kWarps && params.c.codes.data != nullptr ? pass.tokens : 0;
-#pragma unroll 1
-    for (int m = token() + token_step(); m < end; m += token_step()) {
-      ptx::prefetch_line(
-          output_address(params.c, pass.batch, pass.first_token + m, pass.first_row + row()));
+  __device__ void load_terms(const LinearParams& params, const Fused& fused, RowView order,
+                             const Work& pass) {
+    if (row() < pass.rows && token() < pass.tokens) {
+      column_ = OutputColumn(params, pass.batch, order.stored(pass.first_row + row()));
+      first_token_scale_ = params.x.global(pass.batch, pass.first_token + token());
+      if (kFuses && fused.ending == Ending::kResidual) first_c_ = residual(params, pass, token());
     }
   }
 
@@ -76,21 +72,15 @@ class Reducer {
     if constexpr (ptx::kHasClusters) {
       if (split_log2_ > 0) exchange(sums, pass.tokens);
     }
-    if constexpr (kFuses) {
-      if (fused.activates) return write_activated(params, fused.activation, pass, sums, factor);
-    }
-    if (is_packed_output(params.out.format)) {
-      write_packed(params, pass, sums, factor);
+    if (fused.ending != Ending::kPlain) {
+      write_otherwise(params, fused, pass, sums, factor);
       __syncwarp();  // lets ptxas keep the ring in uniform registers
       return;
     }
     uint8_t* to = out_;
-    DenseValue c = first_c_;
-    const auto store = [&](int m, float value) {
-      store_output(params.out.format, to, with_c(params, c, value));
+    const auto store = [&](int, float value) {
+      store_output(params.out.format, to, value);
       to += token_step() * params.out.codes.row_stride;
-      if (Tokens > kWarps && m + token_step() < pass.tokens)
-        c = c_of(params, pass, m + token_step());
     };
     // Each kind of sum gets a loop without choices.
     if (split_log2_ > 0) {
@@ -110,35 +100,6 @@ class Reducer {
   __device__ int token_step() const { return kWarps << shares_log2_; }
   __device__ uint32_t inbox() const { return barrier_ + decode::kInboxHeaderBytes; }
 
-  __device__ DenseValue c_of(const LinearParams& params, const Work& pass, int m) const {
-    return element_of(params.c, pass.batch, pass.first_token + m, pass.first_row + row());
-  }
-
-  __device__ float sum_of(uint32_t sums, int tokens, int m) const {
-    return split_log2_ > 0 ? sum_of_blocks(tokens, m) : sum_of_warps(sums, tokens, m);
-  }
-
-  // A gate's up is in the next lane. Both are first rounded, as they would be on their way through
-  // memory.
-  __device__ void write_activated(const LinearParams& params, const Activation& activation,
-                                  const Work& pass, uint32_t sums, float factor) const {
-    using Element = typename X::Element;
-    const bool has_ups = activation.gates != Gates::kAll;
-    const int end = row() < pass.rows ? pass.tokens : 0;
-    uint8_t* to = out_;
-#pragma unroll 1
-    for (int m = token(); __any_sync(kWholeWarp, m < end); m += token_step()) {
-      const float sum = m < end ? sum_of(sums, pass.tokens, m) : 0;
-      const float value = column_.finish(params, sum * factor, 1);
-      const float own = unpack<Element>(narrow_pair(X::kId, value, 0), 0);
-      const float next = __shfl_xor_sync(kWholeWarp, own, 1);
-      const float result = activation(own, has_ups ? next : 1);
-      if (m < end && (!has_ups || threadIdx.x % 2 == 0)) store_output(X::kId, to, result);
-      to += token_step() * params.out.codes.row_stride;
-    }
-    __syncwarp();
-  }
-
   template <typename SumOfToken, typename Action>
   __device__ void for_each_token(const LinearParams& params, const Work& pass, float factor,
                                  const SumOfToken& sum, const Action& action) const {
@@ -155,10 +116,67 @@ class Reducer {
     }
   }
 
-  // Where a thread has several tokens, the outputs first replace their sums, and each thread then
-  // packs a run of them.
-  __device__ void write_packed(const LinearParams& params, const Work& pass, uint32_t sums,
-                               float factor) const {
+  __device__ float sum_of(uint32_t sums, int tokens, int m) const {
+    return split_log2_ > 0 ? sum_of_blocks(tokens, m) : sum_of_warps(sums, tokens, m);
+  }
+
+  __device__ void write_otherwise(const LinearParams& params, const Fused& fused, const Work& pass,
+                                  uint32_t sums, float factor) const {
+    if constexpr (kFuses) {
+      if (fused.ending == Ending::kResidual) return write_added(params, pass, sums, factor);
+      if (fused.ending == Ending::kActivation)
+        return write_activated(params, fused.activation, pass, sums, factor);
+    }
+    write_with_options(params, pass, sums, factor);
+  }
+
+  __device__ uint32_t residual(const LinearParams& params, const Work& pass, int m) const {
+    return *reinterpret_cast<const uint16_t*>(
+        output_address(params.c, pass.batch, pass.first_token + m, pass.first_row + row()));
+  }
+
+  // Each token's residual is on its way while the one before is written.
+  __device__ void write_added(const LinearParams& params, const Work& pass, uint32_t sums,
+                              float factor) const {
+    const int end = row() < pass.rows ? pass.tokens : 0;
+    uint8_t* to = out_;
+    uint32_t c = first_c_;
+#pragma unroll 1
+    for (int m = token(); m < end; m += token_step()) {
+      const bool has_next = Tokens > kWarps && m + token_step() < end;
+      const uint32_t next = has_next ? residual(params, pass, m + token_step()) : 0;
+      const float value = column_.finish(params, sum_of(sums, pass.tokens, m) * factor, 1);
+      store_output(X::kId, to, __fadd_rn(unpack<typename X::Element>(c, 0), value));
+      if (!has_next) break;
+      to += token_step() * params.out.codes.row_stride;
+      c = next;
+    }
+  }
+
+  // A gate's up is in the next lane. Both are first rounded, as they would be on their way through
+  // memory.
+  __device__ void write_activated(const LinearParams& params, const Activation& activation,
+                                  const Work& pass, uint32_t sums, float factor) const {
+    const bool has_ups = activation.gates != Gates::kAll;
+    const int end = row() < pass.rows ? pass.tokens : 0;
+    uint8_t* to = out_;
+#pragma unroll 1
+    for (int m = token(); __any_sync(kWholeWarp, m < end); m += token_step()) {
+      const float sum = m < end ? sum_of(sums, pass.tokens, m) : 0;
+      const float value = column_.finish(params, sum * factor, 1);
+      const float own = unpack<typename X::Element>(narrow_pair(X::kId, value, 0), 0);
+      const float next = __shfl_xor_sync(kWholeWarp, own, 1);
+      const float result = activation(own, has_ups ? next : 1);
+      if (m < end && (!has_ups || threadIdx.x % 2 == 0)) store_output(X::kId, to, result);
+      if (Tokens == kWarps) break;
+      to += token_step() * params.out.codes.row_stride;
+    }
+  }
+
+  // Where a thread has several tokens, outputs that are to be packed first replace their sums, and
+  // each thread then packs a run of them.
+  __device__ void write_with_options(const LinearParams& params, const Work& pass, uint32_t sums,
+                                     float factor) const {
     constexpr int kRun = Tokens == kWarps ? 1 : std::max(Tokens / kWarps, 8);
     const bool splits = split_log2_ > 0;
     const auto slot = [&](int m, int row) {
@@ -169,18 +187,22 @@ class Reducer {
     const int run_row = rank() * share() + (thread * kRun & (share() - 1));
     const bool has_run = run_token < pass.tokens && run_row < pass.rows;
     const float global = has_run ? params.out.global(pass.batch, pass.first_token + run_token) : 1;
+    const bool packs_runs = kRun > 1 && is_packed_output(params.out.format);
     const auto sum = [&](int m) { return sum_of(sums, pass.tokens, m); };
     for_each_token(params, pass, factor, sum, [&](int m, float value) {
       const int token = pass.first_token + m;
       const int column = pass.first_row + row();
-      value = with_c(params, pass.batch, token, column, value);
       if constexpr (kRun == 1) {
-        pack_output(params.out, pass.batch, token, column, value, global);
-      } else {
+        write_output(params, pass.batch, token, column, value, global);
+      } else if (value = with_c(params, pass.batch, token, column, value); packs_runs) {
         ptx::store_shared(slot(m, thread), value);
+      } else {
+        store_output(params.out.format, output_address(params.out, pass.batch, token, column),
+                     value);
       }
     });
     if constexpr (kRun > 1) {
+      if (!packs_runs) return;
       __syncthreads();
       const uint32_t run = slot(min(run_token, pass.tokens - 1), run_row);
       pack_outputs<kRun>(params.out, pass.batch, pass.first_token + run_token,
@@ -232,7 +254,7 @@ class Reducer {
   uint8_t* out_ = nullptr;
   OutputColumn column_;
   float first_token_scale_ = 1.0F;
-  DenseValue first_c_;
+  uint32_t first_c_ = 0;
 };
 
 }  // namespace mxmm::cuda

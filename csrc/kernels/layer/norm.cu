@@ -14,23 +14,23 @@ __global__ void __launch_bounds__(kNormThreads)
     norm_vectors(const View x, const __grid_constant__ Norm norm, const View out) {
   extern __shared__ __align__(128) uint8_t shared[];
   const uint32_t partials = ptx::shared_address(shared);
-  const auto at = [&](uint32_t i) { return partials + kNormPartialsBytes + i * kChunkBytes; };
-  const SharedNorm<Type> row(norm, at(static_cast<uint32_t>(norm.weight.columns) / kVector<Type>));
+  const uint32_t start = partials + kNormPartialsBytes;
+  const uint32_t bytes = static_cast<uint32_t>(norm.weight.columns) * (Type::kBits / 8);
+  const SharedNorm<Type> row(norm, start + threadIdx.x * kChunkBytes, start + bytes);
   const uint8_t* from = x.row(0, blockIdx.x);
-  auto* to = reinterpret_cast<Vector<Type>*>(out.row(0, blockIdx.x));
+  uint8_t* to = out.row(0, blockIdx.x);
   ptx::release_successor();
   if (blockIdx.x == 0) row.warm_l2();
   ptx::wait_for_predecessor();
-#pragma unroll 1
-  for (uint32_t i = threadIdx.x; i < row.vectors(); i += kNormThreads) {
-    ptx::copy_async(at(i), from + i * kChunkBytes, true, false);
-  }
+  row.copy_row(from, bytes);
   row.copy_weight();
   ptx::commit_copies();
   ptx::wait_for_copies<0>();
-  row.post(at, partials);
+  row.post(partials);
   __syncthreads();
-  row.scale(at, partials, [&](uint32_t i, const Vector<Type>& values) { to[i] = values; });
+  row.scale(partials, [&](uint32_t at, const Vector<Type>& values) {
+    *reinterpret_cast<Vector<Type>*>(to + at) = values;
+  });
 }
 
 // For any strides and length.

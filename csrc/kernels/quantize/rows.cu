@@ -88,14 +88,12 @@ struct Span {
   // For a whole row, and a team that is a block of kNormThreads. The weight follows the row.
   __device__ void copy_normed(const Matrix& x, const uint8_t* row, const Norm& norm,
                               uint32_t partials) const {
-    const SharedNorm<In> normed(norm, shared + count * kBytes);
-    const auto at = [&](uint32_t i) { return shared + i * kChunkBytes; };
+    const SharedNorm<In> normed(norm, shared + thread * kChunkBytes, shared + count * kBytes);
     normed.copy_weight();
     copy(x, row, true);
-    normed.post(at, partials);
+    normed.post(partials);
     __syncthreads();
-    normed.scale(at, partials,
-                 [&](uint32_t i, const Values& values) { ptx::store_shared(at(i), values); });
+    normed.scale_in_place(partials);
   }
 
   // Raises `amax` to the greatest finite magnitude, and notes whether there are others.
