@@ -120,7 +120,8 @@ void for_each_decode_plan(const Problem& problem, const Device& device, const Pl
   const auto add = [&](int tokens, bool tall) {
     for_each_striping(problem, device, tokens, tall, consider);
   };
-  if (problem.grouped && m <= 4 && problem.k >= 2048) add(8, true);
+  // One token's routes need the shorter passes to fill every SM, however short K is.
+  if (problem.grouped && m <= 4 && (problem.k >= 2048 || problem.m <= 8)) add(8, true);
   if (problem.grouped && m <= 128 && best.kernel == Kernel::kGeneral) add(16, true);
   if (m <= 128 && best.kernel == Kernel::kGeneral) add(m <= 8 && !problem.grouped ? 8 : 16, false);
   // Blackwell's kernels take their shape from these, and have no tall passes.
