@@ -144,9 +144,7 @@ __global__ void __launch_bounds__(kDecodeThreads, 2)
   };
   Reducer<X, Tokens, kRows> reducer(ring.end, config.split_log2, config.shares_log2);
   const int first_k = reducer.rank() * config.steps * kStageK;
-  // The shuffles keep these from being loaded or worked out anew in every step.
-  const int stages = __shfl_sync(~0U, config.stages, 0);
-  const int end_k = __shfl_sync(~0U, first_k + config.steps * kStageK, 0);
+  const int end_k = first_k + config.steps * kStageK;
   prefetch_weights<W, kRows>(params.w, pass_at(0), order, first_k,
                              min(static_cast<int>(params.w.columns) - first_k, config.prefetch_k),
                              ring.end - layout.bytes);
@@ -185,7 +183,7 @@ __global__ void __launch_bounds__(kDecodeThreads, 2)
 #pragma unroll 1
   for (int i = 1; i < config.stages; ++i, free_stage += layout.bytes) {
     loader.fetch(free_stage);
-    pad_ring(stages);
+    pad_ring(config.stages);
     turn_loader();
   }
   normed.normalize(groups_in_ring(config.stages));
@@ -212,7 +210,7 @@ __global__ void __launch_bounds__(kDecodeThreads, 2)
         multiply_rows<kSlabK, kRows, Tokens>(mma, slab, pass.rows - warp_row, sums, fetch);
       }
       free_stage = stage;
-      pad_ring(stages);
+      pad_ring(config.stages);
       if (--steps_to_release == 0) ptx::release_successor();
       turn_loader();
     }
