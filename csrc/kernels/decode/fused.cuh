@@ -11,6 +11,7 @@ namespace mxmm::cuda {
 
 // How a pass is written. A residual is a `c` that is added as it is, where it and the output have
 // x's format, and x has no scales. Any other counts among the options.
+// NOLINTNEXTLINE(performance-enum-size): a kernel compares a word of its parameters as it lies
 enum class Ending : uint32_t { kPlain, kOptions, kResidual, kActivation };
 
 // A Fusion as the kernel reads it.
