@@ -18,7 +18,15 @@ from torch.nn.utils import prune
 from torch.utils._python_dispatch import TorchDispatchMode
 
 import mxmm
-from mxmm.nn import Linear
+from mxmm.nn import Linear, _joined
+
+is_recorded = _joined.is_recorded
+
+
+@pytest.fixture(autouse=True)
+def _as_if_captured(monkeypatch):
+    """Eager calls then take the way that they do while a CUDA graph is captured."""
+    monkeypatch.setattr(_joined, "is_recorded", lambda: True)
 
 
 def check(model, outputs, x, context=None):
@@ -33,10 +41,11 @@ class Calls(TorchDispatchMode):
 
     def __init__(self):
         super().__init__()
-        self.widths = []
+        self.widths, self.names = [], []
 
     def __torch_dispatch__(self, op, types, args=(), kwargs=None):
         out = op(*args, **(kwargs or {}))
+        self.names.append(op.name())
         if op.name().startswith("mxmm::_product"):
             self.widths.append(out[0].shape[-1])
         return out
@@ -80,6 +89,19 @@ def test_one_call_and_the_same_state(format, device):
         assert (after[key].dtype, after[key].shape) == (tensor.dtype, tensor.shape)
         assert torch.equal(after[key].float(), tensor.cpu().float())
     assert stored_bytes(model) == sum(layer.weight.nbytes for layer in model.children())
+
+
+@pytest.mark.parametrize("mode", [torch.no_grad, torch.inference_mode])
+def test_eager_code_makes_the_calls_that_it_did_before(mode, device, monkeypatch):
+    monkeypatch.setattr(_joined, "is_recorded", is_recorded)
+    plain, x = Attention("nvfp4", device), rows(3, device=device)
+    seen = []
+    for model in (plain, mxmm.fuse_projections(copy.deepcopy(plain))):
+        with mode(), Calls() as calls:
+            outputs = model(x)
+        check(model, outputs, x)
+        seen.append(calls.names)
+    assert seen[0] == seen[1]
 
 
 @pytest.mark.parametrize("format", ["nvfp4", "fp8_block"])
@@ -220,7 +242,8 @@ def test_layers_that_cannot_be_joined_are_named():
 @pytest.mark.parametrize(
     ("dynamic", "mode"), [(False, torch.inference_mode), (True, torch.no_grad)], ids=["few", "any"]
 )
-def test_compiles_once_for_all_layers(dynamic, mode, device):
+def test_compiles_once_for_all_layers(dynamic, mode, device, monkeypatch):
+    monkeypatch.setattr(_joined, "is_recorded", is_recorded)
     torch.compiler.reset()
     counter = CompileCounterWithBackend("aot_eager")
     call = torch.compile(lambda m, x: m(x + 0), fullgraph=True, dynamic=dynamic, backend=counter)
@@ -244,9 +267,11 @@ def test_exports(strict):
 
 @pytest.mark.parametrize("format", FORMATS)
 @torch.no_grad()
-def test_graph_sees_refreshed_weights(format, cuda):
+def test_graph_sees_refreshed_weights(format, cuda, monkeypatch):
+    monkeypatch.setattr(_joined, "is_recorded", is_recorded)
     model, x = fused(format, cuda), rows(3, device=cuda)
     graph, outputs = capture(lambda: model(x))
+    assert len({out.untyped_storage().data_ptr() for out in outputs}) == 1
     new = Attention(format, cuda)
     model.load_state_dict({key: tensor.cpu() for key, tensor in new.state_dict().items()})
     new.q_proj = Attention(format, cuda).q_proj

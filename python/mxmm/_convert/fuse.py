@@ -14,7 +14,10 @@ from mxmm.nn._layer import PackedLayer
 
 
 def fuse_projections(model: Model) -> Model:
-    """Makes packed q/k/v and gate/up projections one call each when gradients are off, in place.
+    """Makes packed q/k/v and gate/up projections one call each, in place.
+
+    That applies in compiled code and in captured CUDA graphs, when gradients are off. Eager code,
+    where it would cost the host more than it saves, calls the layers one by one as before.
 
     The layers keep their names, global scales and state dict, and their weights become views of
     one tensor. One warning names the packed projections that stay apart. Call this before
@@ -25,6 +28,21 @@ def fuse_projections(model: Model) -> Model:
     """
     if not isinstance(model, Module):
         raise TypeError(f"model is a {type(model).__name__}; it must be a torch.nn.Module")
+    parents, apart = join_siblings(model)
+    for parent in parents:
+        watch(parent)
+    if apart:
+        warnings.warn(
+            f"fuse_projections leaves these layers apart: {', '.join(apart)}. Fused layers have "
+            "the same format, input features, activations, fast_accum and device, share their "
+            "weights with no other layer, and in fp8_block have multiples of 128 rows.",
+            stacklevel=2,
+        )
+    return model
+
+
+def join_siblings(model: Module) -> tuple[list[Module], list[str]]:
+    """Moves their weights side by side. Returns their parents, and the names of the others."""
     modules = dict(model.named_modules())
     holders = Counter(
         _memory(layer)
@@ -32,12 +50,15 @@ def fuse_projections(model: Model) -> Model:
         for layer in parent._modules.values()
         if isinstance(layer, PackedLayer)
     )
-    apart = []
+    parents, apart = [], []
     for path, parent in modules.items():
         for names in SIBLINGS:
             found = {name: _packed(parent._modules.get(name)) for name in names}
             layers = {name: layer for name, layer in found.items() if layer is not None}
-            if len(layers) < 2 or any(layer._joined for layer in layers.values()):
+            if len(layers) < 2:
+                continue
+            if any(layer._joined for layer in layers.values()):
+                parents.append(parent)
                 continue
             alike = defaultdict(list)
             for name, layer in layers.items():
@@ -47,16 +68,10 @@ def fuse_projections(model: Model) -> Model:
             chosen = max(alike.values(), key=len, default=[])
             if _can_join([layers[name] for name in chosen]):
                 has_query = len(names) == 3 and chosen[0] == names[0]
-                _join(parent, [layers[name] for name in chosen], has_query)
+                _join([layers[name] for name in chosen], has_query)
+                parents.append(parent)
             apart += [f"{path}.{name}".lstrip(".") for name in layers if not layers[name]._joined]
-    if apart:
-        warnings.warn(
-            f"fuse_projections leaves these layers apart: {', '.join(apart)}. Fused layers have "
-            "the same format, input features, activations, fast_accum and device, share their "
-            "weights with no other layer, and in fp8_block have multiples of 128 rows.",
-            stacklevel=2,
-        )
-    return model
+    return parents, apart
 
 
 def _memory(layer: PackedLayer) -> object:
@@ -79,8 +94,7 @@ def _can_join(layers: list[PackedLayer]) -> bool:
     )
 
 
-def _join(parent: Module, layers: list[PackedLayer], has_query: bool) -> None:
+def _join(layers: list[PackedLayer], has_query: bool) -> None:
     group = Joined(layers, PACKED[layers[0].format].id, has_query)
     for index, layer in enumerate(layers):
         layer._joined = (group, index)
-    watch(parent)

@@ -3,6 +3,9 @@
 The model's code still calls each layer. The first call computes every output, and the others pick
 theirs up if they come with the same, unchanged input during the same forward of their parent.
 In any other case a layer computes alone, from its own rows of the same memory.
+
+That bookkeeping takes the host longer than the launches that it saves, so it is done only where the
+host's time is spent once: in compiled code, and while a CUDA graph is captured.
 """
 
 import itertools
@@ -66,11 +69,18 @@ def unwatch(parent: torch.nn.Module) -> None:
     remove_hooks(parent, _HOOK_KEY)
 
 
+def is_recorded() -> bool:
+    """Whether this code runs once, to be replayed without it."""
+    if torch.compiler.is_compiling():
+        return True
+    return torch.cuda.is_initialized() and torch.cuda.is_current_stream_capturing()
+
+
 def open_forward(
     _: torch.nn.Module, args: tuple[Any, ...], kwargs: dict[str, Any]
 ) -> tuple[tuple[Any, ...], dict[str, Any]]:
     """The parent's forward pre-hook."""
-    if not torch.is_grad_enabled() and not is_exporting():
+    if is_recorded() and not torch.is_grad_enabled() and not is_exporting():
         if not torch.compiler.is_compiling() and torch.is_inference_mode_enabled():
             aliases: dict[int, Tensor] = {}
             args = tuple(_versioned(value, aliases) for value in args)
@@ -155,10 +165,10 @@ class Joined:
 
     def output(self, index: int, codes: Tensor, x: Any, rounding: Rounding) -> Tensor | None:
         """The output of the layer at `index`, which holds `codes`, or None if it is to go alone."""
-        if torch.is_grad_enabled() or needs_gradient():
-            return None
         forward = _thread.forward
-        if forward is None or type(x) is not Tensor or x.ndim == 0 or not _is_plain(x):
+        if forward is None or torch.is_grad_enabled() or needs_gradient():
+            return None
+        if type(x) is not Tensor or x.ndim == 0 or not _is_plain(x):
             return None
         which = identity(x)
         if which is None or not self.whole or codes is not self.views["weight_codes"][index]:
@@ -182,6 +192,16 @@ class Joined:
         outputs = dict(enumerate(self._launch(first, x, dtype, rounding), first))
         forward.launches.append((self, x, key, outputs))
         return outputs.pop(index)
+
+    def as_one(self, layers: Sequence[Any]) -> tuple[Operand, Tensor | None] | None:
+        """The weight and bias that these layers have now, if they are the whole group.
+
+        Global scales and biases are copies.
+        """
+        held = [id(tensors_held(layer)[0]) for layer in layers]
+        if held != list(map(id, self.parameters)) or not self.whole or not self._can_launch():
+            return None
+        return self._weight_from(0), self._bias_from(0)
 
     def _can_launch(self) -> bool:
         device = self.whole["weight_codes"].device
@@ -213,22 +233,34 @@ class Joined:
         self, first: int, x: Tensor, dtype: torch.dtype, rounding: Rounding
     ) -> list[Tensor]:
         """The outputs of the layers from `first` on."""
-        codes, scales = (self._rows_from(first, name) for name in _JOINED)
-        assert codes is not None
-        sizes = [view.shape[0] for view in self.views["weight_codes"][first:]]
-        factors = [buffers["weight_global_scale"] for buffers in self.buffers[first:]]
-        biases = [parameters["bias"] for parameters in self.parameters[first:]]
+        sizes = self._sizes_from(first)
         if not current_invariance() and _compiling_few_rows(x):
+            codes, scales = (self._rows_from(first, name) for name in _JOINED)
+            assert codes is not None
+            factors = [buffers["weight_global_scale"] for buffers in self.buffers[first:]]
+            biases = [parameters["bias"] for parameters in self.parameters[first:]]
             # The compiler folds this epilogue into the kernels that read the outputs, whereas
             # gathering the scales would be a kernel of its own.
             weight: Operand = (codes, scales, None, self.format)
             sums = multiply(x, weight, False, None, torch.float32, *rounding).split(sizes, -1)
             return [_finish(*each).to(dtype) for each in zip(sums, factors, biases, strict=True)]
-        factor = per_row(factors, sizes, 1.0)
-        weight = (codes, scales, None if factor is None else factor[:, None], self.format)
-        out = multiply(x, weight, False, per_row(biases, sizes, 0.0), None, *rounding)
+        out = multiply(x, self._weight_from(first), False, self._bias_from(first), None, *rounding)
         ends = itertools.accumulate(sizes)
         return [out[..., end - size : end] for end, size in zip(ends, sizes, strict=True)]
+
+    def _sizes_from(self, first: int) -> list[int]:
+        return [view.shape[0] for view in self.views["weight_codes"][first:]]
+
+    def _weight_from(self, first: int) -> Operand:
+        codes, scales = (self._rows_from(first, name) for name in _JOINED)
+        assert codes is not None
+        factors = [buffers["weight_global_scale"] for buffers in self.buffers[first:]]
+        factor = per_row(factors, self._sizes_from(first), 1.0)
+        return codes, scales, None if factor is None else factor[:, None], self.format
+
+    def _bias_from(self, first: int) -> Tensor | None:
+        biases = [parameters["bias"] for parameters in self.parameters[first:]]
+        return per_row(biases, self._sizes_from(first), 0.0)
 
     def _rows_from(self, first: int, name: str) -> Tensor | None:
         whole = self.whole.get(name)
