@@ -5,6 +5,7 @@ allocation does.
 """
 
 import functools
+import random
 import sys
 import time
 
@@ -14,6 +15,7 @@ from support.groups import exact_case
 from support.guards import move_together
 from support.harness import column_major, describe
 from support.random_cases import Case, check_result
+from support.raw_calls import CALLS
 from support.reference import DTYPES, FORMATS, exact_activations, exact_operand, random_operand
 from torch.utils import _pytree as pytree
 
@@ -160,6 +162,10 @@ def small_kernels(device):
         yield rms_norm, (x, random_operand(dtype, (width,)), 1e-6)
         for name in ("swiglu", "gpt_oss", "gelu"):
             yield activate, (random_operand(dtype, (tokens, 2 * width)), *fields_of(name))
+    for name in ("_rotate", "_merge_spans", "_choose_experts", "_pick_tokens"):
+        op, rng = getattr(torch.ops.mxmm, name), random.Random(name)
+        for call in (CALLS[name](rng) for _ in range(8)):
+            yield op, [call[argument.name] for argument in op.default._schema.arguments]
     # Quantising sorts and gates. In fp32, since initcheck doesn't see what TMA stores.
     weights = [random_operand("nvfp4", shape) for shape in [(3, 96, 160), (3, 160, 48)]]
     for tokens, activation in [(5, "swiglu"), (301, "gpt_oss")]:

@@ -73,6 +73,7 @@ Item item_of(ScalarType dtype) {
   if (dtype == ScalarType::Half) return {aoti_torch_dtype_float16(), 2};
   if (dtype == ScalarType::Float) return {aoti_torch_dtype_float32(), 4};
   if (dtype == ScalarType::Int) return {aoti_torch_dtype_int32(), 4};
+  if (dtype == ScalarType::Long) return {aoti_torch_dtype_int64(), 8};
   if (dtype == ScalarType::Char) return {aoti_torch_dtype_int8(), 1};
   if (dtype == ScalarType::Float8_e5m2) return {aoti_torch_dtype_float8_e5m2(), 1};
   STD_TORCH_CHECK(dtype == ScalarType::Byte, "mxmm has no tensors of ", dtype);

@@ -135,7 +135,7 @@ def test_other_layouts_are_refused(name, device):
 def test_lazy_negation_is_applied(name, device):
     (call,) = filled_calls(name, device, 1)
     for key, tensor in tensors_of(call).items():
-        if tensor.is_floating_point():
+        if tensor.is_floating_point() and not key.endswith("_cache"):  # torch refuses to write so
             negated = run(name, call | {key: -tensor})
             assert run(name, call | {key: torch._neg_view(tensor)}) == negated, key
 

@@ -208,6 +208,41 @@ def sum_routes(rng):
     return {"y": y, "rows": indices(rng, shape, len(y)), "expert_weights": dense(rng, *shape)}
 
 
+def rotate(rng):
+    tokens, size, dtype = rng.choice([0, 1, 5]), rng.choice([16, 48, 128]), rng.choice(list(DTYPES))
+    heads, rows = rng.choice([1, 3]), rng.choice([0, 1, 9])
+    call = {"queries": dense(rng, tokens, 2 * heads * size, format=dtype)}
+    for name, count in [("keys", tokens), ("values", tokens), ("key_cache", rows)]:
+        call[name] = dense(rng, count, heads * size, format=dtype)
+    call |= {name: rng.choice([None, torch.randn(size)]) for name in ("query_norm", "key_norm")}
+    call |= {"value_cache": call["key_cache"].clone(), "slots": indices(rng, (tokens,), rows)}
+    angles = torch.randn(tokens, rng.choice([16, size]))
+    return call | {"angles": angles, "eps": 1e-6, "head_size": size, "spans": rng.choice([0, 1, 3])}
+
+
+def merge_spans(rng):
+    groups, members, spans = rng.choice([1, 3]), rng.choice([1, 2]), rng.choice([1, 3, 40])
+    rows, size = rng.choice([0, 1, 6]) * spans * members, rng.choice([8, 48])
+    call = {"parts": dense(rng, rows, groups * size), "log_sums": torch.randn(groups, rows)}
+    sinks = rng.choice([None, torch.randn(groups * members)])
+    return call | {"sinks": sinks, "head_size": size, "spans": spans, "members": members}
+
+
+def choose_experts(rng):
+    logits = dense(rng, _size(rng), rng.choice([4, 33, 200]))
+    return {"logits": logits, "top_k": rng.choice([1, 4]), "renormalize": rng.random() < 0.5}
+
+
+def pick_tokens(rng):
+    logits = torch.randn(rng.choice([0, 1, 3]), rng.choice([1, 40, 1500]))
+    call = {"logits": logits, "noise": rng.choice([None, torch.rand(logits.shape)])}
+    return call | {
+        "temperature": 0.7,
+        "top_k": rng.choice([1, 50]),
+        "top_p": rng.choice([0.5, 1.0]),
+    }
+
+
 # By the op's name, and after a space the kind of call.
 CALLS = {
     **{
@@ -226,6 +261,10 @@ CALLS = {
     "_mlp": mlp,
     "_moe": moe,
     "_sum_routes": sum_routes,
+    "_rotate": rotate,
+    "_merge_spans": merge_spans,
+    "_choose_experts": choose_experts,
+    "_pick_tokens": pick_tokens,
 }
 
 
