@@ -18,7 +18,7 @@ from mxmm._tensor.activation import Activation
 from mxmm._tensor.qtensor import QTensor
 from mxmm.integrations.config import QuantConfig
 from mxmm.integrations.libraries import register
-from mxmm.integrations.models import dequantize_model, quantize_model
+from mxmm.integrations.models import dequantize_model, optimize, quantize_model
 from mxmm.integrations.pretrained import from_pretrained, save_pretrained
 
 __all__ = [
@@ -37,6 +37,7 @@ __all__ = [
     "mlp",
     "moe",
     "nn",
+    "optimize",
     "parallel",
     "quantize",
     "quantize_model",

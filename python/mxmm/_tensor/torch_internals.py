@@ -20,6 +20,9 @@ is_autocasting = torch._C._is_any_autocast_enabled
 is_transformed = torch._C._are_functorch_transforms_active  # by torch.func
 script_trace = torch._C._get_tracing_state  # None unless TorchScript is tracing
 skipping_autograd = torch._C._AutoDispatchBelowAutograd  # a context
+flash_attention = torch.ops.aten._flash_attention_forward.default  # takes lengths on the device
+cpu_attention = torch.ops.aten._scaled_dot_product_flash_attention_for_cpu  # gives its log sums
+cudnn_attention = torch.ops.aten._scaled_dot_product_cudnn_attention  # changes no global setting
 as_plain_tensors = torch._C.DisableTorchFunctionSubclass  # a context
 
 
@@ -90,6 +93,17 @@ def constant(number: float) -> float:
 def tensors_held(module: Module) -> tuple[dict[str, Any], dict[str, Any]]:
     """The very dicts in which a module keeps its parameters and its buffers."""
     return module._parameters, module._buffers
+
+
+def forward_hooks(module: Module) -> tuple[Callable[..., Any], ...]:
+    """Those that run before and after its forward."""
+    return (*module._forward_pre_hooks.values(), *module._forward_hooks.values())
+
+
+def has_global_hooks() -> bool:
+    """Whether any hook runs round the forward of every module."""
+    hooks = torch.nn.modules.module
+    return bool(hooks._global_forward_pre_hooks or hooks._global_forward_hooks)
 
 
 def set_hooks(

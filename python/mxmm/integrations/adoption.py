@@ -67,10 +67,11 @@ def bind(model: Module, **functions: Callable[..., Any]) -> None:
     vars(model).update({name: Bound(name, function, model) for name, function in functions.items()})
 
 
-def unbind(model: Module) -> None:
-    """Gives a model its class's methods back."""
-    for name in [name for name, value in vars(model).items() if isinstance(value, Bound)]:
-        del vars(model)[name]
+def unbind(model: Module, *names: str) -> None:
+    """Gives a model its class's methods back: those named, or else all."""
+    for name in names or list(vars(model)):
+        if isinstance(vars(model).get(name), Bound):
+            del vars(model)[name]
 
 
 def holds_packed(module: Module) -> bool:

@@ -10,7 +10,7 @@ from torch.nn import Module
 from mxmm._convert.dequantize import unpack_model
 from mxmm._convert.pack import Model, pack_model
 from mxmm._tensor.settings import Settings
-from mxmm.integrations.libraries import in_use
+from mxmm.integrations.libraries import in_use, integration
 
 
 def quantize_model(
@@ -58,6 +58,27 @@ def dequantize_model(model: Model, dtype: torch.dtype | None = None) -> Model:
     """
     with _converting(model):
         unpack_model(model, dtype)
+    return model
+
+
+def optimize(model: Model) -> Model:
+    """Makes a transformers model's `generate`, and so its pipelines, fast. It works in place.
+
+    Greedy decoding and sampling then run fused layers over a static cache, and on a GPU replay each
+    step as a CUDA graph. Nothing is compiled, and every call reads the model as it is then. A call
+    that cannot be sped up runs the ordinary way, and the logger "mxmm" says why, once. The model's
+    forward, its state dict and its saved files don't change.
+
+    Packed q/k/v and gate/up weights move side by side, so call this before capturing graphs of
+    your own.
+
+    Args:
+        model: A model that can generate, or a module that holds one, as peft's models do. It is
+            also returned.
+    """
+    if not isinstance(model, Module):
+        raise TypeError(f"model is a {type(model).__name__}; it must be a torch.nn.Module")
+    integration("transformers", "generation.entry").optimize(model)
     return model
 
 

@@ -1,4 +1,4 @@
-"""Loading and saving transformers models.
+"""Loading and saving transformers models, and in `generation` generating with them.
 
 `source` finds a checkpoint's files, `experts` and `matching` pair its tensors with a model's
 layers, and `job` swaps those. `quantizer` is how transformers calls a job: that of `load`, or

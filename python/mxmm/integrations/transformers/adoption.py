@@ -12,6 +12,7 @@ from transformers import PreTrainedModel
 from mxmm._checkpoints.dialects import native
 from mxmm._checkpoints.tensors import CONFIG
 from mxmm._convert.dequantize import unpack_model
+from mxmm._convert.fuse import join_siblings
 from mxmm.integrations.adoption import Bound, bind, holds_packed, models_around, unbind
 from mxmm.integrations.libraries import integration
 from mxmm.integrations.peft import check_adapters
@@ -29,6 +30,8 @@ def converted(root: Module) -> None:
             _guard_saving(model)
         else:
             _release(model)
+        if isinstance(vars(model).get("generate"), Bound):  # it was optimised with other layers
+            join_siblings(root)
 
 
 def adopt(root: Module) -> None:
@@ -66,7 +69,7 @@ def _declare_quantised(model: PreTrainedModel) -> None:
 def _release(model: PreTrainedModel) -> None:
     """For a model that has no packed layer, or none any more."""
     was_ours = ORIGIN in vars(model) or isinstance(vars(model).get("save_pretrained"), Bound)
-    unbind(model)
+    unbind(model, "save_pretrained", "half", "float", "dequantize")
     model.base_model._forward_pre_hooks.pop(_HOOK_KEY, None)
     if vars(model).get("quantization_method") == native.METHOD:
         for name in ("hf_quantizer", "quantization_method", "is_quantized"):

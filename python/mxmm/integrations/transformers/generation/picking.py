@@ -1,0 +1,71 @@
+"""From logits to tokens. The usual ways to sample are one kernel, which draws as torch does."""
+
+import functools
+from typing import Any
+
+import torch
+from torch import Tensor
+from transformers import (
+    LogitsProcessorList,
+    TemperatureLogitsWarper,
+    TopKLogitsWarper,
+    TopPLogitsWarper,
+)
+
+from mxmm._generation.graphs import capturing
+from mxmm._ops.generation import MAX_CANDIDATES, pick_tokens
+
+
+class Picker:
+    """Stands in for the last processors, if nobody is to see the scores that they would give.
+
+    The caller runs `processors`, which are the others.
+    """
+
+    def __init__(self, processors: Any, samples: bool, shows_scores: bool) -> None:
+        self._samples, self._settings = samples, None
+        self._all = self.processors = processors
+        rest = list(processors)
+
+        def last(kind: type, name: str, absent: Any) -> Any:
+            if not rest or type(rest[-1]) is not kind:
+                return absent
+            settings = {"filter_value": -torch.inf, "min_tokens_to_keep": 1} | vars(rest[-1])
+            is_usual = (
+                settings["filter_value"] == -torch.inf and settings["min_tokens_to_keep"] == 1
+            )
+            return getattr(rest.pop(), name) if is_usual else absent
+
+        top_p, top_k = last(TopPLogitsWarper, "top_p", 1.0), last(TopKLogitsWarper, "top_k", 0)
+        temperature = last(TemperatureLogitsWarper, "temperature", 1.0)
+        if (
+            samples
+            and not shows_scores
+            and 0 < top_k <= MAX_CANDIDATES
+            and 1e-6 < temperature < 1e6
+        ):
+            self._settings = (temperature, top_k, top_p)
+            self.processors = LogitsProcessorList(rest)
+
+    def __call__(self, input_ids: Tensor, scores: Tensor) -> Tensor:
+        """A token for each row of what `processors` gave."""
+        is_usual = scores.dtype == torch.float32 and scores.ndim == 2 and scores.is_contiguous()
+        is_usual &= scores.device.type in ("cpu", "cuda")
+        if not self._samples:
+            return pick_tokens(scores, None, 1.0, 1, 1.0) if is_usual else scores.argmax(-1)
+        with capturing:
+            if self._settings is not None and is_usual and _draws_by_race(scores.device):
+                return pick_tokens(scores, torch.empty_like(scores).exponential_(), *self._settings)
+            for processor in self._all[len(self.processors) :]:
+                scores = processor(input_ids, scores)
+            return torch.multinomial(scores.softmax(-1), 1).squeeze(1)
+
+
+@functools.cache
+def _draws_by_race(device: torch.device) -> bool:
+    """Whether torch.multinomial takes the share that is the largest multiple of its noise."""
+    theirs, ours = (torch.Generator(device).manual_seed(0) for _ in range(2))
+    shares = torch.linspace(1, 2, 1 << 16, dtype=torch.float32, device=device).expand(4, -1).clone()
+    expected = torch.multinomial(shares, 1, generator=theirs).squeeze(1)
+    found = (shares / torch.empty_like(shares).exponential_(generator=ours)).argmax(-1)
+    return torch.equal(found, expected) and torch.equal(ours.get_state(), theirs.get_state())
