@@ -252,23 +252,46 @@ def _columns(lines: Iterable[tuple[Row, Row]], columns: Mapping[str, tuple[str, 
     )
 
 
+_GENERATION_CASES = {
+    "greedy": "",
+    "sampling": "sampling",
+    "auto": '`activations="auto"`',
+    "batch-16": "batch 16",
+    "ordinary": "without `optimize`",
+    "packed-output": "packed output layer",
+}
+
+
 def _generation() -> str:
     lines = [
-        ({"shape": _MODELS.get(row["model"], row["model"]), "format": f"`{row['format']}`"}, row)
+        (
+            {
+                "shape": _MODELS.get(row["model"], row["model"]),
+                "format": f"`{row['format']}`",
+                "case": _GENERATION_CASES[row["case"]],
+            },
+            row,
+        )
         for row in results("generation")
     ]
     columns = {"tokens/s": ("tokens_per_s", 0), "first token, ms": ("first_token_ms", 1)}
-    columns |= {"profiled step, µs": ("step_us", 0), "of which not matmul": ("not_matmul_us", 0)}
+    columns |= {"first call's extra wait, s": ("first_call_extra_s", 1)}
     return _columns(lines, columns | {"peak memory, GB": ("peak_gb", 1)})
 
 
 def _generation_headline() -> str:
-    rows = {(row["model"], row["format"]): row for row in results("generation")}
+    rows = {(row["model"], row["format"], row["case"]): row for row in results("generation")}
     return (
         "A model of Llama-3.1-8B's shape generates {0[tokens_per_s]:.0f} tokens a second in NVFP4, "
-        "against {1[tokens_per_s]:.0f} in bf16. One of\ngpt-oss-20b's shape generates "
-        "{2[tokens_per_s]:.0f}, in {2[peak_gb]:.1f} GB."
-    ).format(rows["llama-8b", "nvfp4"], rows["llama-8b", "bf16"], rows["gpt-oss-20b", "mxfp4"])
+        "against {1[tokens_per_s]:.0f} in bf16, and {2[tokens_per_s]:.0f} in\nbf16 without "
+        "`optimize`. One of gpt-oss-20b's shape generates {3[tokens_per_s]:.0f}, in "
+        "{3[peak_gb]:.1f} GB."
+    ).format(
+        rows["llama-8b", "nvfp4", "greedy"],
+        rows["llama-8b", "bf16", "greedy"],
+        rows["llama-8b", "bf16", "ordinary"],
+        rows["gpt-oss-20b", "mxfp4", "greedy"],
+    )
 
 
 def _invariance(name: str, places: int, *shapes: str) -> str:

@@ -1,126 +1,204 @@
-"""Tokens per second, time to first token, memory and a profile of examples/generate.py.
+"""Tokens per second and time to the first token of `model.generate`, after `mxmm.optimize`.
 
-Models get random weights. Without --formats, gpt-oss runs in mxfp4 and others in bf16 and nvfp4.
+Models get random weights. Without --formats, gpt-oss runs in mxfp4 and others in nvfp4 and bf16.
 """
 
 import argparse
-import gc
-import importlib
-import re
-import sys
+import copy
 from collections.abc import Callable, Iterator
 from functools import partial
-from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
 
+import mxmm
 from benchmarks import flags, table, timing
-from benchmarks.checks import Check
-from benchmarks.contest import Entry, contest
 from benchmarks.internals import PACKED
 from benchmarks.rows import Row
 
 COLUMNS = [
-    *("model", "format", "tokens_per_s", "first_token_ms", "step_us", "not_matmul_us", "peak_gb"),
+    *("model", "format", "case", "tokens_per_s", "first_token_ms", "first_call_extra_s", "peak_gb"),
     *("mxmm_error", "fault"),
 ]
+SHAPES: dict[str, dict[str, Any]] = {
+    "llama-8b": {
+        "model_type": "llama",
+        "vocab_size": 128256,
+        "hidden_size": 4096,
+        "intermediate_size": 14336,
+        "num_hidden_layers": 32,
+        "num_attention_heads": 32,
+        "num_key_value_heads": 8,
+        "max_position_embeddings": 131072,
+        "rms_norm_eps": 1e-5,
+    },
+    "gpt-oss-20b": {"model_type": "gpt_oss", "num_hidden_layers": 24, "num_local_experts": 32},
+}
 # Of the logits' norm. Over 32 random layers, rounding to bf16 in other places gives about 0.1 even
-# with no packed weight, and unrelated logits would give 1.4.
-TOLERANCE = 0.2
+# with no packed weight, rounding to FP8 several times that, and unrelated logits would give 1.4.
+TOLERANCE, FP8_TOLERANCE = 0.2, 0.8
+CHECKED_TOKENS = 5  # enough for a graph to be captured
+ORDINARY_TOKENS = 12  # they take ten times as long
+
+
+class Case(NamedTuple):
+    """One way to call `generate`."""
+
+    batch: int = 1
+    samples: bool = False
+    activations: str | None = None
+    is_ordinary: bool = False
+    packs_output: bool = False
+
+
+# In the order in which they run: the first is the process's first call, and the last is for good.
+CASES = {
+    "greedy": Case(),
+    "sampling": Case(samples=True),
+    "auto": Case(activations="auto"),
+    "batch-16": Case(batch=16),
+    "ordinary": Case(is_ordinary=True),
+    "packed-output": Case(packs_output=True),
+}
+SAMPLING = {"temperature": 0.6, "top_p": 0.9, "top_k": 50}  # what Llama 3.1 samples with by default
 
 
 def add_flags(parser: argparse.ArgumentParser) -> None:
-    add, models = parser.add_argument, ["llama-8b", "gpt-oss-20b"]
-    add("--models", nargs="+", default=models, help=f"{', '.join(models)}, hub names or folders")
+    add = parser.add_argument
+    add("--models", nargs="+", default=[*SHAPES], help=f"{', '.join(SHAPES)}, hub names or folders")
     flags.formats(parser, ["bf16", *PACKED], None)
+    add("--cases", nargs="+", choices=CASES, help="by default, those that bear on each model")
     add("--prompt-tokens", type=flags.count, default=2048)
     add("--new-tokens", type=flags.count, default=128)
+    add("--profile", action="store_true", help="print the kernels of the prompt and of a step")
 
 
-def _logit_check(generator: Any, prompt: Tensor) -> Check:
-    """How far the third token's logits are from those of transformers' own forward."""
+def random_model(config: Any, format: str, device: str) -> Any:
+    """Optimised. Beside experts attention stays dense, as gpt-oss's does."""
+    from transformers import AutoModelForCausalLM  # only this suite needs transformers
+
+    torch.manual_seed(0)
+    with torch.device("meta"):
+        model = AutoModelForCausalLM.from_config(copy.deepcopy(config), dtype=torch.bfloat16)  # type: ignore[no-untyped-call]
+    body = model.model
+    for module in (body.embed_tokens, *body.layers, body.norm, model.lm_head):
+        for name, weight in module.to_empty(device=device).named_parameters():
+            weight.normal_(1.0 if weight.ndim == 1 and not name.endswith("bias") else 0.0, 0.02)
+    body.rotary_emb = type(body.rotary_emb)(config).to(device)
+    if format != "bf16":
+        skip = ["lm_head", *["self_attn"] * hasattr(body.layers[-1].mlp, "experts")]
+        mxmm.quantize_model(model, format, skip=skip, progress=False)
+    # An end token that never comes, so that every step looks for one.
+    model.generation_config.update(eos_token_id=config.vocab_size, pad_token_id=0)
+    return mxmm.optimize(model.eval())
+
+
+def _generate(model: Any, case: Case, prompt: Tensor, count: int, _: int = 0, **more: Any) -> Any:
+    generate = partial(type(model).generate, model) if case.is_ordinary else model.generate
+    options = {"do_sample": case.samples, **(SAMPLING if case.samples else {}), **more}
+    return generate(prompt, attention_mask=torch.ones_like(prompt), max_new_tokens=count, **options)
+
+
+def _first_call(model: Any, case: Case, prompt: Tensor) -> tuple[float, float]:
+    """Its microseconds, and how far its last logits are from those of transformers' forward."""
     # Routers are left no choice, since rounding decides a close one, which would swamp the check.
-    layers = generator.model.model.layers
-    routers = [layer.mlp.router for layer in layers if hasattr(layer.mlp, "router")]
+    routers = [layer.mlp.router for layer in model.model.layers if hasattr(layer.mlp, "router")]
     biases = [router.bias.clone() for router in routers]
     for router in routers:
         router.bias[torch.randperm(router.num_experts)[router.top_k :]] = -1e4
-    tokens = torch.cat([prompt, generator.generate(prompt, 3)[:2]])
-    expected = generator.model(tokens[None], use_cache=False, logits_to_keep=1).logits[0].float()
+    call = partial(
+        _generate,
+        model,
+        case,
+        prompt,
+        CHECKED_TOKENS,
+        return_dict_in_generate=True,
+        output_logits=True,
+    )
+    results = []
+    us = timing.wall_clock(lambda _: results.append(call()), [0])()
+    out = results[0]
+    expected = model(out.sequences[-1:, :-1], use_cache=False, logits_to_keep=1).logits[0, 0]
     for router, bias in zip(routers, biases, strict=True):
         router.bias.copy_(bias)
-    error = float((generator.logits - expected).norm() / expected.norm())
-    return Check(lambda _: error, TOLERANCE)
+    return us, float((out.logits[-1][-1] - expected).norm() / expected.float().norm())
 
 
-def _steps(generator: Any, count: int, _: int = 0) -> None:
-    for _ in range(count):
-        generator.step()
+def _show_kernels(
+    title: str, first: Callable[[], Any], whole: Callable[[], Any], steps: int
+) -> None:
+    prompt = timing.profile(first)
+    before = {row["kernel"]: row for row in prompt}
+    step = [
+        {
+            key: round((row[key] - before.get(row["kernel"], {}).get(key, 0)) / steps, 2)
+            for key in ("us", "launches")
+        }
+        | {"kernel": row["kernel"]}
+        for row in timing.profile(whole)
+    ]
+    for name, rows in ("prompt", prompt), ("step", step):
+        total = sum(row["us"] for row in rows)
+        shown = [row | {"kernel": row["kernel"][:110]} for row in rows if row["us"] > total / 1000]
+        table.show(f"{title}, {name}: {total:.0f} us", sorted(shown, key=lambda row: -row["us"]))
 
 
-def _prefill(generator: Any, prompt: Tensor, _: int = 0) -> None:
-    generator.prefill(prompt)
+def _measure(model: Any, case: Case, title: str, args: argparse.Namespace) -> Row:
+    prompt = torch.randint(model.config.vocab_size, (case.batch, args.prompt_tokens))
+    prompt = prompt.to(args.device)
+    count = min(args.new_tokens, ORDINARY_TOKENS) if case.is_ordinary else args.new_tokens
+    first, whole = (partial(_generate, model, case, prompt, each) for each in (1, count))
+    cold_us, error = _first_call(model, case, prompt)
+    row: Row = {"mxmm_error": round(error, 5)}
+    if not error <= (FP8_TOLERANCE if case.activations else TOLERANCE):
+        return row | {"fault": "mxmm is wrong"}
+    if args.device == "cuda":
+        torch.cuda.reset_peak_memory_stats()
+    rounds = 3 if case.batch == 1 else 1  # a large batch takes seconds, and varies little
+    first_us, whole_us = timing.compare([(first, 1), (whole, 1)], timing.wall_clock, rounds, 1, 1)
+    if args.device == "cuda":
+        row["peak_gb"] = round(torch.cuda.max_memory_allocated() / 1e9, 2)
+        if args.profile and not case.is_ordinary:
+            _show_kernels(title, first, partial(_generate, model, case, prompt, 17), 16)
+    step_us = (whole_us - first_us) / (count - 1)
+    extra_us = cold_us - first_us - (CHECKED_TOKENS - 1) * step_us
+    return row | {
+        "tokens_per_s": round(case.batch * 1e6 / step_us, 1),
+        "first_token_ms": round(first_us / 1e3, 2),
+        "first_call_extra_s": round(max(0, extra_us) / 1e6, 2),
+    }
 
 
-def _profile(title: str, run: Callable[[], None], repeats: int, model: Any, rows: int) -> Row:
-    """Prints the kernels of `run`, and returns its time, with and without the weights' matmuls."""
-    kernels = timing.profile(run, repeats)
-    # The names of cuBLAS's kernels for the dense weights, which attention's don't share.
-    layers = [each for each in model.model.layers[0].modules() if type(each) is torch.nn.Linear]
-    calls = [(each, each.weight.new_zeros(rows, each.in_features)) for each in layers]
-    calls.append((model.lm_head, model.lm_head.weight.new_zeros(1, model.lm_head.in_features)))
-    dense = {row["kernel"] for row in timing.profile(lambda: [layer(x) for layer, x in calls])}
-    whole, others = sum(row["us"] for row in kernels), 0
-    for row in kernels:
-        if row["kernel"] in dense or re.search(r"mxmm::.*_kernel<", row["kernel"]):
-            row["kernel"] = f"[matmul] {row['kernel']}"
-        else:
-            others += row["us"]
-    title += f": {whole:.0f} us, of which {others:.0f} us is not weights' matmuls"
-    table.show(title, [row for row in kernels if row["us"] > whole / 500])
-    return {"step_us": round(whole), "not_matmul_us": round(others)}
-
-
-def _model_rows(name: str, example: Any, args: argparse.Namespace) -> Iterator[Row]:
-    config = example.SHAPES.get(name) or example.transformers.AutoConfig.from_pretrained(name)
-    formats = args.formats or (["mxfp4"] if config.model_type == "gpt_oss" else ["bf16", "nvfp4"])
-    torch.compiler.reset()
-    gc.collect()  # the model before must go now, and not while this one's memory is counted
-    torch._dynamo.config.recompile_limit += 2 * len(formats)
-    prompt = torch.randint(config.vocab_size, (args.prompt_tokens,), device=args.device)
-    generators, peaks, entries, steps = {}, {}, {}, args.new_tokens - 1
-    for format in formats:
-        others = torch.cuda.memory_allocated()
-        model = example.random_model(config, format, args.device)
-        generator = generators[format] = example.Generator(model, len(prompt) + args.new_tokens)
-        check = _logit_check(generator, prompt)
-        # Calls take their turns in this order, so the steps always follow a fresh prompt.
-        entries[format, "prompt"] = Entry(partial(_prefill, generator, prompt), 1, check)
-        entries[format, "steps"] = Entry(partial(_steps, generator, steps), 1, check)
-        if args.device == "cuda":
-            torch.cuda.reset_peak_memory_stats()
-            generator.generate(prompt, 3)
-            peaks[format] = round((torch.cuda.max_memory_allocated() - others) / 1e9, 2)
-    found = contest(entries, {}, clock=timing.wall_clock, rounds=5, samples=1, launches=1)
-    for format, generator in generators.items():
-        row = {"model": name, "format": format} | found[format, "steps"]
-        if "mxmm_us" in row:
-            row["tokens_per_s"] = round(steps * 1e6 / row.pop("mxmm_us"), 1)
-            row["first_token_ms"] = round(found[format, "prompt"]["mxmm_us"] / 1e3, 2)
-        if args.device == "cuda":
-            first, rest = partial(_prefill, generator, prompt), partial(_steps, generator, 2)
-            _profile(f"{format}, prefill", first, 1, generator.model, len(prompt))
-            row |= _profile(f"{format}, one step", rest, 2, generator.model, 1)
-            row["peak_gb"] = peaks[format]
-        yield row
+def _model_rows(name: str, config: Any, format: str, args: argparse.Namespace) -> Iterator[Row]:
+    cases = args.cases or [*CASES]
+    if not args.cases and format == "bf16":
+        cases = ["greedy", "batch-16", "ordinary"]
+    elif not args.cases and config.model_type == "gpt_oss":
+        cases = ["greedy", "auto", "ordinary"]
+    model = random_model(config, format, args.device)
+    for label, case in CASES.items():
+        if label not in cases or (format == "bf16" and (case.activations or case.packs_output)):
+            continue
+        if case.packs_output:
+            mxmm.quantize_model(model, format, skip="layers", progress=False)
+        for module in model.modules():
+            if isinstance(module, (mxmm.nn.Linear, mxmm.nn.Experts)):
+                module.activations = case.activations
+        row = {"model": name, "format": format, "case": label}
+        yield row | _measure(model, case, ", ".join(row.values()), args)
 
 
 def measure(args: argparse.Namespace) -> Iterator[Row]:
-    if args.new_tokens < 3:
-        raise SystemExit("--new-tokens must be at least 3")
-    sys.path.insert(0, str(Path(__file__).resolve().parents[2] / "examples"))
-    example = importlib.import_module("generate")  # only this suite needs transformers
+    from transformers import AutoConfig
+
+    if args.new_tokens < 2:
+        raise SystemExit("--new-tokens must be at least 2")
     for name in args.models:
-        yield from _model_rows(name, example, args)
+        is_shape = name in SHAPES
+        config = (
+            AutoConfig.for_model(**SHAPES[name]) if is_shape else AutoConfig.from_pretrained(name)
+        )
+        usual = ["mxfp4"] if config.model_type == "gpt_oss" else ["nvfp4", "bf16"]
+        for format in args.formats or usual:
+            yield from _model_rows(name, config, format, args)

@@ -9,7 +9,6 @@ import subprocess
 import sys
 
 import pytest
-import torch
 from benchmarks import checks, expert_layers, machine, rows, timing
 from benchmarks.__main__ import main, parser
 from benchmarks.contest import Entry, contest
@@ -84,16 +83,15 @@ def test_a_wrong_answer_is_not_timed_and_fails_the_run(suite, function, tmp_path
     assert not any("mxmm_us" in row for row in faulty)
 
 
-def test_generation(tmp_path, monkeypatch):
+def test_generation(tmp_path, caplog):
     transformers = pytest.importorskip("transformers")
-    monkeypatch.setattr(sys, "path", [*sys.path])
     sizes = {"hidden_size": 64, "intermediate_size": 64, "num_hidden_layers": 1, "vocab_size": 50}
     transformers.LlamaConfig(**sizes, num_attention_heads=2).save_pretrained(tmp_path)
     flags = f"--models {tmp_path} --prompt-tokens 4 --new-tokens 3"
-    with torch.compiler.set_stance("force_eager"), torch._dynamo.config.patch(recompile_limit=8):
-        saved = run("generation", flags, tmp_path / "rows.csv")
-    assert [row["format"] for row in saved] == ["bf16", "nvfp4"]
+    saved = run("generation", flags, tmp_path / "rows.csv")
+    assert [row["format"] for row in saved] == ["nvfp4"] * 6 + ["bf16"] * 3
     assert all({"tokens_per_s", "first_token_ms"} <= row.keys() for row in saved)
+    assert "ordinary way" not in caplog.text
 
 
 def scripted(log):
