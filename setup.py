@@ -29,6 +29,8 @@ HOPPER = "sm_90a"
 BLACKWELL = {"sm_120a", "sm_120f", "sm_121a", "sm_121f"}
 BLACKWELL_SOURCES = SOURCE / "kernels/blackwell"
 DISPATCHER = SOURCE / "kernels/linear.cu"
+# The planner knows sm_120 and its kin by the PTX that this file's kernel came from.
+WITNESS = SOURCE / "kernels/runtime.cu"
 # The test build, in which Blackwell's kernels run on any card; see docs/internals/blackwell.md.
 MODEL = os.environ.get("MXMM_BLACKWELL_MODEL") == "1"
 MODEL_FLAGS = ["-DMXMM_BLACKWELL_MODEL", "-Itests"]
@@ -115,10 +117,14 @@ def targets_of(source: Path, targets: list[str]) -> list[str]:
     return targets
 
 
-def gencode(target: str, targets: list[str]) -> str:
+def gencode(source: Path, target: str, targets: list[str]) -> str:
     """Making PTX takes most of the time, and portable kernels have none newer than sm_90's."""
-    shares = target in (HOPPER, "sm_100") and "compute_90" in targets
-    return f"-gencode=arch=compute_{90 if shares else target.partition('_')[2]},code={target}"
+    shared = {HOPPER: HOPPER, "sm_100": "sm_100"}
+    if source != WITNESS and BLACKWELL_SOURCES not in source.parents:
+        shared["sm_120f"] = "sm_120"  # which runs on sm_121 too
+    if target in shared and "compute_90" in targets:
+        return f"-gencode=arch=compute_90,code={shared[target]}"
+    return f"-gencode=arch=compute_{target.partition('_')[2]},code={target}"
 
 
 def blackwell_flags(targets: list[str]) -> list[str]:
@@ -137,7 +143,7 @@ def device_commands(nvcc: Path, targets: list[str]) -> dict[Path, list[str]]:
             native = BLACKWELL_SOURCES in source.parents
             flags = blackwell_flags(targets) * (native or source == DISPATCHER)
             flags += MODEL_FLAGS * (native and MODEL)
-            commands[source] = [*device, *flags, *(gencode(each, own) for each in own)]
+            commands[source] = [*device, *flags, *(gencode(source, each, own) for each in own)]
     return commands
 
 

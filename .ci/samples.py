@@ -9,7 +9,7 @@ import subprocess
 from pathlib import Path
 
 # A file with each use of FP8 instructions and conversions, all that sm_89 adds to sm_80.
-FP8 = ["tile/fp8_tile", "instances/fp8_group", "quantize/rows", "detours/rewrite"]
+FP8 = ["tile/fp8_tile", "instances/fp8_group", "quantize/rows", "detours/fold"]
 # Blackwell's own kernels whole, and a file of each other family.
 BLACKWELL = ["blackwell/**/*", "linear", "general/*", "tile/*", "instances/nvfp4"]
 SAMPLES = {
@@ -24,7 +24,9 @@ MODELLED = ["blackwell/trial", "blackwell/instances/nvfp4", "blackwell/instances
 def compile_samples(target: str, patterns: list[str], model: bool = False) -> list[str]:
     os.environ["MXMM_BLACKWELL_MODEL"] = str(int(model))
     setup = runpy.run_path("setup.py")
-    commands = setup["device_commands"](setup["find_nvcc"](), [target])
+    # As in the default build, where later targets' portable kernels come from sm_90's PTX.
+    targets = [target, "compute_90"] if target in ("sm_100", "sm_120f") else [target]
+    commands = setup["device_commands"](setup["find_nvcc"](), targets)
     chosen = {}
     for pattern in patterns:
         sources = sorted(Path("csrc/kernels").glob(f"{pattern}.cu"))

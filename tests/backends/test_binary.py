@@ -139,7 +139,11 @@ def test_every_kernel_has_an_image_for_every_target(images):
     assert any(map(is_native, images)) == bool(native_targets)
     wanted = {name: native_targets if is_native(name) else targets for name in images}
     wanted |= {name: {"sm_90a"} for name in own}
-    assert {name: set(found) for name, found in images.items() if set(found) != wanted[name]} == {}
+
+    def plain(targets):  # portable kernels may be built for sm_120 in place of sm_120f
+        return {target.removesuffix("f") for target in targets}
+
+    assert [name for name, found in images.items() if plain(found) != plain(wanted[name])] == []
 
 
 def test_hopper_kernels_keep_their_wgmmas_in_flight(hopper_code):

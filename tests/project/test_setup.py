@@ -72,7 +72,9 @@ def test_blackwells_kernels_are_built_only_for_its_own_targets(monkeypatch):
 def test_portable_kernels_share_the_ptx_of_sm_90(monkeypatch):
     commands = commands_for(DEFAULT, monkeypatch, False)
     portable, own = (commands[f"csrc/kernels/{at}instances/nvfp4.cu"] for at in ("", "hopper/"))
-    assert re.findall(r"compute_90,code=(\w+)", portable) == ["sm_90a", "compute_90", "sm_100"]
+    shared = ["sm_90a", "compute_90", "sm_100", "sm_120"]
+    assert re.findall(r"compute_90,code=(\w+)", portable) == shared
+    assert "arch=compute_120f,code=sm_120f" in commands["csrc/kernels/runtime.cu"]
     assert own.partition("-gencode=")[2] == "arch=compute_90a,code=sm_90a"
 
 
