@@ -87,7 +87,8 @@ void bind_planner(py::module_& module) {
       .value("fp8_tile", Kernel::kFp8Tile)
       .value("hopper", Kernel::kHopper)
       .value("blackwell_tile", Kernel::kBlackwellTile)
-      .value("blackwell_decode", Kernel::kBlackwellDecode);
+      .value("blackwell_decode", Kernel::kBlackwellDecode)
+      .value("few_rows", Kernel::kFewRows);
   py::class_<hopper::Deal>(module, "Deal")
       .def_readwrite("pair", &hopper::Deal::pair)
       .def_readwrite("workers", &hopper::Deal::workers)

@@ -13,6 +13,9 @@ void linear(const Queue& queue, const LinearParams& params, const Problem& probl
     case Kernel::kGeneral:
       launch_general(queue, params, problem, plan);
       break;
+    case Kernel::kFewRows:
+      launch_few_rows(queue, params, plan.overlap);
+      break;
     case Kernel::kTransposed:
       launch_transposed(queue, params, problem, plan);
       break;

@@ -50,7 +50,8 @@ class Traveller {
   Traveller(const Site& site, const Problem& problem, const Detour& detour)
       : site_(site), problem_(problem), detour_(detour), inner_(slice_problem(problem, detour)) {}
 
-  void run_batches(const LinearParams& params) const {
+  // `largest` has the largest scale byte of each weight row, where those are folded.
+  void run_batches(const LinearParams& params, const View& largest) const {
     // Kernels choose the width of their stores from the number of outputs, as if those were whole
     // rows. So a slice that they write takes as many more as leave it the remainder of the whole.
     const int64_t spill = writes_sums() ? 0 : params.n() % 8;
@@ -59,7 +60,11 @@ class Traveller {
       // A weight that is aligned but has ragged rows is one that an outer detour padded.
       Slice slice{part, part, problem_.w_aligned};
       Workspaces workspaces(site_);
-      prepare_w(slice, workspaces);
+      if (detour_.way == Way::kFold) {
+        fold(slice, {largest.row(0, first), largest.batch_stride, largest.row_stride}, workspaces);
+      } else {
+        prepare_w(slice, workspaces);
+      }
       for (int64_t token = 0; token < params.x.rows; token += detour_.tokens) {
         run_tokens(slice, token);
       }
@@ -81,16 +86,20 @@ class Traveller {
       expand(w, inner_.x_format, along_sum, workspaces);
     } else if (way == Way::kHalves && !halves_x(problem_)) {
       slice.inexact = halve(w, slice.params.transposed, workspaces);
-    } else if (way == Way::kFold) {
-      Matrix folded = new_matrix(workspaces, inner_.w_format, w.batches, w.rows, w.columns);
-      folded.global_scale = workspaces.take(w.batches, w.rows, sizeof(float), sizeof(float));
-      rewrite({Rewriting::kFolded, w, folded});
-      w = folded;
     } else if (way == Way::kPlanes && planes_of_w(problem_) > 1) {
       split_w(slice, workspaces);
     } else {
       return;
     }
+    slice.has_padded_w = true;
+  }
+
+  void fold(Slice& slice, [[maybe_unused]] const View& largest, Workspaces& workspaces) const {
+    Matrix& w = slice.params.w;
+    Matrix folded = new_matrix(workspaces, inner_.w_format, w.batches, w.rows, w.columns);
+    folded.global_scale = workspaces.take(w.batches, w.rows, sizeof(float), sizeof(float));
+    if constexpr (kWithCuda) cuda::fold(site_.queue, w, largest, folded);
+    w = folded;
     slice.has_padded_w = true;
   }
 
@@ -288,20 +297,26 @@ class Traveller {
 void run_detour(const Site& site, LinearParams params, const Problem& problem,
                 const Detour& detour) {
   Workspaces workspaces(site);
+  const View largest =
+      detour.way == Way::kFold ? workspaces.take(params.w.batches, params.w.rows, 1, 1) : View{};
   // Mere slices leave it to their plans, which may want x in another layout.
   if (problem.quantizes_x && info(params.x.format).dense() && detour.way != Way::kSlices) {
     const Matrix x = with_contiguous_rows(site.queue, params.x, workspaces);
     params.x = new_matrix(workspaces, Format::kFp8, x.batches, x.rows, x.columns);
     params.x.global_scale = workspaces.take(x.batches, x.rows, sizeof(float), sizeof(float));
-    if constexpr (kWithCuda) cuda::quantize_rows(site.queue, x, params.x, RowLayout::kPlain, true);
+    if constexpr (kWithCuda) {
+      cuda::quantize_rows(site.queue, x, params.x, RowLayout::kPlain, true, params.w, largest.data,
+                          site.feed);
+    }
   }
   const Traveller traveller(site, problem, detour);
   if (params.grouped()) {
-    traveller.run_batches(params);
+    traveller.run_batches(params, largest);
     return;
   }
   for (int64_t first = 0; first < params.w.batches; first += detour.batches) {
-    traveller.run_batches(with_batches(params, first, detour.batches));
+    traveller.run_batches(with_batches(params, first, detour.batches),
+                          {largest.row(first, 0), largest.batch_stride, largest.row_stride});
   }
 }
 // NOLINTEND(misc-no-recursion)

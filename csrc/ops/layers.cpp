@@ -105,7 +105,9 @@ class Multiplier {
   bool fuses() const { return is_direct() && mxmm::fuses(course_.problem, course_.plan); }
 
   // Whether one launch would quantise all of x, and nothing else would read it.
-  bool quantizes() const { return is_direct() && course_.problem.quantizes_x; }
+  bool quantizes() const {
+    return course_.problem.quantizes_x && (!course_.detour || course_.detour->way == Way::kFold);
+  }
 
   void run(const RowFeed& x, Matrix out) {
     if (!has_work()) return;

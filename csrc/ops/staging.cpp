@@ -85,7 +85,7 @@ class Stager {
   // `own` is the kernel's workspace.
   void stage(const Problem& problem, const Plan& plan, uint8_t* own) {
     if (problem.quantizes_x && info(x_.format).dense()) quantize(problem, plan, own);
-    if (plan.kernel == Kernel::kGeneral) return;
+    if (reads_in_place(plan.kernel)) return;
     if (!problem.w_aligned) copy_codes(w_, plan.overlap);
     stage_formats(problem, plan);
     if (plan.kernel == Kernel::kHopper) {

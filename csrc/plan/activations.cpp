@@ -16,7 +16,7 @@ constexpr double kLeastGain = 1.1;
 constexpr int64_t kMostUnroundedTokens = 64;
 // Where FP8 tensor cores are reached through mma.sync. An estimate: below it, memory sets the pace.
 constexpr int64_t kLeastTileTokens = 256;
-// Where the weight is folded through a workspace.
+// Where the weight is folded through a workspace, on cards without wgmma.
 constexpr int64_t kLeastDetourTokens = 2048;
 
 double quantizing_cycles(const Problem& exact, bool searches) {
@@ -42,7 +42,7 @@ bool rounding_pays(const Problem& exact, const Problem& rounded, const Device& d
   if (before.kernel == Kernel::kGeneral) return true;
   if (const auto detour = choose_detour(rounded, device, after);
       detour && detour->way == Way::kFold) {
-    return typical_tokens(exact) >= kLeastDetourTokens;
+    return device.has_wgmma || typical_tokens(exact) >= kLeastDetourTokens;
   }
   if (after.kernel == Kernel::kFp8Tile || after.kernel == Kernel::kBlackwellTile) {
     return device.has_fast_fp8_mma() && typical_tokens(exact) >= kLeastTileTokens;

@@ -129,8 +129,19 @@ void for_each_decode_plan(const Problem& problem, const Device& device, const Pl
   if (m > 16) add(32, false);
 }
 
+// Beside the decode kernel, which would first split the weight into planes, or copy it.
+bool has_few_rows(const Problem& problem) {
+  constexpr int64_t kLeastK = 256;  // for a block's threads to have work
+  const int64_t most = problem.w_format == Format::kFp32 ? 16 : problem.w_aligned ? 0 : 4;
+  return problem.m <= most && problem.k >= kLeastK;
+}
+
 Plan choose_freely(const Problem& problem, const Device& device) {
   if (const std::optional<Plan> plan = blackwell::choose(problem, device)) return *plan;
+  if (const Plan plan = plain_plan(Kernel::kFewRows, kFewRowsTokens);
+      has_few_rows(problem) && obstacle(problem, device, plan) == nullptr) {
+    return plan;
+  }
   const int64_t m = typical_tokens(problem);
   Plan best = plain_plan(Kernel::kGeneral, m <= 32 ? 16 : 64);
   double best_cycles = std::numeric_limits<double>::infinity();
@@ -177,6 +188,7 @@ std::vector<Plan> every_plan(const Problem& problem, const Device& device) {
   const auto add = [&](const Plan& plan) {
     if (obstacle(problem, device, plan) == nullptr) plans.push_back(plan);
   };
+  add(plain_plan(Kernel::kFewRows, kFewRowsTokens));
   for (const Kernel kernel : {Kernel::kTile, Kernel::kTransposed, Kernel::kFp8Tile}) {
     for (const int tokens : {64, 128, tile::kLargeTokens}) {
       Plan plan = with_stages(problem, device, plain_plan(kernel, tokens));

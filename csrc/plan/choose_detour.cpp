@@ -26,8 +26,6 @@ struct Threshold {
 // Measured on an H100.
 constexpr Threshold kHalvesTokens{128, 384};
 constexpr Threshold kSwapTokens{16, 144};  // with fewer, planes are faster
-constexpr int64_t kLeastFoldTokens = 1536;
-constexpr int64_t kLeastFastFoldTokens = 2048;  // the kernel's own folding gains from fast_accum
 constexpr int64_t kLeastExpandTokens = 2048;
 // The general kernel is through so short a sum before the three launches of planes are.
 constexpr int64_t kShortK = 256;
@@ -60,9 +58,12 @@ bool pays_to_fold(const Problem& problem, const Device& device, const Plan& plan
     return device.has_fast_fp8_mma() && !is_blackwell(plan.kernel) &&
            tokens >= kLeastPortableFoldTokens;
   }
-  // The kernel folds these slowly, or only in narrow tiles.
-  return (info(problem.w_format).code_bits == 6 || problem.w_format == Format::kMxfp8E5m2) &&
-         tokens >= (problem.fast_accum ? kLeastFastFoldTokens : kLeastFoldTokens);
+  // Measured on an H100. The kernel's own folding gains from fast_accum, which removes its carry.
+  const int bits = info(problem.w_format).code_bits;
+  if (bits == 6 || problem.w_format == Format::kMxfp8E5m2) {
+    return tokens >= (problem.fast_accum ? 1536 : 1024);
+  }
+  return tokens >= (bits == 8 ? 2560 : 5120) * int64_t{problem.fast_accum ? 3 : 1};
 }
 
 // Beside planes, which an fp16 weight would need too.
@@ -81,6 +82,7 @@ bool is_short(const Problem& problem) {
 
 std::optional<Detour> choose_detour(const Problem& problem, const Device& device,
                                     const Plan& plan) {
+  if (plan.kernel == Kernel::kFewRows) return std::nullopt;
   const bool is_general = plan.kernel == Kernel::kGeneral;
   const int64_t tokens = typical_tokens(problem);
   if (!is_general && problem.w_aligned && tokens < kHalvesTokens.small) return std::nullopt;

@@ -24,7 +24,7 @@ constexpr double kMemoryBytesPerCycle = 1900;  // of all SMs
 constexpr double kFetchedBytesPerCycle = 40;   // of one SM
 constexpr double kUnhiddenShare = 0.17;        // of the lesser of computing and reading
 // Sharers at different places in K no longer find each other's reads in L2.
-constexpr double kDriftSlowdown = 1.35;
+constexpr double kDriftSlowdown = 1.1;
 // Sharing x saves a little power, which is what limits long products.
 constexpr double kPairSpeedup = 0.985;
 constexpr double kPairStart = 700;
@@ -45,11 +45,11 @@ constexpr double kWaveStart = 3000;  // an estimate: nothing overlaps a later bl
 
 // One warp's cycles for one wgmma. It takes the tensor core for tokens / 2 cycles, and holds other
 // instructions up for more than half of those.
-double wgmma_cycles(const Shape& shape, bool fast_accum) {
+double wgmma_cycles(const Shape& shape, bool keeps_sums) {
   const double tensor = shape.tokens / 2.0;
   if (shape.folds()) {
     const double decoding = shape.w.code_bits == 4 ? 38 : shape.w.code_bits == 6 ? 68 : 46;
-    const double carrying = fast_accum ? 0 : shape.tokens > kMostFp32CarryTokens ? 0.1 : 0.03;
+    const double carrying = keeps_sums ? 0 : shape.tokens > kMostFp32CarryTokens ? 0.1 : 0.03;
     return std::max(tensor, decoding + std::max((0.68 + carrying) * tensor, 30.0));
   }
   double others = shape.w.scale_bits == 8 ? 40 : 35;
@@ -57,7 +57,7 @@ double wgmma_cycles(const Shape& shape, bool fast_accum) {
   if (shape.w.code_bits == 6) others += shape.reordered ? 5 : 14;
   if (shape.reordered) others -= shape.tokens > 64 ? 11 : shape.w.block == Nvfp4::kBlock ? 10 : 7;
   if (shape.transposed && !shape.w.dense()) others += 17;
-  if (shape.promotes()) others += tensor / 4;
+  if (shape.promotes() && !keeps_sums) others += tensor / 4;
   if (shape.x.scale_bits > 0 && !shape.swapped()) others += 0.6 * tensor;
   return std::max(tensor, others + 0.61 * tensor);
 }
@@ -154,20 +154,17 @@ class Dealer {
   double cycles(const Deal& deal) const {
     const int64_t left = deal.shared_tiles(tiles_);
     const auto rounds = static_cast<double>(ceil_div<int64_t>(tiles_ - left, deal.workers));
-    const auto share =
-        static_cast<double>(ceil_div<int64_t>(left * steps_, std::max(deal.sharers, 1)));
     const double live_tokens = static_cast<double>(
         std::min<int64_t>(shape_.swapped() ? problem_.n : problem_.m, typical_shape().tokens));
     const double stage_bytes =
         shape_.code_bytes() + shape_.stage_chunks() * live_tokens * kChunkRowBytes;
-    const double step = std::max(wgmma_cycles(typical_shape(), problem_.fast_accum) * 4 *
+    const double step = std::max(wgmma_cycles(typical_shape(), keeps_sums(problem_, plan_)) * 4 *
                                      shape_.stage_chunks() * kWarpgroups,
                                  stage_bytes / kFetchedBytesPerCycle);
     const double tile_end = kTileEndPerToken * typical_shape().tokens;
     const bool straddles = left > 0 && deal.sharers % left != 0;
-    const bool drifts = straddles && (problem_.m > shape_.tokens || problem_.transposed);
-    double compute = rounds * (static_cast<double>(steps_) * step + tile_end) +
-                     share * step * (drifts ? kDriftSlowdown : 1);
+    const double share = left > 0 ? longest_share(deal.sharers, left, step, tile_end) : 0;
+    double compute = rounds * (static_cast<double>(steps_) * step + tile_end) + share;
     if (problem_.grouped && shape_.is_wide())
       compute *= kUnevenTiles * (deal.pair == 1 ? kUnpairedTiles : 1);
     if (deal.pair == 2) compute = compute * kPairSpeedup + kPairStart;
@@ -175,7 +172,7 @@ class Dealer {
     // The last round may have too few blocks to draw what the memory could give.
     const int64_t last_tiles = (tiles_ - 1) % deal.workers + 1;
     const double earlier = 1 - static_cast<double>(last_tiles) / static_cast<double>(tiles_);
-    const double last_round = (left > 0 ? share : static_cast<double>(steps_)) * step;
+    const double last_round = left > 0 ? share : static_cast<double>(steps_) * step;
     const double memory = std::max(
         memory_cycles(problem_), earlier > 0 ? earlier * memory_cycles(problem_) + last_round : 0);
     double total = std::max(compute, memory) + kUnhiddenShare * std::min(compute, memory);
@@ -198,6 +195,18 @@ class Dealer {
   }
 
  private:
+  // In cycles, without the end of its last segment.
+  double longest_share(int64_t sharers, int64_t tiles, double step, double tile_end) const {
+    const int64_t lead = lead_steps(sharers, tiles, steps_);
+    const double leader = static_cast<double>(ceil_div(lead, sharers / tiles)) * step;
+    const int64_t others = sharers % tiles;
+    if (others == 0) return leader;
+    const bool drifts = problem_.m > shape_.tokens || problem_.transposed;
+    return std::max(leader, static_cast<double>(ceil_div((steps_ - lead) * tiles, others)) * step *
+                                    (drifts ? kDriftSlowdown : 1) +
+                                static_cast<double>(tiles / others) * tile_end);
+  }
+
   // A group's wide tiles share its tokens evenly, and each runs no wider than it needs to.
   Shape typical_shape() const {
     Shape shape = shape_;

@@ -59,6 +59,12 @@ Layout layout_of(const Problem& problem, const Plan& plan) {
                      problem.scales_aligned);
 }
 
+bool keeps_sums(const Problem& problem, const Plan& plan) {
+  const Shape shape = shape_of(problem, plan);
+  return problem.fast_accum && problem.quantizes_x &&
+         (shape.folds() || (shape.may_keep_sums() && !problem.invariant));
+}
+
 int64_t tiles_of(const Problem& problem, const Shape& shape, int pair) {
   Problem turned = problem;
   if (shape.swapped()) std::swap(turned.m, turned.n);
@@ -126,7 +132,7 @@ std::string describe(const Problem& problem, const Plan& plan) {
   std::ostringstream text;
   text << "hopper: wgmma" << (shape.x.code_bits == 8 ? " on fp8 tensor cores" : "")
        << (shape.folds() ? " with block scales folded in" : "");
-  if (shape.folds() && problem.fast_accum) {
+  if (keeps_sums(problem, plan)) {
     text << ", which keep the sums";
   } else if (shape.folds()) {
     text << ", in runs of " << kRunChunks * shape.chunk_k() << " terms";

@@ -39,18 +39,19 @@ constexpr bool has_tile(Format x, Format w, bool transposed, int tokens, bool re
   const bool is_power_of_two = (tokens & (tokens - 1)) == 0;
   const bool is_narrow = x == Format::kBf16 && !transposed && info(w).code_bits < 8;
   const bool is_fp4 = is_narrow && info(w).code_bits == 4;
-  const bool is_rare =
-      info(w).dense() || w == Format::kFp8E5m2 || w == Format::kMxfp8E5m2 || x == Format::kFp8E5m2;
+  const bool is_rare = w == Format::kFp8E5m2 || w == Format::kMxfp8E5m2 || x == Format::kFp8E5m2;
   // Wider tiles hide the decoding of FP4, so a copy of x would gain them nothing.
   if (reordered) return is_fp4 ? tokens <= 160 : is_narrow && is_power_of_two;
   if (shape.swapped()) return true;
+  if (is_rare && (transposed ? tokens == 128 : tokens < 64 && info(x).code_bits == 8)) return false;
   // Scales for every token take the registers of a wider tile.
   if (shape.x.scale_bits > 0) return is_power_of_two && tokens <= kMostNarrowTokens;
   if (shape.is_wide()) {
     // The carry in bf16 would turn an infinite sum into NaN.
     if (shape.folds() && is_rare) return false;
     if (is_rare) return tokens % 64 == 0;
-    if (x == Format::kFp16 || shape.promotes() || info(w).code_bits == 6 || transposed) {
+    if (x == Format::kFp16 || shape.promotes() || info(w).code_bits == 6 || transposed ||
+        info(w).dense()) {
       return tokens % 32 == 0;
     }
     return !shape.folds() || tokens % 16 == 0;
@@ -63,6 +64,9 @@ constexpr bool has_tile(Format x, Format w, bool transposed, int tokens, bool re
 
 Shape shape_of(const Problem& problem, const Plan& plan);
 Layout layout_of(const Problem& problem, const Plan& plan);
+
+// Whether FP8 sums stay in the tensor cores to their end.
+bool keeps_sums(const Problem& problem, const Plan& plan);
 
 // What the workers share out: tiles, and weight stages in each.
 int64_t tiles_of(const Problem& problem, const Shape& shape, int pair);

@@ -62,6 +62,10 @@ struct Shape {
   constexpr bool promotes() const {
     return (x.code_bits == 8 && !folds()) || (w.scale_bits == 32 && !transposed);
   }
+  // Whether there is also a loop that leaves FP8 sums in the tensor cores, for fast_accum.
+  constexpr bool may_keep_sums() const {
+    return x.code_bits == 8 && x.scale_bits + w.scale_bits == 0 && tokens == kWideTokens;
+  }
   // Byte scales on FP8 tensor cores; see folding.cuh.
   constexpr bool folds() const { return x.code_bits == 8 && w.scale_bits == 8; }
   // An MXFP4 block that lies 19 binades below its row's largest rounds to zeros.
@@ -161,6 +165,13 @@ constexpr Layout make_layout(const Shape& shape, int x_stages, int w_stages, int
   layout.table_offset = layout.barriers_offset - shape.table_bytes();
   layout.tickets_offset = layout.table_offset - tickets_bytes;
   return layout;
+}
+
+// How many of a shared tile's steps its leaders take; see kernels/hopper/schedule.cuh. Storing the
+// sums of a tail counts as one step more.
+constexpr int64_t lead_steps(int64_t sharers, int64_t tiles, int64_t steps) {
+  if (tiles == 0 || sharers % tiles == 0) return steps;
+  return std::min(ceil_div((sharers - sharers % tiles) * (steps + 1), sharers), steps - 1);
 }
 
 // The kernel that adds partial sums. Where it fits beside the main one, it is ready when that ends,

@@ -77,7 +77,7 @@ std::string describe_staging(const Problem& problem, const Plan& plan) {
   if (scales_x(problem, plan)) add("multiplied by the weight's row scales");
   if (split) add("split into two bf16 planes");
   if (plan.kernel == Kernel::kHopper && plan.reorders_x) add("reordered");
-  const bool copies_w = !problem.w_aligned && plan.kernel != Kernel::kGeneral;
+  const bool copies_w = !problem.w_aligned && !reads_in_place(plan.kernel);
   return steps + (copies_w ? "; w is first copied into aligned rows" : "");
 }
 
@@ -110,7 +110,7 @@ int64_t token_tiles(const Problem& problem, int tile_tokens) {
 Format x_format_of(const Problem& problem, const Plan& plan) {
   const Format x = problem.x_format;
   const Format w = problem.w_format;
-  if (plan.kernel == Kernel::kGeneral) return x;
+  if (reads_in_place(plan.kernel)) return x;
   if (is_blackwell(plan.kernel)) return blackwell::x_format_for(x, w);
   if (x == Format::kFp8Block) return Format::kFp8Group;  // each row gets a copy of its scales
   if (problem.transposed) {
@@ -168,7 +168,7 @@ Stage stage_of(const Problem& problem, const Plan& plan) {
 }
 
 int shared_bytes_of(const Problem& problem, const Plan& plan) {
-  if (plan.kernel == Kernel::kGeneral) return 0;
+  if (reads_in_place(plan.kernel)) return 0;
   if (plan.kernel == Kernel::kHopper) return hopper::layout_of(problem, plan).bytes;
   if (plan.kernel == Kernel::kTransposed) return transposed::kSharedBytes;
   if (plan.kernel == Kernel::kFp8Tile) return fp8_tile::shared_bytes(plan.tokens, plan.stages);
@@ -197,6 +197,9 @@ const char* obstacle(const Problem& problem, const Device& device, const Plan& p
     return "that kernel sums in the weight's other direction";
   }
   if (problem.k == 0 || problem.k > kMaxMmaK) return "K is 0 or above 2^28";
+  if (plan.kernel == Kernel::kFewRows) {
+    return problem.grouped ? "that kernel takes no groups" : nullptr;
+  }
   const char* reason = is_hopper         ? hopper::obstacle(problem, device, plan)
                        : is_decode(plan) ? decode_obstacle(problem, device, plan)
                                          : tile_obstacle(device, plan);
@@ -208,6 +211,9 @@ const char* obstacle(const Problem& problem, const Device& device, const Plan& p
 std::string describe(const Problem& problem, const Plan& plan) {
   if (plan.kernel == Kernel::kHopper) {
     return hopper::describe(problem, plan) + describe_staging(problem, plan);
+  }
+  if (plan.kernel == Kernel::kFewRows) {
+    return "few_rows: fp32 without tensor cores, on the weight as it lies";
   }
   std::ostringstream text;
   if (plan.kernel == Kernel::kGeneral) {

@@ -41,9 +41,16 @@ enum class Kernel : uint8_t {
   kFp8Tile,
   kHopper,
   kBlackwellTile,
-  kBlackwellDecode
+  kBlackwellDecode,
+  kFewRows
 };
-constexpr int kKernelCount = 8;
+constexpr int kKernelCount = 9;
+constexpr int kFewRowsTokens = 8;
+
+// These read any strides and alignment, so nothing is copied for them.
+constexpr bool reads_in_place(Kernel kernel) {
+  return kernel == Kernel::kGeneral || kernel == Kernel::kFewRows;
+}
 
 constexpr bool is_blackwell(Kernel kernel) {
   return kernel == Kernel::kBlackwellTile || kernel == Kernel::kBlackwellDecode;
@@ -78,6 +85,7 @@ constexpr bool holds(Format wide, Format packed) {
 // Which portable kernels are built: for blocks of how many tokens, with x and w in which formats.
 constexpr bool has_kernel(Kernel kernel, int tokens, Format x, Format w) {
   if (kernel == Kernel::kGeneral) return tokens == 16 || tokens == 64;
+  if (kernel == Kernel::kFewRows) return tokens == kFewRowsTokens && info(w).dense() && x == w;
   const bool few = kernel == Kernel::kDecode && (tokens == 8 || tokens == 16);
   const auto plain_fp8 = [](Format f) { return info(f).code_bits == 8 && info(f).scale_bits == 0; };
   if (kernel == Kernel::kFp8Tile) {

@@ -60,6 +60,7 @@ class Kernel(Enum):
     hopper = 5
     blackwell_tile = 6
     blackwell_decode = 7
+    few_rows = 8
 
 class Native(Enum):
     absent = 0

@@ -77,11 +77,12 @@ def test_under_invariance_neither_detour_nor_slices_of_w_depend_on_the_rows(card
 @pytest.mark.parametrize("w", FOLDED)
 def test_which_cards_fold_through_a_workspace(w):
     for name, card in CARDS.items():
-        on_hopper = w in ("mxfp6_e2m3", "mxfp6_e3m2", "mxfp8_e5m2")
+        on_hopper = "fp4" not in w
         folds = name in ("RTX 4090", "RTX 5090") or (card.has_wgmma and on_hopper)
         options = {"card": card, "quantizes_x": True}
         assert (way("fp8", w, 4096, **options) == "fold") == folds, name
         assert way("fp8", w, 64, **options) is None
+        assert (way("fp8", w, 8192, **options) == "fold") == (folds or card.has_wgmma), name
         assert way("fp8", w, 4096, card=card) != "fold", "the caller's packed x stays exact"
         if folds:
             exact, rounded = problem("bf16", w, 4096), problem("fp8", w, 4096, quantizes_x=True)

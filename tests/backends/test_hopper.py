@@ -146,7 +146,7 @@ def test_no_stage_is_overwritten_too_early(x_format, w_format, how, shape, cuda)
         ),
         *(("fp8", w, "plain") for w in ("fp8", "fp8_e5m2", "fp8_block")),
         ("fp8_e5m2", "fp8", "plain"),
-        *(("bf16", w, how) for w in FOLDED[:-1] for how in ("rounded", "fast")),
+        *(("bf16", w, how) for w in [*FOLDED[:-1], "fp8"] for how in ("rounded", "fast")),
     ],
 )
 def test_every_main_loop_of_a_wide_kernel(x_format, w_format, how, cuda):
@@ -171,6 +171,24 @@ def test_every_main_loop_of_a_wide_kernel(x_format, w_format, how, cuda):
         }
         assert results
         check_results(results, Product(x, w, exact=True, activations=activations))
+
+
+@pytest.mark.parametrize("pair", [1, 2])
+def test_any_number_of_workers_shares_the_last_round(pair, cuda):
+    """Tiles get one leader or several, and a tail may span several tiles or part of one."""
+    x, w = exact_operand("bf16", (100, 1280), cuda), exact_operand("fp8", (768, 1280), cuda)
+    case, card = planner_input(x, w)
+    if not card.has_wgmma:
+        pytest.skip("needs Hopper's own kernels")
+    plan = next(p for p in plans_of(case, card) if p.tokens == 64 and p.deal.cluster == 1)
+    results = {}
+    for workers in range(2, 61):
+        plan.deal.pair, plan.deal.workers, plan.deal.sharers = pair, workers, workers
+        if _C.obstacle(case, card, plan) is None:
+            y = linear_with_plan(x, w, out_dtype=torch.float32, plan=plan.integers())
+            results[f"{plan.integers()}: {_C.describe(case, plan)}"] = y
+    assert len(results) > 50
+    check_results(results, Product(x, w, exact=True))
 
 
 def test_sums_are_carried_in_bf16_only_while_k_is_short_and_bits_may_vary():

@@ -256,9 +256,18 @@ def test_the_op_refuses_a_forced_plan_that_cannot_run(cuda):
 @every_card
 @pytest.mark.parametrize("transposed", [False, True])
 def test_a_weight_with_odd_rows_is_copied_for_the_tensor_cores(transposed, card):
-    for w, m in itertools.product(["nvfp4", "fp8", "bf16"], [1, 64, 4096]):
+    for w, m in itertools.product(["nvfp4", "fp8", "bf16"], [9, 64, 4096]):
         case = problem("bf16", w, m, 1152, 4304, w_aligned=False, transposed=transposed)
         assert "w is first copied" in _C.describe(case, _C.choose(case, card))
+
+
+@every_card
+def test_a_dense_weight_is_not_rewritten_for_a_few_rows(card):
+    for dtype, aligned in [("fp32", True), ("fp32", False), ("bf16", False), ("fp16", False)]:
+        case = problem(dtype, dtype, 2, w_aligned=aligned)
+        assert _C.choose(case, card).kernel.name == "few_rows"
+        assert _C.choose_detour(case, card) is None
+    assert kernel("bf16", "bf16", 2, card=card) == "decode"
 
 
 def test_explain_names_the_kernel(device):

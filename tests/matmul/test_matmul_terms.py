@@ -62,6 +62,16 @@ def test_ragged_shapes_with_each_dtype_of_c_and_of_the_result(path, device):
 
 
 @every_path
+def test_aligned_rows_with_each_dtype_of_c_and_of_the_result(path, device):
+    shapes = itertools.cycle([(300, 200), (37, 136), (70, 8), (145, 264)])
+    for (c_format, dtype), (m, n) in zip(
+        itertools.product(DTYPES, DTYPES.values()), shapes, strict=False
+    ):
+        a, b = operands(exact_operand, path, (m, n, 576), device)
+        check_matmul(a, b, f"c in {c_format}", dtype, **terms(a, b, c_format))
+
+
+@every_path
 def test_batches(path, device):
     for m, dtype in [(1, torch.float32), (37, torch.bfloat16)]:
         a, b = operands(exact_operand, path, (m, 136, 576), device, (3,))

@@ -266,7 +266,7 @@ class Product:
             # Each term of a run, and its sum now and then, is cut to 14 bits of the largest. Longer
             # runs are held to this too, which terms of both signs allow.
             relative = (min(self.left.shape[-1], 128) + 8) * 2.0**-13
-        on_tensor_cores = kernel != "" and not kernel.startswith(("cpu", "general"))
+        on_tensor_cores = kernel != "" and not kernel.startswith(("cpu", "general", "few_rows"))
         if on_tensor_cores and isinstance(self.w, QTensor) and self.w.transposed:
             scale = self.w.global_scale
             roundings = 2 * (SPECS[self.w.format].scale is np.float32)

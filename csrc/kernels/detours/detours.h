@@ -21,14 +21,13 @@ enum class Rewriting : uint8_t {
   kValues,  // code x block scale, in 16 bits
   kPlanes,  // the same in three bf16 planes
   kHalves,  // the same in fp16, over the power of two that takes the largest scale to fp16's top
-  kFolded,  // the same in FP8, with the values that hopper/operands/folding.cuh gives
 };
 
 struct Rewrite {
   Rewriting how;
   Matrix from;  // in any format and with any strides
-  // Its rows are aligned, and are padded with zeros to a multiple of 8 columns. kHalves and kFolded
-  // write its global scale, as their power of two times that of `from`.
+  // Its rows are aligned, and are padded with zeros to a multiple of 8 columns. kHalves writes its
+  // global scale, as its power of two times that of `from`.
   Matrix to;
   bool with_row_scales = false;  // the global scale goes into the values instead
   View column_scales = {};       // fp32 factors, that of column k at row(batch, k)
@@ -41,6 +40,10 @@ struct Rewrite {
 };
 
 void rewrite(const Queue& queue, const Rewrite& job);
+
+// Writes code x block scale as FP8, with the values that hopper/operands/folding.cuh gives, and a
+// global scale for each row. `largest` has the largest scale byte of each; see quantize_rows.
+void fold(const Queue& queue, const Matrix& from, const View& largest, const Matrix& to);
 
 // The sums of a slice's products, in rows that are aligned and padded to a multiple of 8.
 struct SliceSums {

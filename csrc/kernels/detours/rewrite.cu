@@ -31,8 +31,7 @@ struct Config {
   int block_log2, block_rows_log2;
   int chunks, blocks;  // in a row
   bool vectors;
-  // The largest scale is rounded down to a power of two, of at least `least`, and taken to `lift`.
-  float least, lift;
+  float lift;  // what the largest scale, rounded down to a power of two, is taken to
   float safe;  // a multiplier from which on fp16 loses nothing of any code
 };
 
@@ -73,9 +72,9 @@ __device__ __forceinline__ Chunk<Element, kChunk> load_codes(const uint8_t* row,
   return codes;
 }
 
-// What a scale adds to the search for the largest. NaN spoils a folded row, and is itself in fp16.
-__device__ __forceinline__ float searched(const Rewrite& job, float largest, float scale) {
-  return larger_magnitude(largest, job.how == Rewriting::kFolded ? scale : finite_or_zero(scale));
+// Inf and NaN scales are themselves in fp16, under any power of two.
+__device__ __forceinline__ float searched(float largest, float scale) {
+  return larger_magnitude(largest, finite_or_zero(scale));
 }
 
 __device__ float block_max(float value) {
@@ -101,7 +100,7 @@ __global__ void __launch_bounds__(kMaxThreads)
     const float factor = job.with_row_scales ? from.global(index / rows, index % rows) : 1;
 #pragma unroll 4
     for (int block = threadIdx.x % kWarpLanes; block < config.blocks; block += kWarpLanes) {
-      largest = searched(job, largest, scale_at(config, from.scales, scales, block) * factor);
+      largest = searched(largest, scale_at(config, from.scales, scales, block) * factor);
     }
   }
   largest = block_max(largest);
@@ -135,15 +134,7 @@ __device__ __forceinline__ void store_planes(uint8_t* to, int64_t plane_stride, 
 
 template <typename Element>
 __device__ __forceinline__ void store(uint8_t* row, uint32_t chunk, const Values& values) {
-  using Stored = Chunk<Element, kChunk>;
-  if constexpr (std::is_same_v<Element,
-                               E5M2>) {  // is cut, since a conversion would make Inf finite
-    const auto halves = Chunk<F16, kChunk>::of(values);
-    reinterpret_cast<uint2*>(row)[chunk] = {ptx::prmt(halves.words[0], halves.words[1], 0x7531),
-                                            ptx::prmt(halves.words[2], halves.words[3], 0x7531)};
-  } else if constexpr (Element::kBits == 16 || kHasFp8Conversions) {
-    reinterpret_cast<Stored*>(row)[chunk] = Stored::of(values);
-  }
+  reinterpret_cast<Chunk<Element, kChunk>*>(row)[chunk] = Chunk<Element, kChunk>::of(values);
 }
 
 __device__ __forceinline__ bool loses_in_fp16(const Values& values, float tolerance) {
@@ -190,21 +181,21 @@ class Row {
   // All threads call, each with the largest scale that it has seen.
   __device__ void choose_power(float largest) {
     largest = block_max(largest);
-    const float base =
-        fmaxf(bit_cast<float>(bit_cast<uint32_t>(largest) & 0x7f800000), config_.least);
+    // Blocks of zeros have the least scale there is, which would underflow under a global scale.
+    const float base = fmaxf(bit_cast<float>(bit_cast<uint32_t>(largest) & 0x7f800000), 0x1p-80F);
     inverse_ = __frcp_rn(base);
     if (threadIdx.x > 0 || (job_.largest != nullptr && index_ > 0)) return;
     const float outer = job_.with_row_scales ? 1 : global_;
-    const float scale = (is_finite(largest) ? base / config_.lift : largest) * outer;
+    const float scale = base / config_.lift * outer;
     *reinterpret_cast<float*>(job_.to.global_scale.row(batch_, index_)) = scale;
     lost = outer != 0 && is_finite(outer) && (!is_finite(scale) || fabsf(scale) < FLT_MIN);
   }
 
-  // Too small a one is raised: for fp16 so that the loss shows, and for e5m2 to keep Inf.
+  // Too small a one is raised, so that the loss shows.
   __device__ float multiplier(float scale) const {
-    const float least = job_.how == Rewriting::kHalves ? 0x1p-60F : 0x1p-24F;
+    constexpr float kLeast = 0x1p-60F;
     const float exact = scale * factor() * inverse_ * config_.lift;
-    return fabsf(exact) < least && scale != 0 && factor() != 0 ? least : exact;
+    return fabsf(exact) < kLeast && scale != 0 && factor() != 0 ? kLeast : exact;
   }
 
   // All threads call.
@@ -223,7 +214,7 @@ class Row {
   float global_ = 1, inverse_ = 1;
 };
 
-template <typename F, typename To>
+template <typename F>
 __global__ void __launch_bounds__(kHeldThreads)
     rescale_held_rows(const __grid_constant__ Rewrite job, const __grid_constant__ Config config) {
   Row row(job, config);
@@ -250,7 +241,7 @@ __global__ void __launch_bounds__(kHeldThreads)
   for (int step = 0; step < kHeldSteps; ++step) {
     scales[step] = 1;
     if constexpr (F::kHasScales) scales[step] = Native<typename F::Scale>::decode(bits[step]);
-    if (job.largest == nullptr) largest = searched(job, largest, scales[step]);
+    if (job.largest == nullptr) largest = searched(largest, scales[step]);
   }
   row.choose_power(largest);
 #pragma unroll
@@ -261,10 +252,8 @@ __global__ void __launch_bounds__(kHeldThreads)
     Values values;
 #pragma unroll
     for (int i = 0; i < kChunk; ++i) values[i] = chunk[i] * multiplier;
-    store<To>(row.target(), chunk_at(step), values);
-    if constexpr (To::kBits == 16) {
-      if (fabsf(multiplier) < config.safe) row.lost |= loses_in_fp16(values, job.tolerance);
-    }
+    store<F16>(row.target(), chunk_at(step), values);
+    if (fabsf(multiplier) < config.safe) row.lost |= loses_in_fp16(values, job.tolerance);
   }
   row.report();
 }
@@ -309,10 +298,6 @@ __device__ __forceinline__ void write_values(const Rewrite& job, Row& row, int c
     store_planes(row.target() + int64_t{chunk} * 2 * kChunk, job.plane_stride, values);
   } else if (job.to.format == Format::kBf16) {
     store<BF16>(row.target(), chunk, values);
-  } else if (job.to.format == Format::kFp8) {
-    store<E4M3>(row.target(), chunk, values);
-  } else if (job.to.format == Format::kFp8E5m2) {
-    store<E5M2>(row.target(), chunk, values);
   } else {
     store<F16>(row.target(), chunk, values);
     row.lost |= loses_in_fp16(values, job.tolerance);
@@ -322,7 +307,7 @@ __device__ __forceinline__ void write_values(const Rewrite& job, Row& row, int c
 __global__ void __launch_bounds__(kMaxThreads)
     rewrite_rows(const __grid_constant__ Rewrite job, const __grid_constant__ Config config) {
   Row row(job, config);
-  const bool rescales = job.how == Rewriting::kHalves || job.how == Rewriting::kFolded;
+  const bool rescales = job.how == Rewriting::kHalves;
   const auto scale_of = [&](int block) {
     return scale_at(config, job.from.scales, row.scales(), block);
   };
@@ -333,7 +318,7 @@ __global__ void __launch_bounds__(kMaxThreads)
     float largest = job.largest != nullptr ? row.shared_largest() : 0;
 #pragma unroll 1
     for (int i = threadIdx.x; i < config.blocks && job.largest == nullptr; i += blockDim.x) {
-      largest = searched(job, largest, scale_of(i));
+      largest = searched(largest, scale_of(i));
     }
     row.choose_power(largest);
   }
@@ -383,16 +368,7 @@ Config config_for(const Rewrite& job) {
   config.blocks = F::kHasScales ? ceil_div<int>(from.columns, F::kBlock) : 1;
   constexpr int kBytes = Element::kBits * kChunk / 8;
   config.vectors = has_vector_rows(from, 1, access_bytes(kBytes));
-  if (job.how == Rewriting::kFolded) {
-    config.least = kIsMx ? 0x1p-127F : 0x1p-9F;
-    config.lift = !kIsMx                          ? 32
-                  : Element::kBits == 4           ? 64
-                  : std::is_same_v<Element, E2M3> ? 2
-                  : std::is_same_v<Element, E3M2> ? 8
-                                                  : 1;
-  } else if constexpr (!F::kDense) {
-    // Blocks of zeros have the least scale there is, which would underflow under a global scale.
-    config.least = 0x1p-80F;
+  if constexpr (!F::kDense) {
     const float largest = Element::kMax * (kIsMx && !job.with_row_scales ? 1 : 2);
     for (config.lift = 0x1p15F; largest * config.lift > 65504;) config.lift /= 2;
     // fp16 holds every multiple of 2^-24 that has few bits, and rounds its normal numbers finely.
@@ -411,20 +387,10 @@ bool launch_held(const Queue& queue, const Rewrite& job, const Config& config) {
   if constexpr (!F::kDense) {
     using Element = typename F::Element;
     const Grid grid{job.from.batches * job.from.rows, threads_for(config, kHeldSteps), 0, true};
-    if (grid.threads > kHeldThreads ||
-        !has_vector_rows(job.from, kChunk, Codes<Element, kChunk>::kAlignment)) {
-      return false;
-    }
-    if (job.how == Rewriting::kHalves) {
-      launch<rescale_held_rows<KernelFormat<F>, F16>>(queue, grid, job, config);
+    if (job.how == Rewriting::kHalves && grid.threads <= kHeldThreads &&
+        has_vector_rows(job.from, kChunk, Codes<Element, kChunk>::kAlignment)) {
+      launch<rescale_held_rows<KernelFormat<F>>>(queue, grid, job, config);
       return true;
-    }
-    if constexpr (F::Scale::kBits == 8) {
-      using To = std::conditional_t<std::is_same_v<Element, E5M2>, E5M2, E4M3>;
-      if (job.how == Rewriting::kFolded) {
-        launch<rescale_held_rows<F, To>>(queue, grid, job, config);
-        return true;
-      }
     }
   }
   return false;

@@ -7,6 +7,7 @@
 
 #include "kernels/driver.h"
 #include "kernels/hopper/host.h"
+#include "kernels/quantize/tiling.cuh"
 
 namespace mxmm::hopper {
 namespace {
@@ -63,6 +64,11 @@ Arguments make_arguments(const Job& job, int box_row_bytes, int box_rows) {
   LinearParams params = job.params;
   const bool has_out_map = params.is_plain() && params.out.format != Format::kFp32 &&
                            params.out.codes.row_stride % kChunkBytes == 0;
+  const Matrix& c = params.c;
+  const bool has_vectors =
+      info(params.out.format).dense() && cuda::has_vector_rows(params.out, 8, kChunkBytes) &&
+      (c.codes.data == nullptr ||
+       (info(c.format).code_bits == 16 && cuda::has_vector_rows(c, 8, kChunkBytes)));
   const CUtensorMap out_map =
       has_out_map ? tensor_map(params.out, 1, 2 * kGroupRows, shape.out_box_tokens())
                   : CUtensorMap{};
@@ -95,9 +101,10 @@ Arguments make_arguments(const Job& job, int box_row_bytes, int box_rows) {
           box_tokens,
           last_box_tokens,
           has_out_map,
+          has_vectors,
           params.grouped() || halves_sums || shape.tokens % shape.out_box_tokens() != 0,
           halves_sums,
-          job.fast_accum ? INT32_MAX : kRunChunks,
+          job.keeps_sums ? INT32_MAX : kRunChunks,
           static_cast<float4*>(job.partial_sums),
           job.largest_scales,
           Schedule(params, shape, job.deal, job.planes),

@@ -15,7 +15,8 @@ struct Job {
   Deal deal;
   int planes;
   bool overlap;
-  bool fast_accum;
+  bool keeps_sums;
+  bool invariant;
   void* partial_sums;
   const uint8_t* largest_scales;
 };

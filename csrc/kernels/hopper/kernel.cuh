@@ -52,7 +52,8 @@ struct Registers {
       MXMM_HAS_REGISTER_CAP && C::kShape.reordered && C::kTokens < kWideTokens;
   static constexpr int kEven = C::kShape.leaves_registers() ? 128 : kBesideReordering ? 152 : 168;
   static constexpr bool kMove = C::kTokens > (C::kPromotes || C::kFolds ? 64 : 96);
-  static constexpr int kProducer = C::kPromotes && C::kTokens == kWideTokens ? 24 : 40;
+  static constexpr int kProducer =
+      C::kPromotes && !C::kRescales && C::kTokens == kWideTokens ? 24 : 40;
   static constexpr int kConsumer = (kEven + (kEven - kProducer) / kWarpgroups) / 8 * 8;
 };
 

@@ -25,15 +25,9 @@ void launch(const cuda::Queue& queue, LinearParams params, const Problem& proble
   if (plan.reorders_x) {
     params.x = reorder(queue, params.x, planes, shape_of(problem, plan), after_sums, plan.overlap);
   }
-  const Job job{params,
-                shape_of(problem, plan),
-                layout_of(problem, plan),
-                plan.deal,
-                planes,
-                plan.overlap,
-                problem.fast_accum,
-                workspace,
-                after_sums};
+  const Job job{
+      params,       shape_of(problem, plan),   layout_of(problem, plan), plan.deal, planes,
+      plan.overlap, keeps_sums(problem, plan), problem.invariant,        workspace, after_sums};
   const bool launched = visit(problem.w_format, [&](auto format) {
     using W = decltype(format);
     if constexpr (std::is_same_v<W, Fp32>) {

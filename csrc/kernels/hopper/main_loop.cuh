@@ -2,6 +2,7 @@
 #pragma once
 
 #include <cstdint>
+#include <type_traits>
 
 #include "kernels/hopper/consumer.cuh"
 
@@ -14,7 +15,8 @@ class MainLoop : Consumer<C> {
   static constexpr bool kLoadsAhead = C::kShape.reordered;
 
  public:
-  using Base::Base;
+  __device__ MainLoop(const Arguments& args, Rings<C>& rings)
+      : Base(args, rings), keeps_sums_(args.run_chunks > kRunChunks) {}
 
   template <int Count>
   __device__ __forceinline__ void run(Operand& operand, int x_stages, float (&sums)[Count]) {
@@ -22,12 +24,22 @@ class MainLoop : Consumer<C> {
     constexpr int kSlices = Count > 64 ? 2 : 1;
 #pragma unroll
     for (int i = 0; i < Count; ++i) sums[i] = 0;
-    if constexpr (C::kPromotes && C::kLeastChunks == 2) {
-      run_promoting_stages<kSlices, 2 * Count / kSlices>(operand, x_stages, sums);
-    } else if constexpr (C::kPromotes) {
-      run_promoting<kSlices, 2 * Count / kSlices>(operand, x_stages, sums);
-    } else {
+    if constexpr (C::kShape.may_keep_sums() && std::is_same_v<typename C::X, Fp8> &&
+                  2 * Count == kWideTokens) {
+      if (keeps_sums_) {
+        float kept[Count] = {};
+        run_direct(operand, x_stages, kept);
+#pragma unroll
+        for (int i = 0; i < Count; ++i) sums[i] = kept[i] + 0.0F;  // see run_narrowest
+        return;
+      }
+    }
+    if constexpr (!C::kPromotes || C::kRescales) {
       run_direct(operand, x_stages, sums);
+    } else if constexpr (C::kLeastChunks == 2) {
+      run_promoting_stages<kSlices, 2 * Count / kSlices>(operand, x_stages, sums);
+    } else {
+      run_promoting<kSlices, 2 * Count / kSlices>(operand, x_stages, sums);
     }
   }
 
@@ -39,6 +51,7 @@ class MainLoop : Consumer<C> {
     constexpr int kInFlight = C::kStageChunks > 1 ? 1 : 0;
     Fragments fragments[2] = {};
     uint32_t last_x = 0;  // the barrier of the stage of x that was taken last; none yet
+    [[maybe_unused]] float unit = 1;
     ptx::pin(sums);
     if constexpr (kLoadsAhead) {
       w_.wait_until_full();
@@ -55,6 +68,9 @@ class MainLoop : Consumer<C> {
         decode(operand, i, fragments[i % 2]);
         if constexpr (kLoadsAhead) load_after(operand, i, left > 1);
         if (chunk == 0) x_.wait_until_full();
+        if constexpr (C::kRescales) {
+          if (i == 0) change_unit(unit, Operand::scale(fragments[0], 0), sums);
+        }
         multiply(fragments[i % 2], x_.stage() + chunk * C::kChunkBytes, true, sums);
         ptx::wait_for_wgmmas<kInFlight>();
         if (chunk == 0) release_x(last_x, i > 0 || last_x != 0);
@@ -70,6 +86,30 @@ class MainLoop : Consumer<C> {
     ptx::pin(sums);
     if constexpr (kInFlight > 0) Base::end_lifetime(fragments[1]);
     release_x(last_x, true);
+    if constexpr (C::kRescales) scale_sums(unit, sums);
+  }
+
+  // Sums are kept in units of a stage's fp32 scale, and brought from one to the next while the
+  // other warpgroup has the tensor cores. The scale's power of two goes to the codes, so that no
+  // ratio can overflow, and so scales that are powers of two cost nothing.
+  template <int Count>
+  __device__ __forceinline__ static void change_unit(float& unit, float next,
+                                                     float (&sums)[Count]) {
+    // Rounded to nearest but for rare ties, without the call that a true division brings.
+    const float inverse = __fdividef(1, next);
+    const float ratio = fmaf(fmaf(-(unit * inverse), next, unit), inverse, unit * inverse);
+    if (__all_sync(~0U, next == unit)) return;
+    unit = next;
+    ptx::wait_for_wgmmas<0>();
+    scale_sums(ratio, sums);
+  }
+
+  template <int Count>
+  __device__ __forceinline__ static void scale_sums(float factor, float (&sums)[Count]) {
+    ptx::pin(sums);
+#pragma unroll
+    for (int i = 0; i < Count; ++i) sums[i] *= factor;
+    ptx::pin(sums);
   }
 
   // Each chunk is summed apart, a slice of the tokens at a time, and added to the sums under its
@@ -206,6 +246,8 @@ class MainLoop : Consumer<C> {
     operand.decode(w_.stage(), index, fragments);
     ptx::pin(fragments.a);
   }
+
+  bool keeps_sums_;
 };
 
 }  // namespace mxmm::hopper

@@ -28,7 +28,54 @@ struct Patch {
     return 4 * (index ^ index / 32 % 8 * 4 ^ index / 256 % 2 * 8);
   }
 
-  // Ends a patch that the warpgroup has just filled.
+  // Where rows allow it, a thread takes 8 columns of every 16th token; see Arguments::has_vectors.
+  static constexpr int kVector = 8;
+  static constexpr int kVectors = kEach / kVector;
+  struct Addends {
+    uint4 of[kVectors];
+  };
+
+  // These are on their way while the patch is filled.
+  __device__ Addends load_addends(const Matrix& c, bool has_vectors) const {
+    Addends addends{};
+    if (!has_vectors || c.codes.data == nullptr) return addends;
+    const uint8_t* from = own_vector(c, 2);
+#pragma unroll
+    for (int i = 0; i < kVectors; ++i, from += kTokenStep * c.codes.row_stride) {
+      if (has_vector(i)) addends.of[i] = __ldcg(reinterpret_cast<const uint4*>(from));
+    }
+    return addends;
+  }
+
+  __device__ void write_vectors(const LinearParams& params, int warpgroup, Addends addends) const {
+    const Matrix& out = params.out;
+    uint8_t* to = own_vector(out, static_cast<int>(out.codes.column_stride));
+    ptx::meet_threads(warpgroup);
+#pragma unroll 1
+    for (int i = 0; i < kVectors && has_vector(i); ++i, to += kTokenStep * out.codes.row_stride) {
+      const uint32_t at = offset(thread * kVector) + i * kThreads * kVector * 4;
+      float4 v[2] = {ptx::load_shared<float4>(values + at),
+                     ptx::load_shared<float4>(values + (at ^ offset(4)))};
+      if (params.c.codes.data != nullptr) {
+        add(params, addends.of[0].x, addends.of[0].y, v[0]);
+        add(params, addends.of[0].z, addends.of[0].w, v[1]);
+      }
+      // Registers can't be indexed.
+#pragma unroll
+      for (int j = 1; j < kVectors; ++j) addends.of[j - 1] = addends.of[j];
+      const auto pair = [&](float low, float high) {
+        return cuda::narrow_pair(out.format, low, high);
+      };
+      if (out.format == Format::kFp32) {
+        reinterpret_cast<float4*>(to)[0] = v[0], reinterpret_cast<float4*>(to)[1] = v[1];
+      } else {
+        *reinterpret_cast<uint4*>(to) = {pair(v[0].x, v[0].y), pair(v[0].z, v[0].w),
+                                         pair(v[1].x, v[1].y), pair(v[1].z, v[1].w)};
+      }
+    }
+  }
+
+  // Ends any other patch that the warpgroup has just filled.
   __device__ void write(const LinearParams& params, int warpgroup) const {
     const bool packs = is_packed_output(params.out.format);
     if (!packs || params.c.codes.data != nullptr) write_columns(params, warpgroup, packs);
@@ -36,6 +83,28 @@ struct Patch {
   }
 
  private:
+  static constexpr int kLanes = kGroupRows / kVector;  // that share a token
+  static constexpr int kTokenStep = kThreads / kLanes;
+
+  __device__ bool has_vector(int i) const {
+    return static_cast<int>(thread % kLanes) * kVector < columns &&
+           static_cast<int>(thread / kLanes) + i * kTokenStep < tokens;
+  }
+
+  __device__ uint8_t* own_vector(const Matrix& matrix, int bytes) const {
+    return matrix.codes.row(batch, first_token + thread / kLanes) +
+           int64_t{bytes} * (first_column + thread % kLanes * kVector);
+  }
+
+  __device__ static void add(const LinearParams& params, uint32_t low, uint32_t high, float4& to) {
+    const auto term = [&](uint32_t word, int half, float value) {
+      const float c = params.c.format == Format::kBf16 ? cuda::unpack<BF16>(word, half)
+                                                       : cuda::unpack<F16>(word, half);
+      return __fmaf_rn(params.beta, c, value);
+    };
+    to = {term(low, 0, to.x), term(low, 1, to.y), term(high, 0, to.z), term(high, 1, to.w)};
+  }
+
   // A thread keeps to one column. Outputs that are yet to be packed go back into the patch.
   __device__ void write_columns(const LinearParams& params, int warpgroup, bool packs) const {
     constexpr int kStep = kThreads / kGroupRows;

@@ -5,6 +5,7 @@
 
 #include <algorithm>
 #include <cstdint>
+#include <type_traits>
 
 #include "kernels/epilogue.cuh"
 #include "kernels/hopper/schedule.cuh"
@@ -26,6 +27,7 @@ struct Arguments {
   // its own, with smaller boxes. What its stages hold beyond those is never stored.
   int box_tokens, last_box_tokens;
   bool has_out_map;  // the copy engine takes plain 16-bit outputs whose rows are whole 16 bytes
+  bool has_vectors;  // otherwise, whether a dense output and a 16-bit c come in aligned eights
   bool cuts_boxes;   // the tokens after a tile's, in its last box, may be another block's to store
   bool halves_sums;  // see gather.cuh
   int run_chunks;    // see long_runs.cuh
@@ -52,7 +54,8 @@ struct Config {
   static constexpr int kCodeBytes = kShape.code_bytes();  // of a weight stage
   static constexpr int kStageChunks = kShape.stage_chunks();
   static constexpr int kXChunks = kShape.x_chunks();
-  static constexpr int kScaleRows = kShape.scale_rows();
+  static constexpr int kScaleRows =
+      W::kBlockRows > 1 ? 32 : kShape.scale_rows();  // a lane copies each
   static constexpr int kScaleBytes = kShape.scale_bytes();
   static constexpr int kOutBoxTokens = kShape.out_box_tokens();
   static constexpr int kOutBoxBytes = kShape.out_box_bytes();
@@ -63,6 +66,10 @@ struct Config {
   static constexpr bool kSwapped = kShape.swapped();
   static constexpr int kTicketBytes = kShape.ticket_bytes();
   static constexpr bool kPromotes = kShape.promotes();
+  // In place of promoting; see MainLoop::change_unit. Only bf16 has the range for it, and narrow
+  // tiles lose more by its decoding than they gain.
+  static constexpr bool kRescales =
+      kIsWide && std::is_same_v<X, Bf16> && std::is_same_v<W, Fp8Block>;
   static constexpr int kLeastChunks = kShape.least_chunks();
   static constexpr bool kMayHalveSums = kShape.sum_parts(kMaxCluster) == 2;
 

@@ -170,8 +170,9 @@ __device__ void produce_scales(const Arguments& args, Schedule::Cursor cursor, R
   const int pitch = args.layout.scale_pitch;
   const int row_bytes = ceil_div<int>(w.columns, W::kBlock) * kOneScale;
   // A stage lies within one row of fp8_block's scales.
-  const bool shared = kOneScale == 4 && !C::kSwapped && w.format == Fp8Block::kId;
-  static_assert(kOneScale < 4 || C::kScaleRows == Fp8Block::kBlockRows);
+  const bool shared =
+      W::kBlockRows > 1 || (kOneScale == 4 && !C::kSwapped && w.format == Fp8Block::kId);
+  static_assert(kOneScale < 4 || C::kShape.scale_rows() == Fp8Block::kBlockRows);
   const int64_t stride = shared ? 0 : w.scales.row_stride;
   bool prefetch = args.schedule.deal().prefetch > 0;
   bool is_first = true;
@@ -250,6 +251,15 @@ __device__ void fill_arrays(const LinearParams& params, const cuda::Work& work, 
   }
 }
 
+// Brings a tile's c, which has 16-bit values, into L2 while the tile is summed.
+__device__ __forceinline__ void prefetch_addends(const Matrix& c, const cuda::Work& work) {
+#pragma unroll 1
+  for (int i = threadIdx.x % 32; i < work.tokens * kWarpgroups; i += 32) {
+    const int row = work.first_row + min(i % kWarpgroups * kGroupRows, work.rows - 1);
+    ptx::prefetch_line(c.codes.row(work.batch, work.first_token + i / kWarpgroups) + 2 * row);
+  }
+}
+
 template <typename C>
 __device__ void produce_tickets(const Arguments& args, Schedule::Cursor cursor, Rings<C> rings,
                                 float factor) {
@@ -276,6 +286,9 @@ __device__ void produce_tickets(const Arguments& args, Schedule::Cursor cursor, 
     if (more && segment.slot == kNoSlot && work.rows > 0) {
       if (lane == 0 && args.has_out_map) ptx::prefetch_map(args.out_map);
       fill_arrays<C>(params, work, factor, ticket);
+      if (!C::kSwapped && args.has_vectors && params.c.codes.data != nullptr) {
+        prefetch_addends(params.c, work);
+      }
     }
     ptx::arrive(rings.ticket_arrays().full());
   }

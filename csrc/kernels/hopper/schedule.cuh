@@ -1,12 +1,16 @@
 // Carries out a Deal: which tiles, and which part of K, each worker gets.
 //
-//   tiles:    | 0 | 1 | 2 | 3 | 4       | 5       | 6       |      4 workers, all of them sharers
-//   worker:   | 0 | 1 | 2 | 3 | 0    | 1  | 1  | 2  | 2 | 3    |
-//   slot:                     | 0    | 1  | 2  | 3  | 4 | 5    |   worker + shared tile
+//   tiles:    | 0 | 1 | 2 | 3 | 4 | 5        | 6        | 7        |    5 workers, all sharers
+//   worker:   | 0 | 1 | 2 | 3 | 4 | 0     |3 | 1    |3|4| 2     |4 |
+//   slot:                         | 0     |1 | 2    |3|4| 5     |6 |
+//
+// Every shared tile is begun by as many leaders, and the other sharers take the tails one after
+// another. So the leaders keep in step along K, and find each other's reads in L2.
 //
 // With groups, tiles are counted through one group after another, and none is shared.
 #pragma once
 
+#include <algorithm>
 #include <cstdint>
 
 #include "kernels/groups.cuh"
@@ -23,6 +27,21 @@ struct Segment {
   int slot;  // where partial sums go for the summing kernel, or kNoSlot
 };
 
+// Even shares of the same steps of each shared tile, which are counted through all of those.
+struct Shares {
+  int first_step;
+  cuda::Divisor steps;
+  cuda::Divisor numerator, denominator;  // of a share's steps. The planner keeps products in range.
+  uint32_t round_up = 0;
+
+  __device__ uint32_t start(int sharer) const {
+    return denominator.quotient(sharer * numerator.value() + round_up);
+  }
+  __device__ int sharer_of(uint32_t step) const {
+    return numerator.quotient((step + 1) * denominator.value() - 1);
+  }
+};
+
 class Schedule {
  public:
   Schedule(const LinearParams& params, const Shape& shape, const Deal& deal, int planes)
@@ -32,11 +51,10 @@ class Schedule {
         steps_(plane_steps_ * planes),
         shared_tiles_(deal.shared_tiles(tiles_.blocks())),
         whole_tiles_(tiles_.blocks() - shared_tiles_),
-        // Clusters cancel the tiles from this ratio, since they may have any number of them.
-        shared_steps_((deal.cluster > 1 ? 1 : shared_tiles_) * steps_.value()),
-        sharers_(deal.cluster > 1 ? deal.cluster : deal.sharers),
         tile_tokens_(shape.tokens),
-        round_up_(deal.cluster - 1) {}
+        each_leaders_(deal.sharers / std::max(shared_tiles_, 1U)),
+        leaders_(each_leaders_ * shared_tiles_),
+        shares_{leaders_shares(), tails_shares()} {}
 
   __host__ __device__ const Deal& deal() const { return deal_; }
   __host__ __device__ int shared_tiles() const { return shared_tiles_; }
@@ -47,10 +65,12 @@ class Schedule {
     return work(whole_tiles_ + tile, rank);
   }
   __device__ int first_slot(int tile, int rank) const {
-    return slot(sharer_of(tile * steps_.value()), tile, rank);
+    return slot(tile * each_leaders_, tile, rank);
   }
   __device__ int last_slot(int tile, int rank) const {
-    return slot(sharer_of((tile + 1) * steps_.value() - 1), tile, rank);
+    if (!has_tails()) return slot((tile + 1) * each_leaders_ - 1, tile, rank);
+    const Shares& tails = shares_[1];
+    return slot(leaders_ + tails.sharer_of((tile + 1) * tails.steps.value() - 1), tile, rank);
   }
 
   // Walks through this block's segments.
@@ -60,8 +80,8 @@ class Schedule {
         : schedule_(schedule),
           params_(params),
           tile_(worker()),
-          step_(schedule.share_start(worker())),
-          end_(schedule.share_start(worker() + 1)) {
+          step_(schedule.share_start(worker(), 0)),
+          end_(schedule.share_start(worker(), 1)) {
       if (params.grouped()) {
         segment_.work.batch = -1;
         ptx::wait_for_predecessor();
@@ -80,14 +100,15 @@ class Schedule {
       }
       uint32_t tile = tile_;
       if (tile < all.whole_tiles_) {
-        segment_ = {{}, 0, static_cast<int>(all.steps_.value()), kNoSlot};
+        segment_ = {{}, 0, all.steps_, kNoSlot};
         tile_ += all.deal_.workers;
       } else if (step_ < end_) {
-        const uint32_t shared = all.steps_.quotient(step_);
-        const int first = all.steps_.remainder(step_);
-        const int count = min(end_ - step_, all.steps_.value() - first);
+        const Shares& shares = all.shares_of(worker());
+        const uint32_t shared = shares.steps.quotient(step_);
+        const int first = shares.steps.remainder(step_);
+        const int count = min(end_ - step_, shares.steps.value() - first);
         const int slot = all.deal_.cluster > 1 ? kNoSlot : all.slot(worker(), shared, rank());
-        segment_ = {{}, first, first + count, slot};
+        segment_ = {{}, shares.first_step + first, shares.first_step + first + count, slot};
         step_ += count;
         tile = all.whole_tiles_ + shared;
       } else {
@@ -130,7 +151,7 @@ class Schedule {
       const int row = (tile_ / token_tiles * all.deal_.pair + rank()) * kRows;
       const cuda::Work work{group, token, static_cast<int>(min(end_ - token, each)), row,
                             min(static_cast<int>(rows) - row, kRows)};
-      segment_ = {work, 0, static_cast<int>(all.steps_.value()), kNoSlot};
+      segment_ = {work, 0, all.steps_, kNoSlot};
       tile_ += all.deal_.workers;
     }
 
@@ -151,24 +172,47 @@ class Schedule {
     return work;
   }
 
-  // Steps are counted through all the shared tiles. The planner keeps these products in range.
-  __device__ uint32_t share_start(int worker) const {
-    return sharers_.quotient(min(worker, deal_.sharers) * shared_steps_.value() + round_up_);
+  int lead_steps() const {
+    return static_cast<int>(hopper::lead_steps(deal_.sharers, shared_tiles_, steps_));
   }
-  __device__ int sharer_of(uint32_t step) const {
-    return shared_steps_.quotient((step + 1) * deal_.sharers - 1);
+  Shares leaders_shares() const {
+    const cuda::Divisor steps(lead_steps());
+    // Rounding up keeps a cluster's last block, which sends the most, from a longer share.
+    return {0, steps, steps, cuda::Divisor(each_leaders_), deal_.cluster - 1U};
   }
+  Shares tails_shares() const {
+    const uint32_t steps = steps_ - lead_steps();
+    return {lead_steps(), cuda::Divisor(steps), cuda::Divisor(steps * shared_tiles_),
+            cuda::Divisor(deal_.sharers - leaders_)};
+  }
+
+  __device__ bool has_tails() const { return deal_.sharers > leaders_; }
+  __device__ const Shares& shares_of(int worker) const {
+    return shares_[worker < leaders_ ? 0 : 1];
+  }
+
+  // That of the worker, or with `next` of the one after it.
+  __device__ uint32_t share_start(int worker, int next) const {
+    if (worker >= deal_.sharers) return 0;
+    return shares_of(worker).start((worker < leaders_ ? worker : worker - leaders_) + next);
+  }
+
+  // A tile's slots are neighbours, in the order of K.
   __device__ int slot(int worker, int tile, int rank) const {
-    return (worker + tile) * deal_.pair + rank;
+    const Shares& tails = shares_[1];
+    const int others = worker >= leaders_ ? (tile + 1) * each_leaders_ - leaders_
+                       : has_tails()      ? tails.sharer_of(tile * tails.steps.value())
+                                          : 0;
+    return (worker + others + tile) * deal_.pair + rank;
   }
 
   cuda::TileScheduler tiles_;
   Deal deal_;
-  int plane_steps_;
-  cuda::Divisor steps_;
+  int plane_steps_, steps_;
   uint32_t shared_tiles_, whole_tiles_;
-  cuda::Divisor shared_steps_, sharers_, tile_tokens_;
-  uint32_t round_up_;  // keeps a cluster's last block, which sends the most, from a longer share
+  cuda::Divisor tile_tokens_;
+  int each_leaders_, leaders_;  // of a shared tile, and of all
+  Shares shares_[2];            // the leaders', and the others'
 };
 
 }  // namespace mxmm::hopper

@@ -27,13 +27,11 @@ class Store {
     }
     const uint32_t boxes = shared + args.layout.out_offset + warpgroup() * C::kOutBytes;
     if (!args.has_out_map) {
-      in_patches(args.params, boxes, ticket, sums);
-    } else if (args.params.out.format == Format::kBf16) {
-      in_boxes<Format::kBf16>(args, boxes, ticket, sums);
-    } else {
-      in_boxes<Format::kFp16>(args, boxes, ticket, sums);
+      in_patches(args, boxes, ticket, sums);
+      return;
     }
-    if (args.has_out_map && args.cuts_boxes) copy_last_box(args.params, boxes, ticket);
+    in_boxes(args, boxes, ticket, sums);
+    if (args.cuts_boxes) copy_last_box(args.params, boxes, ticket);
   }
 
   // Shared memory must outlast the copy engine's reads.
@@ -104,8 +102,8 @@ class Store {
     float scales_[2], biases_[2];
   };
 
-  __device__ static void in_patches(const LinearParams& params, uint32_t values,
-                                    const Ticket<C>& ticket, const Sums& sums) {
+  __device__ static void in_patches(const Arguments& args, uint32_t values, const Ticket<C>& ticket,
+                                    const Sums& sums) {
     const Finisher finish(ticket);
     const cuda::Work& work = ticket.work;
 #pragma unroll 1
@@ -119,13 +117,19 @@ class Store {
       const Turned patch =
           C::kSwapped ? Turned{values, thread, work.batch, first_row, first_token, rows, tokens}
                       : Turned{values, thread, work.batch, first_token, first_row, tokens, rows};
+      const LinearParams& params = (&args.params)[zero];
+      const auto addends = patch.load_addends(params.c, args.has_vectors);
       ptx::meet_threads(warpgroup());  // the last patch has been read
       // Registers can't be indexed, so each patch has its own copy of these few instructions.
 #pragma unroll
       for (int j = 0; j < C::kTokens / 8; j += kPatchTokens / 8) {
         if (8 * j == first) fill(patch, finish, sums, j);
       }
-      patch.write((&params)[zero], warpgroup());
+      if (args.has_vectors) {
+        patch.write_vectors(params, warpgroup(), addends);
+      } else {
+        patch.write(params, warpgroup());
+      }
     }
   }
 
@@ -157,7 +161,6 @@ class Store {
   }
 
   // Through two swizzled boxes in turn, which the copy engine stores while the warpgroup goes on.
-  template <Format Out>
   __device__ static void in_boxes(const Arguments& args, uint32_t boxes, const Ticket<C>& ticket,
                                   const Sums& sums) {
     const Finisher finish(ticket);
@@ -170,11 +173,15 @@ class Store {
     for (int i = 0; i < C::kTokens / C::kOutBoxTokens; ++i) {
       if (i > 0 && i * C::kOutBoxTokens >= tokens) break;
       const uint32_t box = boxes + i % C::kOutBoxes * C::kOutBoxBytes;
-      uint4 pairs[C::kOutBoxTokens / 16];
+      float4 values[C::kOutBoxTokens / 8];
 #pragma unroll
-      for (int n = 0; n < C::kOutBoxTokens / 16; ++n) {
-        const int j = i * C::kOutBoxTokens / 8 + 2 * n;
-        pairs[n] = narrow<Out>(finish(sums, j), finish(sums, j + 1));
+      for (int j = 0; j < C::kOutBoxTokens / 8; ++j)
+        values[j] = finish(sums, i * C::kOutBoxTokens / 8 + j);
+      uint4 pairs[C::kOutBoxTokens / 16];
+      if (args.params.out.format == Format::kBf16) {
+        narrow<Format::kBf16>(values, pairs);
+      } else {
+        narrow<Format::kFp16>(values, pairs);
       }
       if (i == 0) drain();
       if (i >= C::kOutBoxes && leads()) ptx::wait_for_box_reads<C::kOutBoxes - 1>();
@@ -216,13 +223,18 @@ class Store {
   }
 
   // A word holds two tokens where stmatrix takes it, and otherwise two neighbouring rows.
-  template <Format Out>
-  __device__ static uint4 narrow(const float4& a, const float4& b) {
+  template <Format Out, int Count>
+  __device__ static void narrow(const float4* values, uint4 (&to)[Count]) {
     const auto pair = [](float low, float high) { return cuda::narrow_pair(Out, low, high); };
-    if constexpr (Operand::kOrder == RowOrder::kPlain) {
-      return {pair(a.x, a.y), pair(a.z, a.w), pair(b.x, b.y), pair(b.z, b.w)};
-    } else {
-      return {pair(a.x, a.z), pair(a.y, a.w), pair(b.x, b.z), pair(b.y, b.w)};
+#pragma unroll
+    for (int n = 0; n < Count; ++n) {
+      const float4 a = values[2 * n];
+      const float4 b = values[2 * n + 1];
+      if constexpr (Operand::kOrder == RowOrder::kPlain) {
+        to[n] = {pair(a.x, a.y), pair(a.z, a.w), pair(b.x, b.y), pair(b.z, b.w)};
+      } else {
+        to[n] = {pair(a.x, a.z), pair(a.y, a.w), pair(b.x, b.z), pair(b.y, b.w)};
+      }
     }
   }
 

@@ -31,7 +31,7 @@ struct Tiles {
 };
 
 // A warpgroup takes what one consumer warpgroup stored for 8 tokens, and turns it to [token][row].
-template <bool Plain>
+template <bool Packs>
 __global__ void __launch_bounds__(kSummingThreads, 4)
     sum_partials_kernel(const __grid_constant__ LinearParams params,
                         const __grid_constant__ Schedule schedule, const Tiles tiles) {
@@ -65,7 +65,7 @@ __global__ void __launch_bounds__(kSummingThreads, 4)
     const int token = first_token + thread / kGroupRows * 4;
     const int own_token = work.first_token + min(token + thread % 4, work.tokens - 1);
     const float token_scale = params.x.global(work.batch, own_token);
-    const float out_scale = Plain ? 1 : params.out.global(work.batch, own_token);
+    const float out_scale = Packs ? params.out.global(work.batch, own_token) : 1;
     const float4* from = tiles.partial_sums + unit * ptx::kWarpgroupThreads + thread;
     float sums[4] = {};
 #pragma unroll 1
@@ -81,6 +81,14 @@ __global__ void __launch_bounds__(kSummingThreads, 4)
         sums[0] += part.x, sums[1] += part.y, sums[2] += part.z, sums[3] += part.w;
       }
     }
+    // These fly together, which loads between the stores could not.
+    cuda::DenseValue addends[4];
+#pragma unroll
+    for (int i = 0; i < 4 && !Packs; ++i) {
+      addends[i] =
+          cuda::element_of(params.c, work.batch, work.first_token + min(token + i, work.tokens - 1),
+                           work.first_row + min(row, work.rows - 1));
+    }
     ptx::meet_threads(warpgroup);  // the last unit has been read
 #pragma unroll
     for (int i = 0; i < 4; ++i) {
@@ -90,15 +98,15 @@ __global__ void __launch_bounds__(kSummingThreads, 4)
     ptx::meet_threads(warpgroup);
     uint8_t* to = cuda::output_address(params.out, work.batch, work.first_token + token,
                                        work.first_row + row);
-#pragma unroll Plain ? 4 : 1
+#pragma unroll Packs ? 1 : 4
     for (int i = 0; i < 4; ++i, to += params.out.codes.row_stride) {
       const float value =
           column.finish(params, turned[(token % 8 + i) * kSummingPitch + row % kGroupRows],
                         __shfl_sync(~0U, token_scale, i));
-      const float own_out_scale = Plain ? 1 : __shfl_sync(~0U, out_scale, i);
+      const float own_out_scale = Packs ? __shfl_sync(~0U, out_scale, i) : 1;
       if (row >= work.rows || token + i >= work.tokens) continue;
-      if constexpr (Plain) {
-        cuda::store_output(params.out.format, to, value);
+      if constexpr (!Packs) {
+        cuda::store_output(params.out.format, to, cuda::with_c(params, addends[i], value));
       } else {
         cuda::write_output(params, work.batch, work.first_token + token + i, work.first_row + row,
                            value, own_out_scale);
@@ -120,7 +128,7 @@ void sum_partials(const cuda::Queue& queue, const Arguments& args, const Shape& 
   // each asks for more than half of one.
   const bool fits_beside = shape.leaves_registers() && leaves_room(args.layout, device);
   const int shared_bytes = fits_beside ? kSummingBytes : device.shared_bytes_per_sm / 2;
-  const auto launch = args.params.is_plain()
+  const auto launch = is_packed_output(args.params.out.format)
                           ? cuda::launch<sum_partials_kernel<true>, LinearParams, Schedule, Tiles>
                           : cuda::launch<sum_partials_kernel<false>, LinearParams, Schedule, Tiles>;
   launch(queue, {int64_t{tiles} * parts, kSummingThreads, shared_bytes, overlap}, args.params,

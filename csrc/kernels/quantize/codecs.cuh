@@ -104,6 +104,14 @@ __device__ __forceinline__ uint32_t pack_fp6(const float* values) {
   return ptx::select_bits(0xfff, pairs, pairs >> 4);
 }
 
+// Two pairs of fp16 as e4m3. If they came from e5m2 they go back to it, the upper half of an fp16,
+// since a conversion would make Inf finite.
+template <typename From>
+__device__ __forceinline__ uint32_t narrow_to_fp8(uint32_t low, uint32_t high) {
+  if constexpr (std::is_same_v<From, E5M2>) return ptx::prmt(low, high, 0x7531);
+  return ptx::narrow_to_e4m3(low, high);
+}
+
 // A scale type that uses the device's conversions where there are any.
 template <typename Type>
 struct Native : Type {};

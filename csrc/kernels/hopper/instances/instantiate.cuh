@@ -44,10 +44,16 @@ bool launch_format(const cuda::Queue& queue, const Job& job) {
   return visit(job.params.x.format, [&](auto x) {
     using X = decltype(x);
     // Sums are added faster under one scale for all rows, which earns the usual pairs own kernels.
-    if constexpr (std::is_same_v<W, Fp8Group> &&
-                  (std::is_same_v<X, W> || std::is_same_v<X, Bf16>)) {
+    // The wide one for bf16 sums in another way than the narrow ones.
+    if constexpr (std::is_same_v<W, Fp8Group>) {
       if (job.params.w.format == Fp8Block::kId && !job.params.transposed) {
-        return try_tiles<X, Fp8Block, false>(queue, job, kEach);
+        if constexpr (std::is_same_v<X, Fp8>) {
+          if (try_tile<X, Fp8Block, false, kTileTokens.size() - 1, false>(queue, job)) return true;
+        } else if constexpr (std::is_same_v<X, W> || std::is_same_v<X, Bf16>) {
+          if (!job.invariant || !job.shape.is_wide()) {
+            return try_tiles<X, Fp8Block, false>(queue, job, kEach);
+          }
+        }
       }
     }
     return try_tiles<X, W, false>(queue, job, kEach) || try_tiles<X, W, true>(queue, job, kEach);

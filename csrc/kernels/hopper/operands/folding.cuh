@@ -208,8 +208,8 @@ class RescalingOperand : public FoldedRows<C> {
         for (uint32_t& pair : pairs) {
           pair = cuda::multiply_pairs<F16>(pair, cuda::broadcast_half<F16>(multipliers, r));
         }
-        const uint32_t low = narrow(pairs[0], pairs[1]);
-        const uint32_t high = narrow(pairs[2], pairs[3]);
+        const uint32_t low = cuda::narrow_to_fp8<Code>(pairs[0], pairs[1]);
+        const uint32_t high = cuda::narrow_to_fp8<Code>(pairs[2], pairs[3]);
         to.a[step][r] = Code::kBits == 6 ? ptx::prmt(low, high, 0x6420) : low;
         to.a[step][2 + r] = Code::kBits == 6 ? ptx::prmt(low, high, 0x7531) : high;
       }
@@ -229,12 +229,6 @@ class RescalingOperand : public FoldedRows<C> {
       uint32_t* four = &words[4 * half];
       four[0] = v.x, four[1] = v.y, four[2] = v.z, four[3] = v.w;
     }
-  }
-
-  // e5m2 stays what it is, the upper half of an fp16, since a conversion would make Inf finite.
-  __device__ static uint32_t narrow(uint32_t low, uint32_t high) {
-    if constexpr (std::is_same_v<Code, E5M2>) return ptx::prmt(low, high, 0x7531);
-    return ptx::narrow_to_e4m3(low, high);
   }
 };
 

@@ -40,6 +40,7 @@ __device__ __forceinline__ uint32_t swizzled(int row, int byte) {
 // of 4 bytes, so the skew is the same in all.
 template <typename C>
 __device__ uint32_t scale_row_offset(const Arguments& args, const Ticket<C>& ticket, int row) {
+  if constexpr (C::W::kBlockRows > 1) return C::kCodeBytes;
   uint32_t skew = 0;
   if constexpr (C::W::Scale::kBits == 8) {
     skew = (ticket.scale_skew + row * static_cast<uint32_t>(args.params.w.scales.row_stride)) % 4;

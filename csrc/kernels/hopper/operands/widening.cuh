@@ -22,7 +22,8 @@ class WideningOperand {
   static constexpr int kScalePairs = kScalesCodes ? C::kChunkK / W::kBlock / 2 : 1;  // a chunk
   // See Piece: an e8m0 scale of at most 2 makes up the codes' deficit too.
   static constexpr bool kHasShortcut = Code::kBits < 8 && std::is_same_v<Scale, E8M0>;
-  static constexpr int kWords = Code::kBits == 6 ? 12 : 8;  // that a lane loads of a chunk's row
+  static constexpr int kWords = Code::kBits == 6 ? 12 : 8;   // that a lane loads of a chunk's row
+  static constexpr int kScaledChunk = C::kRescales ? 0 : 1;  // that brings an fp32 scale
   static constexpr int kDeficit = cuda::kDeficitOf<Code, Element>;
 
  public:
@@ -42,8 +43,9 @@ class WideningOperand {
     Loaded loaded;
     load(stage, index, loaded);
     if (index == 0) decode_own_scales(loaded.scales);
-    if (C::kPromotes && index == 1) {
+    if (C::kPromotes && index == kScaledChunk) {
       to.scales[0] = loaded.scales[0][0], to.scales[1] = loaded.scales[1][0];
+      if constexpr (C::kRescales) own_[0][0] = take_power_of_two(to.scales[0]);
     }
     if (!kHasShortcut || small_) {
       decode_rows<false>(loaded, index, to);
@@ -72,7 +74,7 @@ class WideningOperand {
         if (index == 0) to.scales[r][0] = ptx::load_shared<Half>(scales);
         if (index == 0) to.scales[r][1] = ptx::load_shared<Half>(scales + sizeof(Half));
       } else if constexpr (W::kHasScales) {
-        if (index == 1) {
+        if (index == kScaledChunk) {
           to.scales[r][0] = r == 0 || W::kBlockRows == 1 ? ptx::load_shared<uint32_t>(scales) : 0;
         }
       }
@@ -114,6 +116,17 @@ class WideningOperand {
     }
   }
 
+  // Returns as much of an fp32 scale's power of two as every code can take, as a pair of bf16, and
+  // leaves the rest. Zero, Inf and NaN go to the codes whole.
+  __device__ static uint32_t take_power_of_two(uint32_t& scale) {
+    constexpr uint32_t kExponent = 0x7f800000;
+    const uint32_t power = min(max(scale & kExponent, 3U << 23), 245U << 23);
+    const float value = __uint_as_float(scale);
+    const bool goes_whole = value == 0 || (scale & kExponent) == kExponent;
+    scale = __float_as_uint(goes_whole ? 1 : value * __uint_as_float((254U << 23) - power));
+    return cuda::as_bits(__float2bfloat162_rn(goes_whole ? value : __uint_as_float(power)));
+  }
+
   template <bool MakesUpDeficit>
   __device__ void decode_rows(const Loaded& loaded, int index, Fragments& to) const {
 #pragma unroll
@@ -131,6 +144,8 @@ class WideningOperand {
           const int block = 8 * i / W::kBlock;
           pairs[i] = cuda::multiply_pairs<Element>(
               pairs[i], cuda::broadcast_half<Element>(scales[block / 2], block % 2));
+        } else if constexpr (C::kRescales) {
+          pairs[i] = cuda::multiply_pairs<Element>(pairs[i], own_[0][0]);
         }
         to.a[i / 2][i % 2 * 2 + r] = pairs[i];
       }
