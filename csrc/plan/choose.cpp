@@ -132,8 +132,10 @@ void for_each_decode_plan(const Problem& problem, const Device& device, const Pl
 // Beside the decode kernel, which would first split the weight into planes, or copy it.
 bool has_few_rows(const Problem& problem) {
   constexpr int64_t kLeastK = 256;  // for a block's threads to have work
-  const int64_t most = problem.w_format == Format::kFp32 ? 16 : problem.w_aligned ? 0 : 4;
-  return problem.m <= most && problem.k >= kLeastK;
+  if (problem.k < kLeastK) return false;
+  // Measured on an H100, where a small weight's copy stays in L2.
+  if (problem.w_format == Format::kFp32) return problem.m <= kFewRowsTokens;
+  return !problem.w_aligned && problem.m <= (problem.n < 2048 ? 2 : 4);
 }
 
 Plan choose_freely(const Problem& problem, const Device& device) {
