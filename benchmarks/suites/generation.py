@@ -35,9 +35,11 @@ SHAPES: dict[str, dict[str, Any]] = {
     },
     "gpt-oss-20b": {"model_type": "gpt_oss", "num_hidden_layers": 24, "num_local_experts": 32},
 }
-# Of the logits' norm. Over 32 random layers, rounding to bf16 in other places gives about 0.1 even
-# with no packed weight, rounding to FP8 several times that, and unrelated logits would give 1.4.
-TOLERANCE, FP8_TOLERANCE = 0.2, 0.8
+# Of the norm. Over 32 random layers, rounding to bf16 in other places moves logits by about 0.1
+# even with no packed weight, rounding to FP8 by several times that, and unrelated ones give 1.4.
+# So with FP8 the logits show only gross faults. The second layer's cached values show the rest:
+# they have been through each of the prompt's kernels, and through too few layers to drift.
+TOLERANCE, FP8_LOGITS_TOLERANCE = 0.2, 0.8
 CHECKED_TOKENS = 5  # enough for a graph to be captured
 ORDINARY_TOKENS = 12  # they take ten times as long
 
@@ -100,8 +102,8 @@ def _generate(model: Any, case: Case, prompt: Tensor, count: int, _: int = 0, **
     return generate(prompt, attention_mask=torch.ones_like(prompt), max_new_tokens=count, **options)
 
 
-def _first_call(model: Any, case: Case, prompt: Tensor) -> tuple[float, float]:
-    """Its microseconds, and how far its last logits are from those of transformers' forward."""
+def _first_call(model: Any, case: Case, prompt: Tensor) -> tuple[float, float, float]:
+    """Its microseconds, and how far its last logits and early values are from a plain forward's."""
     # Routers are left no choice, since rounding decides a close one, which would swamp the check.
     routers = [layer.mlp.router for layer in model.model.layers if hasattr(layer.mlp, "router")]
     biases = [router.bias.clone() for router in routers]
@@ -119,10 +121,22 @@ def _first_call(model: Any, case: Case, prompt: Tensor) -> tuple[float, float]:
     results = []
     us = timing.wall_clock(lambda _: results.append(call()), [0])()
     out = results[0]
-    expected = model(out.sequences[-1:, :-1], use_cache=False, logits_to_keep=1).logits[0, 0]
+    expected = model(out.sequences[-1:, :-1], use_cache=True, logits_to_keep=1)
     for router, bias in zip(routers, biases, strict=True):
         router.bias.copy_(bias)
-    return us, float((out.logits[-1][-1] - expected).norm() / expected.float().norm())
+    logits_error = _error(out.logits[-1][-1], expected.logits[0, 0])
+    return us, logits_error, _error(_early_values(out), _early_values(expected))
+
+
+def _early_values(output: Any) -> Tensor:
+    """What the second layer has cached of the last sequence."""
+    cache = output["cache" if "cache" in output else "past_key_values"]  # by the release
+    values: Tensor = cache.layers[:2][-1].values[-1]
+    return values
+
+
+def _error(found: Tensor, expected: Tensor) -> float:
+    return float((found.float() - expected).norm() / expected.float().norm())
 
 
 def _show_kernels(
@@ -149,9 +163,10 @@ def _measure(model: Any, case: Case, title: str, args: argparse.Namespace) -> Ro
     prompt = prompt.to(args.device)
     count = min(args.new_tokens, ORDINARY_TOKENS) if case.is_ordinary else args.new_tokens
     first, whole = (partial(_generate, model, case, prompt, each) for each in (1, count))
-    cold_us, error = _first_call(model, case, prompt)
-    row: Row = {"mxmm_error": round(error, 5)}
-    if not error <= (FP8_TOLERANCE if case.activations else TOLERANCE):
+    cold_us, logits_error, values_error = _first_call(model, case, prompt)
+    row: Row = {"mxmm_error": round(values_error if case.activations else logits_error, 5)}
+    logits_limit = FP8_LOGITS_TOLERANCE if case.activations else TOLERANCE
+    if not (values_error <= TOLERANCE and logits_error <= logits_limit):
         return row | {"fault": "mxmm is wrong"}
     if args.device == "cuda":
         torch.cuda.reset_peak_memory_stats()

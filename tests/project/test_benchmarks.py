@@ -9,6 +9,7 @@ import subprocess
 import sys
 
 import pytest
+import torch
 from benchmarks import checks, expert_layers, machine, rows, timing
 from benchmarks.__main__ import main, parser
 from benchmarks.contest import Entry, contest
@@ -92,6 +93,28 @@ def test_generation(tmp_path, caplog):
     assert [row["format"] for row in saved] == ["nvfp4"] * 6 + ["bf16"] * 3
     assert all({"tokens_per_s", "first_token_ms"} <= row.keys() for row in saved)
     assert "ordinary way" not in caplog.text
+
+
+def test_generation_finds_a_fault_that_rounded_logits_would_hide(tmp_path, monkeypatch):
+    transformers = pytest.importorskip("transformers")
+    from benchmarks.suites import generation
+
+    from mxmm._generation.layers import Mlp
+
+    sizes = {"hidden_size": 256, "intermediate_size": 256, "num_hidden_layers": 2, "vocab_size": 50}
+    transformers.LlamaConfig(**sizes, num_attention_heads=2).save_pretrained(tmp_path)
+    whole = Mlp.__call__
+
+    def skipped_in_the_prompt(mlp, x, *terms):
+        return x if len(x) == 20 else whole(mlp, x, *terms)
+
+    monkeypatch.setattr(Mlp, "__call__", skipped_in_the_prompt)
+    flags = f"--models {tmp_path} --formats nvfp4 --cases auto --prompt-tokens 20 --new-tokens 2"
+    args = parser().parse_args(["generation", *flags.split()])
+    args.device = "cpu"
+    with torch.no_grad():
+        (row,) = generation.measure(args)
+    assert row["fault"] == "mxmm is wrong"
 
 
 def scripted(log):
