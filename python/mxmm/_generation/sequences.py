@@ -211,7 +211,8 @@ class _Stretch:
         return self._done == len(self._table)
 
     def step(self, tokens: Tensor) -> Tensor:
-        self._tokens.copy_(tokens)
+        # A failed draw gives -1, which the host sees only later. Looking it up would end CUDA.
+        self._tokens.copy_(tokens).clamp_(min=0)
         self._row.copy_(self._table[self._done])
         self._done += 1
         self._run()
