@@ -140,6 +140,6 @@ def _left_padding(mask: Tensor, batch: int) -> list[int]:
     require(mask.ndim == 2 and mask.shape[0] == batch, "its mask is not [batch, tokens]")
     is_real = mask.cpu().bool()
     pads = (~is_real).sum(1)
-    is_left = torch.equal(is_real, torch.arange(mask.shape[1]) >= pads[:, None])
+    is_left = torch.equal(is_real, torch.arange(mask.shape[1], device="cpu") >= pads[:, None])
     require(is_left and is_real[:, -1].all(), "it has padding elsewhere than on the left")
     return pads.tolist()
