@@ -35,8 +35,9 @@ void norm_row(const Matrix& x, const Norm& norm, const Matrix& out, int64_t row)
     const double term = value(column);
     squares += term * term;
   }
-  const double mean = squares / static_cast<double>(x.columns);
-  const auto factor = static_cast<float>(1 / std::sqrt(mean + norm.eps));
+  // It has fp32's range, as on a GPU and in backward.
+  const float mean = static_cast<float>(squares) / static_cast<float>(x.columns);
+  const auto factor = static_cast<float>(1 / std::sqrt(double{mean} + norm.eps));
   for (int64_t column = 0; column < x.columns; ++column) {
     store_dense<Type>(out.codes.row(0, row), column,
                       value(column) * factor * norm.weight_at(column));

@@ -144,15 +144,14 @@ def test_fp32_block_scales_keep_their_range_and_precision(format, dtype, device)
 @pytest.mark.parametrize("format", ["fp8_block", "fp8_group"])
 def test_any_fp32_block_scale_may_follow_any_other(format, device):
     """Each token meets one block, whose sum must outlast the others' scales."""
-    values = torch.tensor([1.3, -0.7, 0, 3e-36, 1e-39, 3e30], device=device)
+    values = torch.tensor([1.3, -0.7, 0, 3e-36, 1e-40, 3e31], device=device)
     pairs = torch.cartesian_prod(values, values)
     w = random_operand(format, (128 * len(pairs), 512), device)
     scales = torch.cat([pairs, pairs.flip(1)], 1)
     w.scales.copy_(scales.repeat_interleave(len(w.scales) // len(pairs), 0))
     x = random_operand("bf16", (20, 4, 128), device).abs() + 1
     x *= torch.eye(4, device=device).repeat(5, 1)[..., None]
-    w.codes.copy_(w.codes % 32 + 0x60)  # from 32 up, so that no product is subnormal
-    w.codes.clamp_(max=0x7E)
+    w.codes.copy_(w.codes % 15 + 0x70)  # from 128 up, so that no product is subnormal
     check_linear(x.flatten(1), w)
 
 

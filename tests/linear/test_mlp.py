@@ -245,6 +245,16 @@ def test_inductor(device):
     assert torch.equal(torch.compile(run, fullgraph=True, dynamic=True)(x), run(x))
 
 
+def test_x_may_be_its_own_residual_in_compiled_code():
+    w, x = random_operand("nvfp4", (64, 64)), torch.randn(3, 64, requires_grad=True)
+
+    def run(x):
+        return mxmm.linear(x, w, residual=x)
+
+    found, expected = (torch.autograd.grad(f(x).sum(), x)[0] for f in (traced(run), run))
+    assert torch.equal(found, expected)
+
+
 def test_compiled_gradients(device):
     check_gradients(case((5,), device, "fp32", "fp32", "gpt_oss"), traced(mxmm.mlp))
 

@@ -107,6 +107,8 @@ def multiply_with(
     out_format = out_format_of(p.out_format, out_dtype, residual)
     if residual is not None and residual.ndim > p.x.ndim:
         residual = residual.flatten(0, -2)
+    elif residual is not None and residual is p.x:
+        residual = residual.view_as(residual)  # torch.compile refuses a tensor that comes twice
     return linear_result(x, p._replace(c=residual, out_format=out_format, plan=plan))
 
 

@@ -116,15 +116,19 @@ class WideningOperand {
     }
   }
 
-  // Returns as much of an fp32 scale's power of two as every code can take, as a pair of bf16, and
-  // leaves the rest. Zero, Inf and NaN go to the codes whole.
+  // Returns an fp32 scale's power of two as a pair of bf16, within what that and every code can
+  // take, and leaves the rest, which is at least 1/4. Inf and NaN go to the codes whole, as do
+  // scales under which every code underflows.
   __device__ static uint32_t take_power_of_two(uint32_t& scale) {
     constexpr uint32_t kExponent = 0x7f800000;
-    const uint32_t power = min(max(scale & kExponent, 3U << 23), 245U << 23);
     const float value = __uint_as_float(scale);
-    const bool goes_whole = value == 0 || (scale & kExponent) == kExponent;
-    scale = __float_as_uint(goes_whole ? 1 : value * __uint_as_float((254U << 23) - power));
-    return cuda::as_bits(__float2bfloat162_rn(goes_whole ? value : __uint_as_float(power)));
+    const bool is_small = fabsf(value) < 1;  // and so may be subnormal
+    const float lifted = is_small ? value * 0x1p24F : value;
+    const uint32_t bits = min(max(__float_as_uint(lifted) & kExponent, 18U << 23), 245U << 23);
+    const float power = __uint_as_float(bits) * (is_small ? 0x1p-24F : 1);
+    const bool goes_whole = fabsf(value) < 0x1p-135F || (scale & kExponent) == kExponent;
+    scale = __float_as_uint(goes_whole ? 1 : lifted * __uint_as_float((254U << 23) - bits));
+    return cuda::as_bits(__float2bfloat162_rn(goes_whole ? value : power));
   }
 
   template <bool MakesUpDeficit>
