@@ -116,6 +116,43 @@ def test_a_step_that_ran_ahead_leaves_no_trace(device, monkeypatch):
         assert torch.equal(again.sequences, generate(plain, turn, max_new_tokens=4).sequences)
 
 
+@pytest.mark.parametrize("family", ["llama", "gpt_oss"])
+def test_an_interrupted_call_leaves_its_tokens_in_the_cache(family, device):
+    class Impatient(Witness):
+        def put(self, tokens):
+            super().put(tokens)
+            if len(self.seen) == 5:
+                raise KeyboardInterrupt
+
+    inputs, caches = prompts(9, device=device), []
+    for model in pair(family, None, device):
+        caches.append(transformers.DynamicCache(config=model.config))
+        with pytest.raises(KeyboardInterrupt):
+            generate(model, inputs | {CACHE: caches[-1]}, streamer=Impatient())
+    assert caches[0].get_seq_length() == caches[1].get_seq_length() == 12
+    for expected, found in zip(*(cache.layers for cache in caches), strict=True):
+        torch.testing.assert_close(found.values, expected.values, atol=2e-4, rtol=1e-4)
+
+
+def test_a_criterion_that_writes_to_the_ids(models, device):
+    def overrule(ids, _):
+        ids[:, -1] = ids.shape[1]
+        return ids[:, -1] < 0
+
+    assert_same(*models, prompts(5, device=device), stopping_criteria=[overrule])
+
+
+def test_a_temperature_that_a_processor_changes(models, device):
+    warper = transformers.TemperatureLogitsWarper(1.0)
+
+    def schedule(ids, scores):
+        warper.temperature = 0.05 if ids.shape[1] % 2 else 20.0
+        return scores
+
+    inputs = prompts(5, 3, device=device)
+    assert_same(*models, inputs, do_sample=True, logits_processor=[schedule, warper])
+
+
 def test_the_usual_sampling_needs_no_sort(models, device):
     options = {"do_sample": True, "temperature": 0.6, "top_p": 0.9}
     generate(models[1], prompts(5, device=device))  # the first call's check sorts for a median
@@ -180,6 +217,7 @@ def test_a_static_cache_that_nobody_sees_is_not_needed(models, device):
         ({"output_hidden_states": True}, "hidden states"),
         ({"output_attentions": True}, "attentions"),
         ({"use_cache": False}, "use_cache"),
+        ({"is_causal": False}, "is_causal"),
         ({"cache_implementation": "static", "disable_compile": True}, "StaticCache"),
     ],
     ids=lambda each: each if isinstance(each, str) else "",

@@ -1,7 +1,9 @@
 """Whatever is done to a model after `optimize`, `generate` follows it, and nothing else changes."""
 
 import copy
+import functools
 import gc
+import operator
 import pickle
 import weakref
 
@@ -10,6 +12,7 @@ import torch
 from support.decoders import assert_same, generate, log_lines, pair, prompts, tiny, transformers
 
 import mxmm
+from mxmm.integrations.transformers.generation import checking
 
 
 @pytest.fixture
@@ -200,6 +203,58 @@ def test_modes_and_replaced_code():
     assert_same(*models, inputs, "LayerNorm")
 
 
+@pytest.mark.parametrize(
+    "name",
+    [
+        "LlamaMLP.forward",
+        "LlamaForCausalLM.prepare_inputs_for_generation",
+        "LlamaForCausalLM._sample",
+        "apply_rotary_pos_emb",
+        "eager_attention_forward",
+    ],
+)
+def test_a_patch_runs_even_if_a_few_tokens_would_not_show_it(name, monkeypatch):
+    (_, model), inputs, calls = pair(attn_implementation="eager"), prompts(5), []
+    expected = generate(model, inputs).sequences
+    function = operator.attrgetter(name)(transformers.models.llama.modeling_llama)
+
+    @functools.wraps(function)
+    def patch(*args, **kwargs):
+        calls.append(0)
+        return function(*args, **kwargs)
+
+    monkeypatch.setattr(f"transformers.models.llama.modeling_llama.{name}", patch)
+    with log_lines() as lines:
+        assert torch.equal(generate(model, inputs).sequences, expected)
+    assert "patched" in lines[0]
+    calls.clear()
+    monkeypatch.setattr("mxmm._generation.sequences.Sequences.prefill", pytest.fail)
+    generate(model, inputs)  # and the prompt no longer runs twice
+    assert calls
+
+
+def test_layers_that_were_reordered_keep_their_places_in_the_cache():
+    models = pair()
+    for model in models:
+        model.model.layers = model.model.layers[::-1]
+    assert_same(*models, prompts(5), "layer_idx")
+
+
+def test_settings_of_other_families_that_a_config_holds():
+    inputs = prompts(9)
+    assert_same(*pair(final_logit_softcapping=200.0), inputs)
+    options = {"cache_implementation": "static", "return_dict_in_generate": False}
+    results = [generate(model, inputs, **options) for model in pair(sliding_window=4)]
+    assert torch.equal(*results)
+
+
+@pytest.fixture
+def _as_a_new_release(monkeypatch):
+    """This file's patches pass for transformers' own code, so that only running them can tell."""
+    monkeypatch.setattr(checking, "_MAKERS", (*checking._MAKERS, __name__.partition(".")[0]))
+
+
+@pytest.mark.usefixtures("_as_a_new_release")
 @pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16], ids=["fp32", "bf16"])
 @pytest.mark.parametrize(
     ("name", "part"),
@@ -225,6 +280,7 @@ def test_the_check_allows_for_layers_that_magnify_rounding():
     assert not lines
 
 
+@pytest.mark.usefixtures("_as_a_new_release")
 def test_the_check_finds_another_rotary_embedding(monkeypatch):
     module = transformers.models.llama.modeling_llama
     monkeypatch.setattr(module, "rotate_half", lambda x: x.flip(-1))

@@ -39,6 +39,10 @@ class Bound:
     def __setstate__(self, state: tuple[str, Callable[..., Any], Module]) -> None:
         self.name, self.function, model = state
         self.kind, self.attributes = type(model), vars(model)
+        self.__name__, self.__doc__ = (
+            self.name,
+            getattr(self.kind, self.name, self.function).__doc__,
+        )
         self.model = weakref.ref(model, partial(_leave, self.attributes))
 
     def _model(self) -> Module:

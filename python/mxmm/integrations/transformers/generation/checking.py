@@ -1,6 +1,7 @@
 """Runs a model's own forward on a few tokens, and compares each part of its reading with it."""
 
 import contextlib
+import functools
 import threading
 from typing import Any
 
@@ -12,6 +13,7 @@ from mxmm.integrations.transformers.generation.modules import require
 from mxmm.integrations.transformers.generation.reading import Reading
 
 _TOKENS = 15
+_MAKERS = ("transformers", "torch", "peft", "kernels", "mxmm")
 
 
 def check(reading: Reading) -> None:
@@ -19,6 +21,8 @@ def check(reading: Reading) -> None:
 
     Every layer gets the input that it had in the model, so rounding errors don't add up.
     """
+    for function in dict.fromkeys(reading.functions):
+        _require_unpatched(function)
     last_token = reading.body.embed_tokens.num_embeddings - 1
     tokens = torch.linspace(0.1, 0.7, _TOKENS, device=reading.device).mul(last_token).long()
     states, logits = _record(reading, tokens[None])
@@ -41,6 +45,18 @@ def check(reading: Reading) -> None:
     allowed = 0.03 if reading.dtype.itemsize == 2 else 0.005
     for part, error in zip(errors, torch.stack([*errors.values()]).tolist(), strict=True):
         require(error <= allowed, f"{part} computes something else than expected")
+
+
+def _require_unpatched(function: Any) -> None:
+    """A few tokens would not show a patch that acts only in steps, or on long prompts."""
+    while function is not None:
+        while isinstance(function, functools.partial):
+            function = function.func
+        # functools.wraps copies `__module__`, but not the globals.
+        names = getattr(function, "__globals__", {"__name__": type(function).__module__})
+        home = str(names.get("__name__"))
+        require(home.partition(".")[0] in _MAKERS, f"its code has been patched from {home}")
+        function = getattr(function, "__wrapped__", None)
 
 
 def _shaken(values: Tensor, eps: float) -> Tensor:

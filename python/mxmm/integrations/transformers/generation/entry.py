@@ -131,14 +131,23 @@ def _start(
         with loop.own_mode():
             reading = Reading(model)
             prompt = Prompt(reading, input_ids, config, inputs, steps)
+            if model in _told:  # it may well fail again, and the prompt would then run twice
+                _check_once(reading)
             logits = prompt.prefill()
-            code, checked = tuple(reading.code), _checked.setdefault(model, set())
-            if code not in checked:
-                check(reading)
-                checked.add(code)
+            _check_once(reading)
     except torch.OutOfMemoryError:
         raise
     except (AttributeError, LookupError, RuntimeError, TypeError, ValueError) as error:
         # Either the model was rebuilt by hand, or the input is bad and the ordinary way says so.
         raise UnsupportedError(f"its fused layers raised {error!r}") from error
     return prompt, logits
+
+
+def _check_once(reading: Reading) -> None:
+    for index in range(len(reading.windows)):
+        reading.layer(index)
+    code = (*reading.setting, *reading.functions)
+    checked = _checked.setdefault(reading.model, set())
+    if code not in checked:
+        check(reading)
+        checked.add(code)

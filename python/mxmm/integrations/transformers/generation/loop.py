@@ -83,37 +83,41 @@ def run(
     # The first step also captures a graph, which a reader shouldn't have to wait for.
     runs_ahead = streamer is None and logits.is_cuda
 
-    while True:
-        logits = logits.to(device, copy=is_shown)
-        scores = processors(input_ids, logits) if processors else logits
-        for kept, value in (all_scores, scores), (all_logits, logits):
-            if kept is not None:
-                kept.append(value)
-        tokens = pick(input_ids, scores)
-        if ended_there is not None:
-            tokens = torch.where(ended_there, config._pad_token_tensor.to(device), tokens)
-        input_ids = torch.cat([input_ids, tokens[:, None]], -1)
-        stopping.ask(input_ids, tokens, all_scores and tuple(all_scores))
+    length = sequences.length
+    try:
+        while True:
+            length = sequences.length
+            logits = logits.to(device, copy=is_shown)
+            scores = processors(input_ids, logits) if processors else logits
+            for kept, value in (all_scores, scores), (all_logits, logits):
+                if kept is not None:
+                    kept.append(value)
+            tokens = pick(input_ids, scores)
+            if ended_there is not None:
+                tokens = torch.where(ended_there, config._pad_token_tensor.to(device), tokens)
+            input_ids = torch.cat([input_ids, tokens[:, None]], -1)
+            stopping.ask(input_ids, tokens, all_scores and tuple(all_scores))
 
-        length = sequences.length
-        if runs_ahead and input_ids.shape[1] < stopping.max_length:
-            with own_mode():
-                logits = sequences.step(tokens)
-        seen, ends = stopping.answer()
-        if streamer is not None:
-            streamer.put(seen)
-        has_news = bool((ends & ~ended).any())
-        ended |= ends
-        if ended.all():
-            break
-        if has_news and stopping.pads:
-            ended_there = ended.to(device, copy=True, non_blocking=True)
-        if sequences.length == length:
-            with own_mode():
-                logits = sequences.step(tokens)
-        runs_ahead = logits.is_cuda
+            # The model reads the ids, not the tokens, since a criterion may have written to them.
+            if runs_ahead and input_ids.shape[1] < stopping.max_length:
+                with own_mode():
+                    logits = sequences.step(input_ids[:, -1])
+            seen, ends = stopping.answer()
+            if streamer is not None:
+                streamer.put(seen)
+            has_news = bool((ends & ~ended).any())
+            ended |= ends
+            if ended.all():
+                break
+            if has_news and stopping.pads:
+                ended_there = ended.to(device, copy=True, non_blocking=True)
+            if sequences.length == length:
+                with own_mode():
+                    logits = sequences.step(input_ids[:, -1])
+            runs_ahead = logits.is_cuda
+    finally:  # a streamer or Ctrl-C may end the call, and the conversation still go on
+        prompt.hand_back(length)
 
-    prompt.hand_back(length)
     if streamer is not None:
         streamer.end()
     if not as_dict:

@@ -15,6 +15,8 @@ from transformers import (
 from mxmm._generation.graphs import capturing
 from mxmm._ops.generation import MAX_CANDIDATES, pick_tokens
 
+_WARPERS = (TemperatureLogitsWarper, TopKLogitsWarper, TopPLogitsWarper)  # in the kernel's order
+
 
 class Picker:
     """Stands in for the last processors, if nobody is to see the scores that they would give.
@@ -23,29 +25,13 @@ class Picker:
     """
 
     def __init__(self, processors: Any, samples: bool, shows_scores: bool) -> None:
-        self._samples, self._settings = samples, None
-        self._all = self.processors = processors
+        self._samples = samples
+        self._warpers: dict[type, Any] = {}
         rest = list(processors)
-
-        def last(kind: type, name: str, absent: Any) -> Any:
-            if not rest or type(rest[-1]) is not kind:
-                return absent
-            settings = {"filter_value": -torch.inf, "min_tokens_to_keep": 1} | vars(rest[-1])
-            is_usual = (
-                settings["filter_value"] == -torch.inf and settings["min_tokens_to_keep"] == 1
-            )
-            return getattr(rest.pop(), name) if is_usual else absent
-
-        top_p, top_k = last(TopPLogitsWarper, "top_p", 1.0), last(TopKLogitsWarper, "top_k", 0)
-        temperature = last(TemperatureLogitsWarper, "temperature", 1.0)
-        if (
-            samples
-            and not shows_scores
-            and 0 < top_k <= MAX_CANDIDATES
-            and 1e-6 < temperature < 1e6
-        ):
-            self._settings = (temperature, top_k, top_p)
-            self.processors = LogitsProcessorList(rest)
+        for kind in reversed(_WARPERS) if samples and not shows_scores else ():
+            if rest and type(rest[-1]) is kind:
+                self._warpers[kind] = rest.pop()
+        self.processors = LogitsProcessorList(rest) if self._warpers else processors
 
     def __call__(self, input_ids: Tensor, scores: Tensor) -> Tensor:
         """A token for each row of what `processors` gave."""
@@ -53,12 +39,26 @@ class Picker:
         is_usual &= scores.device.type in ("cpu", "cuda")
         if not self._samples:
             return pick_tokens(scores, None, 1.0, 1, 1.0) if is_usual else scores.argmax(-1)
+        settings = self._settings()
         with capturing:
-            if self._settings is not None and is_usual and _draws_by_race(scores.device):
-                return pick_tokens(scores, torch.empty_like(scores).exponential_(), *self._settings)
-            for processor in self._all[len(self.processors) :]:
-                scores = processor(input_ids, scores)
+            if settings is not None and is_usual and _draws_by_race(scores.device):
+                return pick_tokens(scores, torch.empty_like(scores).exponential_(), *settings)
+            for warper in reversed(self._warpers.values()):
+                scores = warper(input_ids, scores)
             return torch.multinomial(scores.softmax(-1), 1).squeeze(1)
+
+    def _settings(self) -> tuple[float, int, float] | None:
+        """The kernel's, if it can do the work. A processor may have changed them in this step."""
+        found: dict[str, Any] = {"temperature": 1.0, "top_k": 0, "top_p": 1.0}
+        for warper in self._warpers.values():
+            found |= vars(warper)
+            if found.get("filter_value", -torch.inf) != -torch.inf:
+                return None
+            if found.get("min_tokens_to_keep", 1) != 1:
+                return None
+        temperature, top_k, top_p = found["temperature"], found["top_k"], found["top_p"]
+        fits = 0 < top_k <= MAX_CANDIDATES and 1e-6 < temperature < 1e6 and 0 <= top_p <= 1
+        return (temperature, top_k, top_p) if fits else None
 
 
 @functools.cache

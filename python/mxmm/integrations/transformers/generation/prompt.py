@@ -68,6 +68,7 @@ class Prompt:
         kind = type(cache)
         require(not getattr(cache, "offloading", False), "its cache is offloaded")
         if kind is StaticCache and not self._is_wanted:
+            require(cache.is_sliding == list(map(bool, self._reading.windows)), _OTHER_MODEL)
             return True
         require(kind is DynamicCache, f"its cache is a {kind.__name__}")
         kinds = {type(layer) for layer in cache.layers}
@@ -133,6 +134,8 @@ def _is_idle(name: str, value: Any) -> bool:
         return isinstance(value, int)  # any count has the last
     if name == "token_type_ids" and isinstance(value, Tensor):
         return not value.any()  # all text
+    if name == "is_causal":
+        return value is None or value is True
     return value is None or value is False or (isinstance(value, dict) and not value)
 
 

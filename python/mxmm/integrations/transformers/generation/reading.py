@@ -1,5 +1,6 @@
 """Describes a transformers model as it is now, for one call of `generate`."""
 
+import sys
 from typing import Any, NamedTuple
 
 import torch
@@ -29,12 +30,13 @@ class _Family(NamedTuple):
     norm_offset: bool = False  # norms multiply by 1 + weight
     half_angles: bool = False  # the rotary module gives each angle once, and not twice
     angles_by_type: bool = False
+    caps_logits: bool = False
 
 
 _FAMILIES = {
     "gemma": _Family(norm_offset=True),
-    "gemma2": _Family("types", norm_offset=True),
-    "gemma3_text": _Family("types", norm_offset=True, angles_by_type=True),
+    "gemma2": _Family("types", norm_offset=True, caps_logits=True),
+    "gemma3_text": _Family("types", norm_offset=True, angles_by_type=True, caps_logits=True),
     "gpt_oss": _Family("types", half_angles=True),
     "llama": _Family(),
     "ministral": _Family("types"),
@@ -56,6 +58,11 @@ _ACTIVATIONS = {
 }
 _ATTENTIONS = ("eager", "sdpa", "flex_attention")
 _OWN_METHODS = ("prepare_inputs_for_generation", "_update_model_kwargs_for_generation", "_prefill")
+# What the layers' forwards call, by its name in the model's file.
+_HELPERS = (
+    *("apply_rotary_pos_emb", "_apply_rotary_emb", "rotate_half", "repeat_kv"),
+    *("eager_attention_forward", "create_causal_mask", "create_sliding_window_causal_mask"),
+)
 
 
 def body_of(model: Any) -> Any:
@@ -74,7 +81,8 @@ def body_of(model: Any) -> Any:
 class Reading:
     """A `Decoder`. Any method may find a reason to raise UnsupportedError.
 
-    `code` grows to hold all that `checking` depends on, once every layer has been read.
+    `functions` grows to hold those that the ordinary loop would run, once every layer has been
+    read. With `setting`, they are all that `checking` depends on.
     """
 
     def __init__(self, model: Any) -> None:
@@ -92,10 +100,12 @@ class Reading:
         self.windows = self._windows()
         outer = (model, model.model, self.body, self._embedding, self._rotary, self.body.norm)
         adapters = map(id, getattr(model, "peft_config", {}).values())
-        self.code = [self.device, self.dtype, self._attention, *adapters]
-        self.code += forwards_of(outer) + forwards_of([model.lm_head], inside=True)
+        self.setting = (self.device, self.dtype, self._attention, *adapters)
+        self.functions = self._helpers() + forwards_of(outer)
+        self.functions += forwards_of([model.lm_head], inside=True)
         self._layers: dict[int, Layer] = {}
         softcap = getattr(model.config, "final_logit_softcapping", None)
+        softcap = softcap if self._family.caps_logits else None
         self._head = Head(self._norm(self.body.norm), projection(model.lm_head), softcap)
 
     def _check_surroundings(self) -> None:
@@ -116,6 +126,12 @@ class Reading:
         require(not checkpoints, "it is in training mode with checkpointing; call model.eval()")
         is_table = isinstance(embedding, torch.nn.Embedding) and embedding.max_norm is None
         require(is_table, f"its embedding is a {type(embedding).__name__}, or has a max_norm")
+
+    def _helpers(self) -> list[Any]:
+        names = vars(sys.modules[type(self.body).__module__])
+        found = [getattr(type(self.model), name) for name in ("_sample", *_OWN_METHODS)]
+        found += [*map(names.get, _HELPERS), names["ALL_ATTENTION_FUNCTIONS"].get(self._attention)]
+        return [each for each in found if each is not None]
 
     def _windows(self) -> list[int | None]:
         if self._family.windows is None:
@@ -159,7 +175,7 @@ class Reading:
 
     def layer(self, index: int) -> Layer:
         if index not in self._layers:
-            self._layers[index] = self._layer(self.modules[index])
+            self._layers[index] = self._layer(self.modules[index], index)
         return self._layers[index]
 
     def _own(self, module: Any) -> Any:
@@ -168,10 +184,11 @@ class Reading:
             raise UnsupportedError(f"it has a {type(module).__name__} in place of its own module")
         return module
 
-    def _layer(self, module: Any) -> Layer:
-        self.code += forwards_of([self._own(module)], inside=True)
+    def _layer(self, module: Any, index: int) -> Layer:
+        self.functions += forwards_of([self._own(module)], inside=True)
         parts = module._modules
         attention = self._own(parts["self_attn"])
+        require(attention.layer_idx == index, "its layers are not in the order of their layer_idx")
         names = ["qkv_proj"] if "qkv_proj" in attention._modules else ["q_proj", "k_proj", "v_proj"]
         qkv = projection(*(attention._modules[name] for name in names))
         mlp_norm, output_norms = self._norm(parts["post_attention_layernorm"]), None
