@@ -1,6 +1,8 @@
 """Loading and saving packed experts, against transformers' own dense models."""
 
+import copy
 import json
+import pickle
 
 import pytest
 import torch
@@ -213,18 +215,46 @@ def test_experts_of_two_formats(tmp_path):
     refused(checkpoint.write(tmp_path), f"{odd}.weight is fp8", "is nvfp4")
 
 
-def test_other_stacked_layouts_are_refused(tmp_path):
-    checkpoint, key = Checkpoint(model=gpt_oss(), skip=[""]), f"{EXPERTS}.down_proj_weight_scale"
+def test_stacked_codes_in_a_dialect_that_has_none_are_refused(tmp_path):
+    checkpoint = Checkpoint("compressed-tensors nvfp4", gpt_oss(), skip=[""])
+    key = f"{EXPERTS}.down_proj_weight_scale"
     checkpoint.tensors[key] = torch.ones(1)
     refused(checkpoint.write(tmp_path), f"model.safetensors: {key} is in a layout")
 
 
-def test_another_activation_is_refused_from_the_index_alone(tmp_path):
-    checkpoint = per_expert("block fp8", qwen(hidden_act="gelu"))
-    refused(checkpoint.write(tmp_path / "whole"), f"model.safetensors: {EXPERTS}", "activation")
+def test_experts_with_weights_in_their_activation_are_refused_from_the_index_alone(tmp_path):
+    checkpoint = per_expert("block fp8", qwen(hidden_act="prelu"))
+    reason = "more than two projections"
+    refused(checkpoint.write(tmp_path / "whole"), f"model.safetensors: {EXPERTS}", reason)
     for shard in checkpoint.write(tmp_path, shards=2).glob("*.safetensors"):
         shard.unlink()
-    refused(tmp_path, f"index.json: {EXPERTS}", "activation")
+    refused(tmp_path, f"index.json: {EXPERTS}", reason)
+
+
+def test_an_activation_that_no_kernel_knows(tmp_path, device):
+    checkpoint = per_expert("block fp8", qwen(hidden_act="mish"))
+    model = load(checkpoint.write(tmp_path / "published"), device_map=device)
+    assert "activation=that of Qwen3MoeExperts" in repr(model)
+    for each in (model, copy.deepcopy(model), pickle.loads(pickle.dumps(model))):
+        check_same_logits(each, checkpoint.model)
+    check_round_trip(model, tmp_path / "saved", "fp8")
+
+
+@pytest.mark.parametrize("head", ["model.layers.1", "model.mtp.layers.0"])
+def test_a_speculative_head_is_kept_for_saving(tmp_path, head):
+    checkpoint = per_expert("block fp8", qwen())
+    tensors = checkpoint.tensors.items()
+    extra = {k.replace("model.layers.0", head): t.clone() for k, t in tensors if "layers" in k}
+    checkpoint.tensors |= extra
+    if head == "model.layers.1":
+        refused(checkpoint.write(tmp_path / "undeclared"), f"{head}.", "has no place")
+        checkpoint.config["num_nextn_predict_layers"] = 1
+    with pytest.warns(UserWarning, match=f"such as {head}"):
+        model = load(checkpoint.write(tmp_path / "published"))
+    check_same_logits(model, checkpoint.model)
+    mxmm.save_pretrained(model, tmp_path / "saved")
+    saved = safetensors.load_file(tmp_path / "saved" / "model.safetensors")
+    check_same_bits({key: saved[key] for key in extra}, extra)
 
 
 @pytest.mark.parametrize(

@@ -7,7 +7,7 @@ import weakref
 
 import pytest
 import torch
-from support.checkpoints import TOKENS, check_same_bits, quantized, transformers
+from support.checkpoints import TOKENS, check_same_bits, quantized
 from support.moe_checkpoints import (
     EXPERTS,
     build,
@@ -17,6 +17,7 @@ from support.moe_checkpoints import (
     packed_experts,
     qwen,
 )
+from support.reference import decode
 
 import mxmm
 from mxmm._tensor.formats import PACKED
@@ -80,20 +81,46 @@ def _other_limit():
     return model
 
 
-def _llama4():
-    config = transformers.Llama4TextConfig(hidden_size=32, intermediate_size=32)
-    kind = transformers.models.llama4.modeling_llama4.Llama4TextExperts
-    return torch.nn.ModuleDict({"experts": kind(config), "lm_head": torch.nn.Identity()})
+def _outside_the_interface():
+    experts = type("OwnExperts", (torch.nn.Module,), {})()
+    experts.weight = torch.nn.Parameter(torch.ones(2, 32, 32))
+    return torch.nn.ModuleDict({"experts": experts, "lm_head": torch.nn.Identity()})
+
+
+@pytest.mark.parametrize(
+    ("make", "activation"),
+    [
+        (lambda: qwen(hidden_act="gelu"), "geglu"),
+        (lambda: qwen(hidden_act="relu"), mxmm.Activation("relu")),
+        (_other_limit, mxmm.Activation(gates="even", slope=1.702, limit=10, up_offset=1)),
+    ],
+)
+def test_the_activation_is_found_by_running_it(make, activation):
+    assert quantized(make(), "mxfp4").get_submodule(EXPERTS).activation == activation
+
+
+def test_any_function_runs_between_the_products():
+    gate_up, down = (mxmm.quantize(torch.randn(3, *n) / 8, "mxfp4") for n in ((64, 96), (96, 64)))
+    x, ids, weights = torch.randn(5, 96), torch.randint(3, (5, 2)), torch.rand(5, 2)
+    ours, theirs = x.clone().requires_grad_(), x.double().requires_grad_()
+    actual = mxmm.nn.Experts(gate_up, down, activation=torch.cos)(ours, ids, weights)
+    inner = torch.einsum("tjnk,tk->tjn", decode(gate_up)[ids], theirs).cos()
+    expected = torch.einsum("tjnk,tjk,tj->tn", decode(down)[ids], inner, weights.double())
+    for result in (actual, expected):
+        result.square().sum().backward()
+    torch.testing.assert_close(actual, expected.float(), rtol=0, atol=1e-5)
+    torch.testing.assert_close(ours.grad, theirs.grad.float(), rtol=0, atol=1e-4)
+    with pytest.raises(ValueError, match=r"turned \[10, 64\] into \[10, 32\]"):
+        mxmm.moe(x, gate_up, down, ids, weights, activation=lambda rows: rows[:, :32])
 
 
 @pytest.mark.parametrize(
     ("make", "reason"),
     [
-        (lambda: qwen(hidden_act="gelu"), "activation"),
-        (_other_limit, "activation"),
+        (lambda: qwen(hidden_act="prelu"), "more than two projections"),
         (lambda: qwen(48), "48 input features"),
         (_hooked, "hooks"),
-        (_llama4, "experts interface"),
+        (_outside_the_interface, "experts interface"),
     ],
 )
 def test_experts_that_stay_dense_are_named(make, reason):

@@ -73,9 +73,11 @@ def dequantised(packed, dense):
             dense.get_submodule(name).weight.data = decode(module.weight).float().cpu()
         elif isinstance(module, mxmm.nn.Experts):
             target = dense.get_submodule(name)
-            for weight, key in [(module.gate_up, "gate_up_proj"), (module.down, "down_proj")]:
+            first = "gate_up_proj" if hasattr(target, "gate_up_proj") else "up_proj"
+            is_turned = getattr(target, "is_transposed", True)  # Llama 4's have no such flag
+            for weight, key in [(module.gate_up, first), (module.down, "down_proj")]:
                 values = decode(weight).float().cpu()
-                getattr(target, key).data.copy_(values.mT if target.is_transposed else values)
+                getattr(target, key).data.copy_(values.mT if is_turned else values)
     return dense
 
 

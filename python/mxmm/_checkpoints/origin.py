@@ -41,10 +41,17 @@ class Stored:
                 return None
         elif weight.format != scheme.format:
             return None
+        if scheme.repeats > 1 and scales is not None:
+            columns = _every(scales.movedim(-1, 0), scheme.repeats)
+            scales = None if columns is None else columns.movedim(0, -1).contiguous()
         parts = {scheme.codes: weight.codes, scheme.scales: scales}
+        if scheme.is_turned:
+            parts = {key: part.mT.contiguous() for key, part in parts.items() if part is not None}
         if scheme.global_scale and scale is not None:
-            scale, count = scale.cpu().reshape(-1, 1), self.layouts[scheme.global_scale][1].numel()
-            scale = _every(scale, len(scale)) if count == 1 else scale.expand(count, 1)
+            rows = scale.cpu().expand(*weight.shape[:-1], 1).reshape(-1, 1)
+            count = self.layouts[scheme.global_scale][1].numel()
+            scale = _every(rows, len(rows) // count)
+            scale = None if scale is None else scale.clone(memory_format=torch.contiguous_format)
             if scale is not None and scheme.divides:
                 # Two divisors can have one reciprocal.
                 unchanged = divisor is not None and divisor.float().reciprocal() == scale
@@ -85,6 +92,7 @@ class Origin:
     earlier: dict[str, Any] | None  # `description`, from before a save that changed the dialect
     weights: dict[str, Stored] = field(default_factory=dict)
     divisors: dict[str, Tensor] = field(default_factory=dict)
+    joined: dict[str, int] = field(default_factory=dict)  # layers made of several: `name.0` and on
     keys: dict[str, str] = field(default_factory=dict)  # of dense tensors that were only renamed
     unused: dict[str, Tensor] = field(default_factory=dict)
     has_adapter: bool = False  # in the same folder

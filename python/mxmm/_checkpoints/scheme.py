@@ -1,5 +1,6 @@
 """How a dialect stores a packed weight: the names, dtypes and shapes of its tensors."""
 
+import math
 from collections.abc import Callable, Collection, Iterable, Sequence
 from dataclasses import dataclass, field, replace
 from typing import Literal
@@ -26,9 +27,11 @@ class Scheme:
     codes: str = "weight"
     scales: str | None = None
     global_scale: str | None = None
-    per: Literal["tensor", "row", "either"] = "tensor"  # what one global scale covers
+    per: Literal["tensor", "row", "either", "expert"] = "tensor"  # what one global scale covers
     divides: bool = False  # whether the stored global scale is the reciprocal of ours
     stacks: bool = False  # whether it also holds all of a layer's experts as one weight
+    repeats: int = 1  # how many of the format's blocks one stored scale covers
+    is_turned: bool = False  # whether codes and block scales are stored transposed
 
     def of_experts(self, projection: str) -> "Scheme":
         """For the experts' "gate_up" or "down", which stands where a layer's says "weight"."""
@@ -37,6 +40,21 @@ class Scheme:
             for suffix in (self.codes, self.scales, self.global_scale)
         )
         return replace(self, codes=str(codes), scales=scales, global_scale=global_scale)
+
+    def beside_parameter(self, parameter: str, is_turned: bool) -> "Scheme":
+        """For all experts' codes under the key of their dense `parameter`, with scales beside."""
+        scales, global_scale = (
+            suffix and f"{parameter}_{suffix.replace('weight_scale_inv', 'scale_inv')}"
+            for suffix in (self.scales, self.global_scale)
+        )
+        return replace(
+            self,
+            codes=parameter,
+            scales=scales,
+            global_scale=global_scale,
+            per="expert" if self.per == "tensor" else self.per,
+            is_turned=is_turned,
+        )
 
     @property
     def suffixes(self) -> list[str]:
@@ -69,6 +87,11 @@ class Scheme:
             tensor = tensors.values[key]
             if tensor.dtype not in dtypes:
                 tensors.refuse(key, f"is {tensor.dtype}; {need} {' or '.join(map(str, dtypes))}")
+            if self.is_turned and suffix != self.global_scale:
+                turned = [*shapes[0][:-2], shapes[0][-1], shapes[0][-2]]
+                if list(tensor.shape) != turned:
+                    tensors.refuse(key, f"has shape {list(tensor.shape)}; {need} {turned}")
+                return tensor.mT
             if tensor.shape not in map(tuple, shapes):
                 tensors.refuse(key, f"has shape {list(tensor.shape)}; {need} {list(shapes[0])}")
             return tensor.reshape(shapes[0])
@@ -88,16 +111,23 @@ class Scheme:
                     spellings += [[rows, 1, columns, 1], *([[]] if rows * columns == 1 else [])]
                 scales = part(self.scales, _FLOATS, *spellings).float()
             else:
-                scales = part(self.scales, [format.scale_dtype, torch.uint8], plain)
+                stored = [*plain[:-1], -(-columns // self.repeats)]
+                scales = part(self.scales, [format.scale_dtype, torch.uint8], stored)
+                if self.repeats > 1:
+                    scales = scales.view(torch.uint8).repeat_interleave(self.repeats, -1)
+                    scales = scales[..., :columns].contiguous()
         if self.global_scale:
             key = f"{layer}.{self.global_scale}"
             found = tensors.values[key].shape
             shapes: dict[str, list[Sequence[int]]] = {
                 "tensor": [[], [1], [1, 1]],
-                "row": [[shape[0], 1], [shape[0]]],
+                "row": [[*shape[:-1], 1], shape[:-1], [*shape[:-2], 1, shape[-2]]][: len(shape)],
+                "expert": _by_expert(found, shape, "gate_up" in self.codes),
                 "either": [found if broadcasts_to(found, (*shape[:-1], 1)) else [*shape[:-1], 1]],
             }
             global_scale = part(self.global_scale, _FLOATS, *shapes[self.per]).float()
+            if self.per == "expert" and global_scale.shape[1:2] == (2,):
+                global_scale = global_scale.repeat_interleave(shape[1] // 2, 1)
             if self.divides:
                 global_scale = global_scale.reciprocal()
             if not (global_scale.isfinite().all() and tensors.values[key].float().isfinite().all()):
@@ -119,6 +149,15 @@ class Scheme:
             scale = scale.reciprocal() if self.divides else scale
             parts[self.global_scale] = scale.reshape(row_scales if self.per == "row" else one_scale)
         return parts
+
+
+def _by_expert(found: Sequence[int], shape: Sequence[int], has_gate: bool) -> list[Sequence[int]]:
+    """The spellings of one scale for all experts, for each, or for each one's gate and up."""
+    if math.prod(found) == 1:
+        return [[], found]
+    if has_gate and list(found) == [shape[0], 2, 1]:
+        return [found]
+    return [[shape[0], 1, 1], [shape[0], 1], [shape[0]]]
 
 
 @dataclass

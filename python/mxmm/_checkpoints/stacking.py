@@ -38,6 +38,7 @@ class Deferred:
     keys: list[str]
     shape: tuple[int, ...]
     saved_as: torch.dtype
+    is_turned: bool = False  # the files hold the transpose
 
     def get_dtype(self) -> str:
         """As safetensors names it."""
@@ -50,7 +51,8 @@ class Deferred:
         for place, tensor in zip(
             joined.chunk(len(self.keys)), self.tensors.read(self.keys), strict=True
         ):
-            place.copy_(tensor.view(torch.uint8).flatten())
+            source = tensor.view(torch.uint8).mT if self.is_turned else tensor.view(torch.uint8)
+            place.view(source.shape).copy_(source)
         return joined.view(self.shape).view(self.saved_as)[index]
 
 
@@ -62,10 +64,24 @@ def with_one_scale(matrix: QTensor) -> QTensor:
     return replace(matrix, global_scale=first.reshape(()))
 
 
-def stack(tensors: Tensors, pieces: list[Piece], experts: int) -> tuple[QTensor, dict[str, Any]]:
+def stacked_parts(tensors: Tensors, piece: Piece) -> dict[str, Any]:
+    """What will fill each part of a weight that the files hold for all experts at once."""
+    parts: dict[str, Any] = piece.weight._parts()
+    parts["codes"] = parts["codes"].view(saved_code_dtype(piece.weight.format))
+    for name, part in parts.items() if piece.scheme.is_turned else ():
+        if part.itemsize == 1 and not part.is_contiguous():
+            parts[name] = Deferred(tensors, [piece.key(name)], part.shape, part.dtype, True)
+        else:
+            parts[name] = part.contiguous()
+    return parts
+
+
+def stack(
+    tensors: Tensors, pieces: list[Piece], experts: int, by_row: bool
+) -> tuple[QTensor, dict[str, Any]]:
     """The `[experts, N, K]` weight whose rows are those of `pieces`, on the meta device.
 
-    Also returns what will fill each of its parts.
+    Also returns what will fill each of its parts. If `by_row`, each row gets its global scale.
     """
     first = pieces[0].weight
     for piece in pieces:
@@ -83,7 +99,10 @@ def stack(tensors: Tensors, pieces: list[Piece], experts: int) -> tuple[QTensor,
         return Deferred(tensors, [piece.key(part) for piece in pieces], shape, dtype)
 
     parts: dict[str, Any] = {"codes": deferred("codes", format.codes_shape(shape))}
-    if format.scale_bits == 8:
+    if any(piece.scheme.repeats > 1 for piece in pieces):
+        scales = torch.stack([piece.weight._parts()["scales"] for piece in pieces])
+        parts["scales"] = scales.view(format.scales_shape(shape))
+    elif format.scale_bits == 8:
         parts["scales"] = deferred("scales", format.scales_shape(shape))
     elif format.scale_bits:
         scales = torch.stack([piece.weight._parts()["scales"] for piece in pieces])
@@ -96,7 +115,7 @@ def stack(tensors: Tensors, pieces: list[Piece], experts: int) -> tuple[QTensor,
         present = [
             torch.ones((), dtype=torch.float32) if scale is None else scale for scale in globals_
         ]
-        each = rows if shape[1] != rows else max(scale.numel() for scale in present)
+        each = rows if by_row else max(scale.numel() for scale in present)
         joined = torch.stack([scale.reshape(-1).expand(each) for scale in present])
         parts["global_scale"] = joined.view(experts, -1, 1)
     empty = {

@@ -1,21 +1,38 @@
 """Recognises transformers' dense experts, and what keeps them from being packed."""
 
-from typing import Any
+from typing import Any, NamedTuple
 
-import torch
-import torch.nn.functional as F
 from torch import Tensor
 from torch.nn import Module
 
-from mxmm._convert.dense_linear import has_hooks, parameter_obstacle
+from mxmm._convert.dense_activation import OwnActivation, recognised
+from mxmm._convert.dense_linear import has_hooks, parameter_obstacle, runs_forward_of
+from mxmm._tensor.activation import AnyActivation, checked_activation
 from mxmm._tensor.formats import Format
 from mxmm._tensor.qtensor import QTensor
 from mxmm.nn._dense import shell_of
 from mxmm.nn._experts import PROJECTIONS, Experts
+from mxmm.nn._variants import UnroutedExperts
 
-_WEIGHTS = [f"{name}_proj" for name in PROJECTIONS]
-# On both sides of every limit at which a model might clamp.
-_PROBES = (-6e4, -20.0, -7.5, -6.5, -2.0, -0.3, 0.4, 1.0, 3.0, 6.5, 7.5, 20.0, 6e4)
+
+class Form(NamedTuple):
+    """How dense experts hold their weights, and the class that is called as they are."""
+
+    is_transposed: bool  # [E, K, N]
+    has_gate: bool
+    has_bias: bool
+    packed: type[Experts]
+
+    def key(self, projection: str) -> str:
+        """The parameter that holds "gate_up" or "down"."""
+        return "up_proj" if projection == "gate_up" and not self.has_gate else f"{projection}_proj"
+
+
+def form_of(experts: Any) -> Form:
+    """For experts that have no obstacle."""
+    if _is_unrouted(experts):
+        return Form(is_transposed=True, has_gate=True, has_bias=False, packed=UnroutedExperts)
+    return Form(experts.is_transposed, experts.has_gate, experts.has_bias, Experts)
 
 
 def is_dense_experts(module: Module) -> bool:
@@ -31,59 +48,61 @@ def is_dense_experts(module: Module) -> bool:
 
 def dense_projection(experts: Module, name: str) -> Tensor:
     """The weight "gate_up" or "down" as `[E, N, K]`. gpt-oss stores the transpose."""
-    weight: Tensor = getattr(experts, f"{name}_proj")
-    return weight.mT if experts.is_transposed else weight
+    form = form_of(experts)
+    weight: Tensor = getattr(experts, form.key(name))
+    return weight.mT if form.is_transposed else weight
 
 
 def experts_obstacle(experts: Module, format: Format | None = None) -> str | None:
     """Why packed experts could not stand in for these, or None if they could."""
     kind = type(experts).__name__
-    if not _uses_interface(experts):
+    if not _uses_interface(experts) and not _is_unrouted(experts):
         return f"{kind} does not compute through transformers' experts interface"
-    if not experts.has_gate:
-        return f"{kind} has no gate, and mxmm.moe needs one"
-    biases = [f"{name}_bias" for name in _WEIGHTS] if experts.has_bias else []
-    if set(experts.state_dict()) != {*_WEIGHTS, *biases} or any(
+    form = form_of(experts)
+    weights = list(map(form.key, PROJECTIONS))
+    biases = [f"{name}_bias" for name in weights] if form.has_bias else []
+    if set(experts.state_dict()) != {*weights, *biases} or any(
         getattr(experts, flag, False) for flag in ("has_post_expert_norm", "_is_expert_parallel")
     ):
         return f"{kind} has more than two projections and their biases, or is sharded"
     if has_hooks(experts):
         return "it has hooks, which would be lost"
-    if activation_of(experts) is None:
-        return f"{kind} has an activation that mxmm.moe lacks: it is neither SwiGLU nor gpt-oss's"
     for name in PROJECTIONS:
         k = dense_projection(experts, name).shape[-1]
-        if reason := parameter_obstacle(experts, f"{name}_proj", k, format):
+        if reason := parameter_obstacle(experts, form.key(name), k, format):
             return reason
     return None
 
 
-def activation_of(experts: Any) -> str | None:
-    """moe's name for what `experts` computes between its projections. Names would mislead."""
-    values = torch.tensor(_PROBES, dtype=torch.float64, device="cpu")
-    pairs = torch.cartesian_prod(values, values)
-    gate, up = pairs.T
-    low = gate.clamp(max=7)
-    forms = {
-        "swiglu": (pairs.T, F.silu(gate) * up),
-        "gpt_oss": (pairs, (up.clamp(-7, 7) + 1) * low * torch.sigmoid(1.702 * low)),
-    }
-    for name, (rows, expected) in forms.items():
-        found = experts._apply_gate(rows.reshape(1, -1).clone()).double().flatten()
-        if found.shape == expected.shape and torch.allclose(found, expected, 1e-6, 1e-9):
-            return name
-    return None
+def activation_of(experts: Module) -> AnyActivation:
+    """What `experts` computes between its projections, as `moe` takes it."""
+    return recognised(OwnActivation(shell_of(experts), form_of(experts).has_gate))
+
+
+def has_halves(activation: AnyActivation, dense: Module | None) -> bool:
+    """Whether the gates' rows, if there are any, all come before the ups'."""
+    if callable(activation):
+        return bool(getattr(dense, "is_concatenated", False))
+    return checked_activation(activation).gates != "even"
+
+
+def dense_biases(experts: Module) -> dict[str, Any]:
+    """By the names of `moe`'s arguments."""
+    key = form_of(experts).key
+    return {f"{name}_bias": experts._parameters.get(f"{key(name)}_bias") for name in PROJECTIONS}
 
 
 def standing_in(dense: Module, gate_up: QTensor, down: QTensor, activations: str | None) -> Experts:
     """The module that replaces `dense`, with these weights and its biases."""
-    biases: dict[str, Any] = {
-        f"{name}_bias": dense._parameters.get(f"{name}_proj_bias") for name in PROJECTIONS
-    }
-    packed = Experts(gate_up, down, **biases, activation=str(activation_of(dense)))
+    kind = form_of(dense).packed
+    packed = kind(gate_up, down, **dense_biases(dense), activation=activation_of(dense))
     packed._follow(activations)
     vars(packed).update(_shell=shell_of(dense), _dtype=dense_projection(dense, "down").dtype)
     return packed.train(dense.training)
+
+
+def _is_unrouted(module: Module) -> bool:
+    return runs_forward_of(module, "Llama4TextExperts") and not _uses_interface(module)
 
 
 def _uses_interface(module: Module) -> bool:

@@ -9,8 +9,11 @@ import torch
 from torch import Tensor
 from torch.nn import Module
 
-from mxmm._tensor.formats import DENSE_IDS, Format
+from mxmm._tensor.formats import DENSE_IDS, PACKED, Format
+from mxmm._tensor.qtensor import QTensor
 from mxmm.nn._dense import dense_weight, linear_base
+from mxmm.nn._linear import Linear
+from mxmm.nn._variants import BlockDiagonalLinear
 
 # What a subclass may redefine and still compute the same thing.
 _HARMLESS_METHODS = {"__init__", "__repr__", "extra_repr", "reset_parameters"}
@@ -26,19 +29,51 @@ def has_hooks(layer: Module) -> bool:
     return "forward" in vars(layer) or any(getattr(layer, hooks) for hooks in _HOOKS)
 
 
+def runs_forward_of(module: Module, name: str) -> bool:
+    """Whether the forward of `module` is that of transformers' class `name`."""
+    owner = next(base for base in type(module).__mro__ if "forward" in vars(base))
+    return (owner.__module__.partition(".")[0], owner.__name__) == ("transformers", name)
+
+
+def groups_of(linear: Module) -> int | None:
+    """How many inputs a block-diagonal layer has, or None for any other."""
+    is_grouped = runs_forward_of(linear, "DeepseekV4GroupedLinear") and linear.bias is None
+    return vars(linear)["n_groups"] if is_grouped else None
+
+
+def layer_in_place_of(dense: Module, weight: QTensor, activations: str | None) -> Linear:
+    """The layer that replaces `dense`, with this weight and its bias."""
+    groups = groups_of(dense)
+    if reason := _misfit_of_groups(dense, PACKED[weight.format]):
+        raise ValueError(reason)
+    kind = BlockDiagonalLinear if groups else Linear
+    layer = kind._in_place_of(dense, weight, dense._parameters["bias"], activations)
+    if groups:
+        vars(layer)["n_groups"] = groups
+    return layer
+
+
+def _misfit_of_groups(linear: Module, format: Format) -> str | None:
+    groups = groups_of(linear)
+    if groups and (len(dense_weight(linear)) // groups) % max(format.block_rows, 1):
+        return f"a block of {format.name} would cover rows of two of its {groups} groups"
+    return None
+
+
 def obstacle(linear: Module, format: Format | None = None) -> str | None:
     """Why a packed layer could not stand in for `linear`, or None if it could."""
     classes = type(linear).__mro__
+    harmless = _HARMLESS_METHODS | ({"forward"} if groups_of(linear) else set())
     for subclass in classes[: classes.index(linear_base(linear) or object)]:
         for name, member in vars(subclass).items():
-            if name not in _HARMLESS_METHODS and (
-                inspect.isroutine(member) or isinstance(member, property)
-            ):
+            if name not in harmless and (inspect.isroutine(member) or isinstance(member, property)):
                 return f"its class {subclass.__name__} defines {name}"
     if has_hooks(linear):
         return "it has hooks, which would be lost"
     if linear._buffers or linear._modules or set(linear._parameters) != {"weight", "bias"}:
         return "it holds more than a weight and a bias"
+    if format and (reason := _misfit_of_groups(linear, format)):
+        return reason
     k = dense_weight(linear).shape[-1] if isinstance(linear.weight, Tensor) else 0
     return parameter_obstacle(linear, "weight", k, format)
 

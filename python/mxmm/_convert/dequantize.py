@@ -6,6 +6,7 @@ import torch
 from torch import Tensor
 from torch.nn import Module, Parameter
 
+from mxmm._convert.dense_experts import form_of
 from mxmm._convert.dense_linear import has_hooks
 from mxmm._convert.survey import comes_from
 from mxmm._tensor.formats import dense_id
@@ -76,8 +77,9 @@ def _dense(packed: PackedModule, dtype: torch.dtype, trains: bool) -> Module:
         dense = copy.copy(packed._shell)
         dense._parameters = dict(dense._parameters)
     if isinstance(packed, Experts):
-        keys = {name: (f"{name}_proj", f"{name}_proj_bias") for name in packed._formats}
-        transposed = bool(dense.is_transposed)
+        form = form_of(dense)
+        keys = {name: (form.key(name), f"{form.key(name)}_bias") for name in packed._formats}
+        transposed = form.is_transposed
     else:
         keys, transposed = {"weight": ("weight", "bias")}, linear_base(dense) is not torch.nn.Linear
     for name, (weight_key, bias_key) in keys.items():

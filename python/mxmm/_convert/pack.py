@@ -10,7 +10,8 @@ from torch import Tensor
 from torch.nn import Module, Parameter, TransformerEncoder, TransformerEncoderLayer
 from tqdm.auto import tqdm
 
-from mxmm._convert.dense_experts import dense_projection, is_dense_experts, standing_in
+from mxmm._convert.dense_experts import dense_projection, form_of, is_dense_experts, standing_in
+from mxmm._convert.dense_linear import layer_in_place_of
 from mxmm._convert.joins import joined_layers
 from mxmm._convert.survey import survey
 from mxmm._functional.quantize import quantize
@@ -78,7 +79,7 @@ class Packer:
     def pack_ahead(self, experts: Module, projection: str) -> None:
         """Quantises and releases one weight of these experts, which are to be packed later."""
         self.ahead[experts, projection] = self.quantize(dense_projection(experts, projection))
-        key = f"{projection}_proj"
+        key = form_of(experts).key(projection)
         experts._parameters[key] = Parameter(getattr(experts, key).to("meta"))
 
     def pack(self, batch: Batch, after_each: Callable[[], None] = lambda: None) -> None:
@@ -100,8 +101,7 @@ class Packer:
         given: Any = {} if scale is None else {"global_scale": scale.to(dense.device)}
         weight, packed = self.quantize(dense, **given), {}
         for layer in layers.values():
-            bias = layer._parameters["bias"]
-            packed[layer] = Linear._in_place_of(layer, weight, bias, self.settings.activations)
+            packed[layer] = layer_in_place_of(layer, weight, self.settings.activations)
             if self.is_narrow and dense.dtype == torch.float32:
                 packed[layer]._casts_input = True
         for name, layer in layers.items():

@@ -13,7 +13,7 @@ from mxmm._ops.layers import ROUNDINGS, fused_moe, settings
 from mxmm._ops.pointwise import activate
 from mxmm._ops.product import product
 from mxmm._ops.routes import sort_routes, sum_routes
-from mxmm._tensor.activation import Activation, checked_activation, fields_of
+from mxmm._tensor.activation import AnyActivation, fields_of, shaped_like
 from mxmm._tensor.checks import check_devices, check_is_tensor
 from mxmm._tensor.formats import DENSE_IDS, FORMATS, check_columns, dense_id
 from mxmm._tensor.qtensor import QTensor
@@ -28,7 +28,7 @@ def moe(
     *,
     gate_up_bias: Tensor | None = None,
     down_bias: Tensor | None = None,
-    activation: str | Activation = "swiglu",
+    activation: AnyActivation = "swiglu",
     activations: str | None = None,
     fast_accum: bool = False,
 ) -> Tensor:
@@ -46,7 +46,8 @@ def moe(
         expert_weights: `[T, top_k]` in bf16, fp16 or fp32. They are used as given, not normalised.
         gate_up_bias: `[E, 2I]` in bf16, fp16 or fp32, in the order of `gate_up`'s rows.
         down_bias: `[E, H]`, likewise. It is added before the weighting.
-        activation: As in `mlp`. Without a gate, `gate_up` is `[E, I, H]`.
+        activation: As in `mlp`, or a function from rows of the first product to rows of `I`
+            values. Without a gate, `gate_up` is `[E, I, H]`.
         activations: As in `linear`, for the inputs of both products.
         fast_accum: Likewise.
 
@@ -66,16 +67,16 @@ def run_moe(
     expert_weights: Tensor,
     gate_up_bias: Tensor | None = None,
     down_bias: Tensor | None = None,
-    activation: str | Activation = "swiglu",
+    activation: AnyActivation = "swiglu",
     activations: str | None = None,
     fast_accum: bool = False,
     plans: tuple[list[int] | None, ...] = (),
 ) -> Tensor:
     """`moe`, which may be given a plan for each of its products."""
-    kind, fields = checked_activation(activation), fields_of(activation)
     _check_routes(x, expert_ids, expert_weights)
     x, first, first_transposed = _experts(x, gate_up, "gate_up")
     x, second, second_transposed = _experts(x, down, "down")
+    kind = shaped_like(activation, gate_up.shape, down.shape)
     check_layer(x.shape[1], gate_up.shape, down.shape, (gate_up_bias, down_bias), kind, True)
     check_devices(
         x,
@@ -93,11 +94,12 @@ def run_moe(
     weights = (*first, gate_up_bias, *second, down_bias)
     if (
         activations in ROUNDINGS
+        and not callable(activation)
         and not (first_transposed or second_transposed)
         and needs_no_gradient(x, *weights, expert_weights)
     ):
         rest = settings(activations, fast_accum, plans)
-        return fused_moe(x, *weights, *fields, expert_ids, expert_weights, *rest)
+        return fused_moe(x, *weights, *fields_of(activation), expert_ids, expert_weights, *rest)
 
     def by_expert(
         x: Tensor, w: Operand, transposed: bool, bias: Tensor | None, place: int
@@ -109,9 +111,23 @@ def run_moe(
 
     y, offsets, rows = sort_routes(x, expert_ids, first[0].shape[0])
     y = by_expert(y, first, first_transposed, gate_up_bias, 0)
-    y = activate(y, *fields)
+    y = activated(y, activation, down.shape[2])
     y = by_expert(y, second, second_transposed, down_bias, 1)
     return sum_routes(y, rows, expert_weights)
+
+
+def activated(y: Tensor, activation: AnyActivation, width: int) -> Tensor:
+    """The second product's input, of `width` columns, from the first one's result."""
+    if not callable(activation):
+        return activate(y, *fields_of(activation))
+    result = activation(y)
+    check_is_tensor(result, "the activation's result")
+    if result.shape != (y.shape[0], width):
+        raise ValueError(
+            f"activation turned {list(y.shape)} into {list(result.shape)}; down needs "
+            f"{[y.shape[0], width]}"
+        )
+    return result.to(y.dtype)
 
 
 def _check_routes(x: Tensor, expert_ids: Tensor, expert_weights: Tensor) -> None:

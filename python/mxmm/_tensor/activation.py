@@ -1,6 +1,9 @@
 """The one family of activations that `mlp` and `moe` take."""
 
+from collections.abc import Callable, Sequence
 from dataclasses import KW_ONLY, dataclass
+
+from torch import Tensor
 
 from mxmm._tensor.checks import check_is_flag, check_number
 from mxmm._tensor.torch_internals import constant_in_traces
@@ -62,6 +65,9 @@ class Activation:
         return 1 if self.gates is None else 2
 
 
+# `moe` also takes any function, which runs between its two products.
+AnyActivation = str | Activation | Callable[[Tensor], Tensor]
+
 NAMED = {
     "swiglu": Activation("silu"),
     "geglu": Activation("gelu"),
@@ -80,6 +86,15 @@ def checked_activation(activation: str | Activation) -> Activation:
             f"activation is {activation!r}; it must be one of {list(NAMED)}, or an mxmm.Activation"
         )
     return NAMED[activation]
+
+
+def shaped_like(
+    activation: AnyActivation, gate_up: Sequence[int], down: Sequence[int]
+) -> Activation:
+    """A checked `activation`. For a function, one that fits experts of the same shapes."""
+    if callable(activation):
+        return NAMED["silu" if gate_up[-2:-1] == down[-1:] else "swiglu"]
+    return checked_activation(activation)
 
 
 def fields_of(activation: str | Activation) -> Fields:

@@ -10,7 +10,7 @@ from torch import Tensor
 from torch.nn import Module, Parameter
 
 from mxmm._checkpoints.tensors import Tensors, is_dense
-from mxmm._convert.dense_experts import is_dense_experts
+from mxmm._convert.dense_experts import form_of, is_dense_experts
 from mxmm._convert.pack import Batch, Packer
 from mxmm._tensor.settings import Settings
 from mxmm.nn._experts import PROJECTIONS
@@ -55,9 +55,10 @@ class Arrivals:
         batch, missing = self.awaited.pop(key)
         missing.remove(key)
         if missing:
-            if (projection := attribute.removesuffix("_proj")) in PROJECTIONS:
-                self.packer.pack_ahead(module, projection)
-                release_pages(self.files)
+            for projection in PROJECTIONS if is_dense_experts(module) else ():
+                if attribute == form_of(module).key(projection):
+                    self.packer.pack_ahead(module, projection)
+                    release_pages(self.files)
             # In case its partners never come.
             vars(module._parameters[attribute])["_is_hf_initialized"] = True
             return {}

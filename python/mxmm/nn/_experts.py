@@ -8,13 +8,14 @@ import torch
 from torch import Tensor
 
 from mxmm._functional.moe import moe
-from mxmm._tensor.activation import Activation, checked_activation
+from mxmm._tensor.activation import AnyActivation, shaped_like
 from mxmm._tensor.checks import check_is_flag
 from mxmm._tensor.formats import activation_format, check_columns
 from mxmm._tensor.qtensor import QTensor
 from mxmm.nn._module import PackedModule, describe_rounding
 
 PROJECTIONS = ("gate_up", "down")
+_DENSE_KEYS = ("gate_up_proj", "up_proj", "down_proj")
 
 
 class Experts(PackedModule):
@@ -46,11 +47,11 @@ class Experts(PackedModule):
         *,
         gate_up_bias: Tensor | None = None,
         down_bias: Tensor | None = None,
-        activation: str | Activation = "swiglu",
+        activation: AnyActivation = "swiglu",
         activations: str | None = None,
         fast_accum: bool = False,
     ) -> None:
-        _check_weights(gate_up, down, checked_activation(activation))
+        _check_weights(gate_up, down, activation)
         check_columns(activations, gate_up.shape[2], "gate_up")
         check_columns(activations, down.shape[2], "down")
         check_is_flag(fast_accum, "fast_accum")
@@ -103,7 +104,7 @@ class Experts(PackedModule):
         self.activations = activations if fits else None
 
     def __getattr__(self, name: str) -> Any:
-        if name in ("gate_up_proj", "down_proj") and self._is_loading:
+        if name in _DENSE_KEYS and self._is_loading:
             return torch.empty(0, device="meta")
         return super().__getattr__(name)
 
@@ -111,9 +112,10 @@ class Experts(PackedModule):
         return f"{prefix}* into Experts({self.extra_repr()})"
 
     def _respell(self, state: dict[str, Any], prefix: str, assigns: bool) -> None:
-        remedy = "keep them dense with quantize_model(..., skip='experts')"
+        name = prefix.removesuffix(".").rpartition(".")[2] or "experts"
+        remedy = f"keep them dense with quantize_model(..., skip={name!r})"
         for key in state:
-            if key in (f"{prefix}{name}_proj" for name in PROJECTIONS):
+            if key in (prefix + each for each in _DENSE_KEYS):
                 raise ValueError(f"{key} is dense; to load such experts, {remedy}")
             if key.startswith(prefix) and "." in key.removeprefix(prefix):
                 raise ValueError(
@@ -122,14 +124,15 @@ class Experts(PackedModule):
                 )
 
 
-def _check_weights(gate_up: QTensor, down: QTensor, activation: Activation) -> None:
+def _check_weights(gate_up: QTensor, down: QTensor, activation: AnyActivation) -> None:
     for name, weight in (("gate_up", gate_up), ("down", down)):
         if not isinstance(weight, QTensor):
             raise TypeError(f"{name} is a {type(weight).__name__}; it must be a QTensor")
         if len(weight.shape) != 3 or weight.transposed:
             raise ValueError(f"{name} is {weight}; it must be [E, N, K], and not transposed")
     experts, hidden, intermediate = down.shape
-    needed = [experts, activation.inputs * intermediate, hidden]
+    inputs = shaped_like(activation, gate_up.shape, down.shape).inputs
+    needed = [experts, inputs * intermediate, hidden]
     if list(gate_up.shape) != needed or gate_up.device != down.device:
         raise ValueError(f"gate_up is {gate_up}; down is {down}, so it must be {needed} there too")
 

@@ -42,10 +42,9 @@ def method_of(config: Entry, own: Entry) -> str:
 def read_rules(config: Entry, own: Entry) -> Rules:
     """What a checkpoint's configs say about its weights. Raises for any that we cannot run."""
     found = find_config(config)
-    if found:
-        for entry in filter(None, (found["moe_quant_algo"], config["expert_dtype"])):
-            entry.refuse("such experts are DeepSeek-V4's, whose clamped SwiGLU mxmm.moe lacks")
     method = method_of(config, own)
+    if _READERS[method] is fp8.rules:
+        return fp8.rules(found, config["expert_dtype"])
     # ModelOpt's own file is complete; older releases put less, or nothing, in config.json.
     return _READERS[method](
         own["quantization"] or own if method == modelopt.METHOD and own else found

@@ -1,5 +1,7 @@
 """NVIDIA's Model Optimizer."""
 
+from dataclasses import replace
+
 from mxmm._checkpoints.entry import Entry
 from mxmm._checkpoints.scheme import Matcher, Rules, Scheme, block_scaled
 
@@ -13,6 +15,7 @@ _ALGORITHMS = {
     "NVFP4": (_NVFP4, 16),
     "W4A16_NVFP4": (_NVFP4, 16),
     "NVFP4_AWQ": (_NVFP4, 16),
+    "W4A8_NVFP4_FP8": (_NVFP4, 16),
     "FP8": (Scheme("fp8", global_scale="weight_scale"), None),
     "FP8_PER_CHANNEL_PER_TOKEN": (Scheme("fp8", global_scale="weight_scale", per="row"), None),
     "FP8_PB_WO": (block_scaled("fp8_block"), 128),
@@ -40,6 +43,9 @@ def rules(config: Entry) -> Rules:
 
 def _scheme(config: Entry) -> Scheme:
     scheme, group_size = config["quant_algo"].choose(_ALGORITHMS, ", and no integer format")
+    if config["quant_algo"].value == "W4A8_NVFP4_FP8":  # whose recipe has blocks of 32
+        wide = replace(scheme, repeats=2)
+        return config["group_size"].choose({16: scheme, 32: wide, None: wide})
     if group_size:
         config["group_size"].expect(None, group_size, note=f" for {scheme.format}")
     return scheme

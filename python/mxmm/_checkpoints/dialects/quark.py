@@ -24,17 +24,19 @@ _SCHEMES = {
         "fp8_e4m3": Scheme("fp8", global_scale="weight_scale"),
         "fp8_e5m2": Scheme("fp8_e5m2", global_scale="weight_scale"),
     },
+    "per_block": {"fp8_e4m3": block_scaled("fp8_block")},
     "per_channel": {
         "fp8_e4m3": Scheme("fp8", global_scale="weight_scale", per="row"),
         "fp8_e5m2": Scheme("fp8_e5m2", global_scale="weight_scale", per="row"),
     },
 }
+_NVFP4 = Scheme("nvfp4", scales="weight_scale", global_scale="weight_scale_2")
 # Those that we write. Quark's own reader has no groups of FP8.
 _NAMES = {
     scheme: {"qscheme": qscheme, "dtype": dtype}
     for qscheme, schemes in _SCHEMES.items()
     for dtype, scheme in schemes.items()
-    if not scheme.format.startswith("mxfp8")
+    if not scheme.format.startswith(("mxfp8", "fp8_block"))
 }
 # What else Quark's own reader wants to know about each `qscheme`.
 _DETAILS: dict[str, dict[str, Any]] = {
@@ -73,18 +75,35 @@ def rules(config: Entry) -> Rules:
 
 def _scheme(weight: Entry) -> Scheme | None:
     if isinstance(weight.value, list):
-        weight.refuse("mxmm reads no weights that Quark quantised in two stages")
+        return _two_stages(weight)
     if not weight or weight["dtype"].value in ("bfloat16", "float16"):
         return None
     weight["dtype"].expect(*_SCHEMES["per_group"], note=", and no integer format")
     scheme = weight["dtype"].choose(weight["qscheme"].choose(_SCHEMES), " with this qscheme")
-    if scheme.scales:
+    if scheme.format == "fp8_block":
+        weight["block_size"].expect((128, 128))
+    elif scheme.scales:
         weight["group_size"].expect(32)
         weight["scale_format"].expect("e8m0")
         weight["ch_axis"].expect(None, -1, 1)
     elif scheme.per == "row":
         weight["ch_axis"].expect(0, -2)
     return scheme
+
+
+def _two_stages(weight: Entry) -> Scheme:
+    """NVFP4 is FP4, whose scales the second stage rounds to FP8."""
+    stages = weight.elements()
+    if len(stages) != 2 or stages[0]["dtype"].value != "fp4":
+        weight.refuse("of weights that Quark quantised in two stages, mxmm reads only NVFP4")
+    codes, scales = stages
+    codes["qscheme"].expect("per_group")
+    codes["group_size"].expect(16)
+    codes["ch_axis"].expect(None, -1, 1)
+    scales["dtype"].expect("fp8_e4m3")
+    scales["qscheme"].expect("per_tensor")
+    scales["is_scale_quant"].expect(None, True)
+    return _NVFP4
 
 
 def _by_name(pattern: str) -> Matcher:

@@ -8,6 +8,7 @@ from transformers import PreTrainedModel
 
 from mxmm._checkpoints.notes import SAVED
 from mxmm._convert.dense_experts import standing_in
+from mxmm._convert.dense_linear import layer_in_place_of
 from mxmm._convert.pack import place
 from mxmm._tensor.state import saved_parts
 from mxmm.integrations.transformers.adoption import ORIGIN
@@ -15,7 +16,6 @@ from mxmm.integrations.transformers.experts.reading import Reader
 from mxmm.integrations.transformers.matching import match
 from mxmm.integrations.transformers.names import Names, spellings
 from mxmm.integrations.transformers.source import Checkpoint
-from mxmm.nn import Linear
 
 
 class Job:
@@ -57,7 +57,7 @@ class Job:
     def _swap(self, model: PreTrainedModel, name: str, weight: Any, dtype: torch.dtype) -> None:
         dense, activations = model.get_submodule(name), self._activations(model, name)
         try:
-            layer = Linear._in_place_of(dense, weight, dense._parameters["bias"], activations)
+            layer = layer_in_place_of(dense, weight, activations)
         except ValueError as error:
             raise ValueError(f"{name}: {error}") from None
         if is_kept_wide(model, f"{name}.weight", dtype):

@@ -17,8 +17,8 @@ from mxmm._checkpoints.origin import Origin
 from mxmm._checkpoints.scheme import Group, Scheme
 from mxmm._tensor.formats import PACKED
 from mxmm._tensor.qtensor import QTensor
-from mxmm.integrations.transformers.experts.reading import SPELLINGS
-from mxmm.integrations.transformers.experts.writing import Writer
+from mxmm.integrations.transformers.experts.reading import SPELLINGS, UNGATED
+from mxmm.integrations.transformers.experts.writing import Writer, apart
 from mxmm.integrations.transformers.names import Names
 from mxmm.nn._dense import dense_weight, linear_base
 from mxmm.nn._experts import Experts
@@ -66,6 +66,7 @@ class Layout:
     entries: dict[str, Any] = field(default_factory=dict)  # of config.json, by dotted path
     own: dict[str, Any] | None = None  # ModelOpt's file
     weights: dict[str, tuple[Scheme, QTensor]] = field(default_factory=dict)  # by the model's names
+    pieces: list[str] = field(default_factory=list)  # those of `weights` that are part of a layer
     is_kept: bool = False  # the dialect and its config are those of the loaded checkpoint
     has_usual_keys: bool = True
     repeated: list[str] = field(default_factory=list)
@@ -74,8 +75,15 @@ class Layout:
 def as_loaded(contents: Contents, origin: Origin) -> Layout | None:
     """The loaded checkpoint with the model's present values, unless its config has become false."""
     weights = dict(contents.linears)
+    for name in origin.joined.keys() & weights.keys():
+        whole = weights.pop(name)
+        rows = whole.shape[0] // origin.joined[name]
+        for place in range(origin.joined[name]):
+            weights[f"{name}.{place}"] = apart(whole[place * rows : (place + 1) * rows])
     for name, held in contents.experts.weights.items():
-        spelling = next((s for s in SPELLINGS if f"{name}.0.{s[0]}" in origin.weights), None)
+        spelling = next(
+            (s for s in (*SPELLINGS, UNGATED) if f"{name}.0.{s[0]}" in origin.weights), None
+        )
         if spelling:
             weights |= contents.experts.matrices(name, spelling)
         else:
@@ -92,11 +100,12 @@ def as_loaded(contents: Contents, origin: Origin) -> Layout | None:
     tensors |= revert_weight_conversion(contents.model, dense)
     entries = copy.deepcopy(origin.entries)
     if origin.method == compressed_tensors.METHOD:
-        for name in contents.linears:
+        for name in contents.linears.keys() - origin.joined.keys():
             for config in entries.values():
                 compressed_tensors.name_output_layer(config, origin.weights[name].scheme, name)
     schemes = {name: (origin.weights[name].scheme, weight) for name, weight in weights.items()}
-    return Layout(origin.method, tensors, entries, origin.own, schemes, is_kept=True)
+    pieces = [name for name in weights if name.rpartition(".")[0] in origin.joined]
+    return Layout(origin.method, tensors, entries, origin.own, schemes, pieces, is_kept=True)
 
 
 def anew(contents: Contents, original: bool, other_dense: list[str]) -> Layout:

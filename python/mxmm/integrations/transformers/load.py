@@ -148,7 +148,9 @@ def _model_class(source: Source, trust_remote_code: bool) -> type[PreTrainedMode
     if remote and trust_remote_code:
         found = get_class_from_dynamic_module(remote[0], source.name, **source.options)
     else:
-        found = getattr(transformers, name, None)
+        # Kimi's own KimiK25ForConditionalGeneration is Kimi_K25ForConditionalGeneration there.
+        alike = (each for each in dir(transformers) if each.replace("_", "") == name)
+        found = getattr(transformers, name, None) or getattr(transformers, next(alike, name), None)
     if not (isinstance(found, type) and issubclass(found, PreTrainedModel)):
         remedy = "pass trust_remote_code=True to run the checkpoint's own code"
         entry.refuse(

@@ -14,17 +14,21 @@ from mxmm._checkpoints.tensors import Tensors, is_dense
 from mxmm._checkpoints.weights import read_weight, redundant
 from mxmm._convert.dense_linear import obstacle
 from mxmm._tensor.qtensor import QTensor
+from mxmm._tensor.rows import join_rows
 from mxmm.integrations.transformers.names import Name, Names, spellings
 from mxmm.integrations.transformers.source import Checkpoint
 from mxmm.nn._dense import dense_weight, linear_base
 
 # Calibration for rounding activations or the KV cache, which we leave unrounded.
 _CALIBRATION = re.compile(
-    r"\.((input|output|prob_output|activation|[qkv]|kv)_(global_)?(scale|zero_point)"
+    r"(\.|_proj_)((input|output|prob_output|activation|[qkv]|kv)_(global_)?(scale(_2)?|zero_point)"
     r"|[kv]_proj\.[kv]_bias|(input|output|[qkv]_bmm)_quantizer\._amax)$"
 )
 # Buffers that older releases of transformers saved, and that models now compute.
 _COMPUTED = (r"rotary_emb\.inv_freq$", r"(^|\.)position_ids$")
+# Heads for speculative decoding have a name of their own, or go on counting the decoder's layers.
+_SPECULATIVE = re.compile(r"(^|\.)mtp(_layers)?\.")
+_HEAD_COUNTS = ("num_nextn_predict_layers", "num_mtp_layers", "num_mtp_modules")
 _CAST_CHUNK = 2**20
 
 
@@ -45,6 +49,7 @@ class Spare:
         self.unwanted = [*_COMPUTED, *(model._keys_to_ignore_on_load_unexpected or ())]
         self.parts = {key.partition(".")[0] for key in (*state, *model.base_model.state_dict())}
         self.prefix = f"{model.base_model_prefix}."
+        self.heads = _speculative_layers(model)
 
     def is_unwanted(self, key: str, final: str) -> bool:
         return bool(_CALIBRATION.search(key)) or any(
@@ -53,7 +58,24 @@ class Spare:
 
     def is_foreign(self, final: str) -> bool:
         """Whether it belongs to a part that the model lacks."""
+        if f".{final}".startswith(self.heads) or _SPECULATIVE.search(final):
+            return True
         return final.removeprefix(self.prefix).partition(".")[0] not in self.parts
+
+
+def _speculative_layers(model: PreTrainedModel) -> tuple[str, ...]:
+    """How keys begin, after a dot, in the layers that the config puts behind the decoder's last."""
+    config = model.config.get_text_config()
+    counts = (getattr(config, key, None) for key in _HEAD_COUNTS)
+    count = max((each for each in counts if isinstance(each, int)), default=0)
+    return tuple(
+        f".{spelling}.{len(layers) + index}."
+        for name, layers in model.named_modules()
+        if name.rpartition(".")[2] == "layers" and isinstance(layers, torch.nn.ModuleList)
+        if len(layers) == getattr(config, "num_hidden_layers", None)
+        for spelling in spellings(model, name)
+        for index in range(min(count, 1024))
+    )
 
 
 def match(model: PreTrainedModel, checkpoint: Checkpoint, names: Names) -> Match:
@@ -73,6 +95,8 @@ def match(model: PreTrainedModel, checkpoint: Checkpoint, names: Names) -> Match
 
     usage = Counter(suffix for held in layers.values() for suffix in held)
 
+    pieces: dict[str, dict[int, tuple[str, QTensor]]] = defaultdict(dict)
+
     def locate(key: str) -> Name:
         return names.in_model(key, model.base_model_prefix, state)
 
@@ -87,11 +111,20 @@ def match(model: PreTrainedModel, checkpoint: Checkpoint, names: Names) -> Match
         ]
         if telling and weight_name.final in state:
             key = f"{layer}.{telling[0]}"
-            if weight_name.converted:
-                tensors.refuse(key, "is packed, but transformers has to cut or join this weight")
             name = weight_name.final.rpartition(".")[0]
-            result.packed[name] = _packed(model, name, checkpoint, key, usage)
-            scheme, repeats = origin.weights[name].scheme, redundant(rest, result.packed[name])
+            place, count = names.place_in_rows(f"{layer}.weight") or (0, 1)
+            if weight_name.converted and count == 1:
+                tensors.refuse(key, "is packed, but transformers has to cut or permute this weight")
+            part = f"{name}.{place}" if count > 1 else name
+            if part in origin.weights:
+                tensors.refuse(key, f"is a second tensor for {name}")
+            weight = _packed(model, name, part, count, checkpoint, key, usage)
+            if count > 1:
+                origin.joined[name] = count
+                pieces[name][place] = key, weight
+            else:
+                result.packed[name] = weight
+            scheme, repeats = origin.weights[part].scheme, redundant(rest, weight)
             unused += [f"{layer}.{suffix}" for suffix in repeats]
             for suffix in [*scheme.suffixes, *repeats]:
                 del rest[suffix]
@@ -122,8 +155,23 @@ def match(model: PreTrainedModel, checkpoint: Checkpoint, names: Names) -> Match
                     f"has no place in {type(model).__name__} with mxmm's layers, and leaving it "
                     "out could change the result",
                 )
+    for name, held in pieces.items():
+        result.packed[name] = _joined(tensors, name, held, origin.joined[name])
     origin.unused |= tensors.set_aside([*unused, *result.foreign])
     return result
+
+
+def _joined(
+    tensors: Tensors, name: str, pieces: dict[int, tuple[str, QTensor]], count: int
+) -> QTensor:
+    """The weight of the layer `name`, from the key and weight at each place in its rows."""
+    keys, weights = zip(*map(pieces.get, sorted(pieces)), strict=True)
+    if len(weights) < count:
+        tensors.refuse(keys[0], f"is packed, but the rest of {name} is dense or missing")
+    try:
+        return join_rows(weights)
+    except ValueError as error:
+        tensors.refuse(keys[-1], f"has to be joined to {keys[0]} as {name}: {error}")
 
 
 def _cast_in_place(tensor: Tensor, dtype: torch.dtype) -> Tensor:
@@ -147,9 +195,15 @@ def check_dense(tensors: Tensors, key: str, expected: Tensor, converted: bool) -
 
 
 def _packed(
-    model: PreTrainedModel, name: str, checkpoint: Checkpoint, key: str, usage: Counter[str]
+    model: PreTrainedModel,
+    name: str,
+    part: str,
+    count: int,
+    checkpoint: Checkpoint,
+    key: str,
+    usage: Counter[str],
 ) -> QTensor:
-    """The weight of the model's layer `name`, of which `key` is a part."""
+    """The weight that `key` belongs to: `part`, one of `count` that make up the layer `name`."""
     tensors, module, layer = checkpoint.tensors, model.get_submodule(name), key.rpartition(".")[0]
     if linear_base(module) is None:
         tensors.refuse(key, f"quantises a {type(module).__name__}; mxmm packs only linear layers")
@@ -163,6 +217,7 @@ def _packed(
             tensors.refuse(
                 key, "quantises a Conv1D, and this dialect does not say along which axis"
             )
-    scheme, weight = read_weight(tensors, key, dense_weight(module).shape, schemes, usage)
-    checkpoint.origin.remember(name, tensors, layer, scheme)
+    rows, columns = dense_weight(module).shape
+    scheme, weight = read_weight(tensors, key, (rows // count, columns), schemes, usage)
+    checkpoint.origin.remember(part, tensors, layer, scheme)
     return checkpoint.notes.exact(weight, names)

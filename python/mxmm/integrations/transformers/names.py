@@ -5,7 +5,13 @@ from typing import Any, NamedTuple
 
 from transformers import PreTrainedModel
 from transformers.conversion_mapping import get_model_conversion_mapping
-from transformers.core_model_loading import WeightConverter, WeightRenaming, rename_source_key
+from transformers.core_model_loading import (
+    Concatenate,
+    Transpose,
+    WeightConverter,
+    WeightRenaming,
+    rename_source_key,
+)
 
 
 class Name(NamedTuple):
@@ -55,6 +61,25 @@ class Names:
         """Whether loading joins a matrix for each expert into the weights of this module."""
         keys = (f"{experts}.0.{role}.weight" for role in ("down_proj", "w2"))
         return any(self.in_model(key, "", {}).converted for key in keys)
+
+    def transposes(self, key: str) -> bool:
+        """Whether loading may transpose the tensor under a checkpoint's `key`."""
+        return any(isinstance(step, Transpose) for step in self._conversion(key)[0])
+
+    def place_in_rows(self, key: str) -> tuple[int, int] | None:
+        """Which of how many it is, if loading only puts this tensor's rows below others'."""
+        steps, place, count = self._conversion(key)
+        joins = len(steps) == 1 and type(steps[0]) is Concatenate and steps[0].dim == 0
+        return (place, count) if joins and count > 1 else None
+
+    def _conversion(self, key: str) -> tuple[list[Any], int, int]:
+        """The steps that `key` goes through, its place among their sources, and their number."""
+        renamed, _ = rename_source_key(key, self.renamings, [])
+        for converter in self.converters:
+            if pattern := converter.rename_source_key(renamed)[1]:
+                sources = converter.source_patterns
+                return converter.operations, sources.index(pattern), len(sources)
+        return [], 0, 0
 
     def in_file(self, key: str) -> Name:
         """For a model's `key`."""

@@ -153,8 +153,10 @@ def _still_true(origin: Origin, contents: Contents) -> dict[str, Tensor]:
     formats = {name: weight.format for name, weight in contents.linears.items()}
     changed = set()
     for name, stored in origin.weights.items():
-        experts, _, _ = name.rpartition(".")[0].rpartition(".")
-        if formats.get(name) != stored.scheme.format and experts not in contents.experts.layers:
+        whole = name.rpartition(".")[0]  # a joined layer, an expert, or all of a layer's
+        format = formats.get(whole if whole in origin.joined else name)
+        is_expert = whole.rpartition(".")[0] in contents.experts.layers
+        if format != stored.scheme.format and not is_expert:
             changed.add(stored.layer)
 
     def is_false(key: str) -> bool:

@@ -10,29 +10,36 @@ from typing import Any
 
 import torch
 from torch import Tensor
+from torch.nn import Module
 from transformers import PreTrainedConfig, PreTrainedModel
 
+from mxmm._checkpoints.dialects import modelopt
 from mxmm._checkpoints.scheme import Scheme
-from mxmm._checkpoints.stacking import Piece, stack, with_one_scale
+from mxmm._checkpoints.stacking import Piece, stack, stacked_parts, with_one_scale
 from mxmm._checkpoints.tensors import PER_EXPERT, is_dense
 from mxmm._checkpoints.weights import read_weight, redundant
 from mxmm._convert.dense_experts import (
     activation_of,
     dense_projection,
     experts_obstacle,
+    form_of,
+    has_halves,
     is_dense_experts,
 )
 from mxmm._tensor.qtensor import QTensor
-from mxmm._tensor.state import saved_parts
 from mxmm.integrations.transformers.matching import check_dense
 from mxmm.integrations.transformers.names import Names, spellings
 from mxmm.integrations.transformers.source import Checkpoint
-from mxmm.nn._experts import PROJECTIONS
+from mxmm.nn._experts import PROJECTIONS, with_row_scales
 
 # What files call an expert's gate, up and down projections.
 SPELLINGS = (("gate_proj", "up_proj", "down_proj"), ("w1", "w3", "w2"))
+UNGATED = ("up_proj", "down_proj")
 
 _STACKED = re.compile(r"(.+)\.(?:gate_up|down)(?:_proj)?_(?:blocks|codes|scales)")
+# Codes under the key of the dense parameter, and the dialects that store experts so.
+_IN_PLACE = re.compile(r"(.+)\.(?:gate_up|up|down)_proj(_scale_inv|_weight_scale)?")
+_IN_PLACE_METHODS = (modelopt.METHOD, "fp8", "mxfp8")
 _QUANTISED = re.compile(r"experts\..*(weight_scale|_scale_inv|_packed|_blocks|_scales|\.scale$)")
 
 
@@ -81,10 +88,8 @@ class Reader:
                 suffix = parts["suffix"]
                 if not is_dense(tensor) if suffix == "weight" else suffix in self.suffixes:
                     telling.setdefault(parts["module"], key)
-            elif _QUANTISED.search(key) and self._locate(key.rpartition(".")[0]):
-                self.tensors.refuse(
-                    key, "is in a layout of experts that mxmm reads only for gpt-oss's own MXFP4"
-                )
+            elif (parts := _IN_PLACE.fullmatch(key)) and (parts[2] or not is_dense(tensor)):
+                telling.setdefault(parts[1], key)
         found = {}
         for prefix, key in telling.items():
             if name := self._locate(prefix):
@@ -109,32 +114,39 @@ class Reader:
         dense = self.model.get_submodule(name)
         if reason := experts_obstacle(dense):
             self.tensors.refuse(key, _unfit(reason))
-        one = PER_EXPERT.fullmatch(key)
-        spelling = next((each for each in SPELLINGS if one and one["projection"] in each), None)
-        if one and (spelling is None or dense.has_bias or activation_of(dense) != "swiglu"):
-            self.tensors.refuse(
-                key,
-                "belongs to one expert; mxmm reads those only as gate_proj, up_proj and down_proj, "
-                "or w1, w3 and w2, of SwiGLU without biases",
-            )
+        form, spelling = form_of(dense), self._spelling(dense, key)
         found = Found({}, {})
         for projection in PROJECTIONS:
             shape = dense_projection(dense, projection).shape
             if spelling:
-                roles = spelling[:2] if projection == "gate_up" else spelling[2:]
-                weight, parts = self._per_expert(prefix, name, roles, shape)
-                filling = {f"{projection}_{part}": value for part, value in parts.items()}
+                roles = spelling[:-1] if projection == "gate_up" else spelling[-1:]
+                weight, parts = self._per_expert(prefix, name, roles, shape, projection == "down")
             else:
-                weight = self._stacked(prefix, name, projection, shape, key)
-                weight, filling = weight.to("meta"), saved_parts(weight, projection)
+                piece = self._stacked(prefix, name, projection, shape, key)
+                weight, parts = piece.weight.to("meta"), stacked_parts(self.tensors, piece)
             found.weights[projection] = weight
-            found.state |= filling
-            if dense.has_bias:
+            found.state |= {f"{projection}_{part}": value for part, value in parts.items()}
+            if form.has_bias:
                 found.state[f"{projection}_bias"] = self._bias(prefix, name, projection, key)
         return found
 
+    def _spelling(self, dense: Module, key: str) -> tuple[str, ...] | None:
+        """What the files call an expert's matrices, if `key` belongs to one of those."""
+        one, form = PER_EXPERT.fullmatch(key), form_of(dense)
+        if one is None:
+            return None
+        spellings = SPELLINGS if form.has_gate else (UNGATED,)
+        spelling = next((each for each in spellings if one["projection"] in each), None)
+        if spelling is None or form.has_bias or not has_halves(activation_of(dense), dense):
+            self.tensors.refuse(
+                key,
+                "belongs to one expert; mxmm reads those only as gate_proj, up_proj and down_proj, "
+                "or w1, w3 and w2, and only if they have no biases and gate is not interleaved",
+            )
+        return spelling
+
     def _per_expert(
-        self, prefix: str, name: str, roles: tuple[str, ...], shape: torch.Size
+        self, prefix: str, name: str, roles: tuple[str, ...], shape: torch.Size, is_down: bool
     ) -> tuple[QTensor, dict[str, Any]]:
         like = (shape[1] // len(roles), shape[2])
         for role in roles:  # saving undoes the conversions that have seen a key
@@ -144,9 +156,9 @@ class Reader:
             for expert in range(shape[0])
             for role in roles
         ]
-        if len(roles) == 1 and self.notes.repeated.intersection(spellings(self.model, name)):
+        if is_down and self.notes.repeated.intersection(spellings(self.model, name)):
             pieces = [piece._replace(weight=with_one_scale(piece.weight)) for piece in pieces]
-        return stack(self.tensors, pieces, shape[0])
+        return stack(self.tensors, pieces, shape[0], by_row=not is_down)
 
     def _piece(self, layer: str, name: str, shape: tuple[int, int]) -> Piece:
         held, names = self.layers[layer], [*spellings(self.model, name), layer]
@@ -166,12 +178,22 @@ class Reader:
 
     def _stacked(
         self, prefix: str, name: str, projection: str, shape: torch.Size, key: str
-    ) -> QTensor:
-        schemes = [
-            scheme.of_experts(projection)
-            for scheme in self.rules.candidates(spellings(self.model, f"{name}.{projection}"), [])
-            if scheme.stacks
-        ]
+    ) -> Piece:
+        names = [*spellings(self.model, f"{name}.{projection}"), prefix]
+        schemes = self.rules.candidates(names, [])
+        if is_in_place := _IN_PLACE.fullmatch(key):
+            if self.origin.method not in _IN_PLACE_METHODS:
+                self.tensors.refuse(
+                    key, f"is in a layout of experts that {self.origin.method} lacks"
+                )
+            parameter = form_of(self.model.get_submodule(name)).key(projection)
+            is_turned = self._is_turned(prefix, name)
+            schemes = [scheme.beside_parameter(parameter, is_turned) for scheme in schemes]
+            key = f"{prefix}.{parameter}"
+            if key not in self.tensors.values:
+                self.tensors.refuse(key, "is missing; the layer has this weight", is_in_place[0])
+        else:
+            schemes = [scheme.of_experts(projection) for scheme in schemes if scheme.stacks]
         if len(schemes) == 1:
             scheme: Scheme = schemes[0]
             weight = scheme.read(self.tensors, prefix, shape)
@@ -180,15 +202,35 @@ class Reader:
         self.origin.remember(f"{name}.{projection}", self.tensors, prefix, scheme)
         for suffix in scheme.suffixes:
             del self.tensors.values[f"{prefix}.{suffix}"]
-        return weight
+        if is_in_place and projection == "gate_up":
+            weight = with_row_scales(weight)
+        return Piece(prefix, scheme, weight)
+
+    def _is_turned(self, prefix: str, name: str) -> bool:
+        """Whether the files hold `[E, K, N]`.
+
+        Qwen3-VL's do, though its module doesn't, and transformers takes either. One of its two
+        weights may be square, so the other has to decide for both.
+        """
+        dense = self.model.get_submodule(name)
+        form = form_of(dense)
+        if form.is_transposed or not self.names.transposes(f"{prefix}.down_proj"):
+            return form.is_transposed
+        held = self.layers[prefix]
+        return any(
+            held[key].shape[1:2] != dense.get_parameter(key).shape[1:2]
+            for key in map(form.key, PROJECTIONS)
+            if key in held
+        )
 
     def _bias(self, prefix: str, name: str, projection: str, beside: str) -> Tensor:
         dense = self.model.get_submodule(name)
-        own, key = f"{prefix}.{projection}_bias", f"{prefix}.{projection}_proj_bias"
+        parameter = f"{form_of(dense).key(projection)}_bias"
+        own, key = f"{prefix}.{projection}_bias", f"{prefix}.{parameter}"
         key = own if own in self.tensors.values else key
         if key not in self.tensors.values:
             self.tensors.refuse(key, f"is missing; {type(dense).__name__} needs it", beside)
-        check_dense(self.tensors, key, dense.get_parameter(f"{projection}_proj_bias"), False)
+        check_dense(self.tensors, key, dense.get_parameter(parameter), False)
         self.origin.keys[f"{name}.{projection}_bias"] = key
         return self.tensors.values.pop(key)
 

@@ -13,10 +13,12 @@ from mxmm._convert.dense_experts import (
     activation_of,
     dense_projection,
     experts_obstacle,
+    form_of,
+    has_halves,
     is_dense_experts,
 )
 from mxmm._tensor.qtensor import QTensor
-from mxmm.integrations.transformers.experts.reading import SPELLINGS
+from mxmm.integrations.transformers.experts.reading import SPELLINGS, UNGATED
 from mxmm.integrations.transformers.names import Names
 from mxmm.nn._dense import linear_base
 from mxmm.nn._experts import Experts
@@ -40,7 +42,8 @@ class Writer:
                 and not experts_obstacle(dense)
                 and activation_of(dense) == layer.activation
                 and dense_projection(dense, "down").shape == layer.down.shape
-                and {layer.gate_up_bias is None, layer.down_bias is None} == {not dense.has_bias}
+                and {layer.gate_up_bias is None, layer.down_bias is None}
+                == {not form_of(dense).has_bias}
             ):
                 raise ValueError(
                     f"{type(dense_model).__name__} has no experts {name} like {layer}, so "
@@ -57,13 +60,14 @@ class Writer:
         """The gate, up and down of each of a layer's experts, by name."""
         gate_up, down = self.weights[name].values()
         experts, _, half = down.shape
-        halves = [gate_up[:, :half], gate_up[:, half:]]
+        rows = gate_up.shape[1]
+        halves = [gate_up[:, start : start + half] for start in range(0, rows, half)]
         if gate_up.global_scale is not None:
-            scales = gate_up.global_scale.expand(experts, 2 * half, 1).unflatten(1, (2, half))
+            scales = gate_up.global_scale.expand(experts, rows, 1).unflatten(1, (-1, half))
             if bool((scales == scales[:, :, :1]).all()):  # one for each matrix, spelt out by rows
                 halves = [replace(w, global_scale=scales[:, i, :1]) for i, w in enumerate(halves)]
         return {
-            f"{name}.{expert}.{role}": _apart(weight[expert])
+            f"{name}.{expert}.{role}": apart(weight[expert])
             for expert in range(experts)
             for role, weight in zip(spelling, [*halves, down], strict=True)
         }
@@ -83,7 +87,7 @@ class Writer:
         if original and dialect is compressed_tensors and all(map(_splits, self.layers.values())):
             matrices: dict[str, QTensor] = {}
             for name in self.layers:
-                matrices |= self.matrices(name, spelling_of(names, name))
+                matrices |= self.matrices(name, self.spelling(names, name))
             matrices = {name: _by_row(matrix) for name, matrix in matrices.items()}
             if all(map(dialect.scheme_of, matrices.values())):
                 return dialect, matrices
@@ -108,7 +112,7 @@ class Writer:
         dense = [name for name, module in self.modules.items() if is_dense_experts(module)]
         parents = {name.rpartition(".")[0] for name in (*self.layers, *dense)}
         if dialect is compressed_tensors:  # other tools have a linear layer for each matrix
-            dense = [f"{name}.*.{role}" for name in dense for role in spelling_of(names, name)]
+            dense = [f"{name}.*.{role}" for name in dense for role in self.spelling(names, name)]
         return dense + [
             name  # and one for the router
             for name, module in self.modules.items()
@@ -117,17 +121,22 @@ class Writer:
             and not linear_base(module)
         ]
 
-
-def spelling_of(names: Names, experts: str) -> tuple[str, ...]:
-    """What the model's files call the gate, up and down of each of these experts."""
-    return SPELLINGS[names.in_file(f"{experts}.down_proj").final.endswith(".w2.weight")]
+    def spelling(self, names: Names, experts: str) -> tuple[str, ...]:
+        """What the model's files call the gate, up and down of each of these experts."""
+        module = self.modules[experts]
+        if isinstance(module, Experts):
+            has_gate = module.gate_up.shape[1] != module.down.shape[2]
+        else:
+            has_gate = getattr(module, "has_gate", True)
+        is_short = names.in_file(f"{experts}.down_proj").final.endswith(".w2.weight")
+        return SPELLINGS[is_short] if has_gate else UNGATED
 
 
 def _splits(layer: Experts) -> bool:
     """Whether a matrix for each expert's gate, up and down would load back as the same bytes."""
     gate_up, half = layer.gate_up, layer.down.shape[2]
-    plain = layer.activation == "swiglu" and layer.down_bias is None
-    return plain and gate_up[:1, half:].format == gate_up.format
+    plain = has_halves(layer.activation, layer._shell) and layer.down_bias is None
+    return plain and gate_up[:1, -half:].format == gate_up.format
 
 
 def _by_row(matrix: QTensor) -> QTensor:
@@ -137,7 +146,7 @@ def _by_row(matrix: QTensor) -> QTensor:
     return replace(matrix, global_scale=matrix.global_scale.expand(matrix.shape[0], 1).clone())
 
 
-def _apart(view: QTensor) -> QTensor:
+def apart(view: QTensor) -> QTensor:
     """The same bytes, no longer known to be views: transformers would copy all those at once."""
     parts: dict[str, Any] = {
         name: part.clone() if name == "global_scale" else from_dlpack(part)

@@ -9,7 +9,13 @@ import torch
 from torch import Tensor
 from torch.nn import Module, Parameter
 
-from mxmm._convert.dense_experts import activation_of, dense_projection, experts_obstacle
+from mxmm._convert.dense_experts import (
+    activation_of,
+    dense_biases,
+    dense_projection,
+    experts_obstacle,
+    form_of,
+)
 from mxmm._functional.moe import moe
 from mxmm._generation.layers import Adapter, Product, Projection
 from mxmm._tensor.formats import dense_id
@@ -153,8 +159,9 @@ def experts(module: Any) -> Callable[..., Tensor]:
     require(not hasattr(module, "base_layer"), "an adapter covers the experts")
     if reason := experts_obstacle(module):
         raise UnsupportedError(f"the experts have to be called: {reason}")
+    require(form_of(module).packed is Experts, "the experts take no routes")
     settings: dict[str, Any] = {"activation": activation_of(module)}
     for name in PROJECTIONS:
         settings[name] = plain(dense_projection(module, name))
-        settings[f"{name}_bias"] = optional(getattr(module, f"{name}_proj_bias", None))
+        settings[f"{name}_bias"] = optional(dense_biases(module)[f"{name}_bias"])
     return partial(moe, **settings)

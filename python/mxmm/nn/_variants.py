@@ -1,0 +1,50 @@
+"""Packed modules that some models call in a way of their own."""
+
+import torch
+from torch import Tensor
+
+from mxmm._functional.grouped import grouped_linear
+from mxmm._tensor.qtensor import QTensor
+from mxmm.nn._experts import Experts
+from mxmm.nn._linear import Linear
+
+
+class UnroutedExperts(Experts):
+    """Llama 4's. Each expert is given every token, times a weight that is zero unless it is routed.
+
+    Without biases, a row of zeros gives zeros, and a gate makes its gradient zero too. So those
+    rows go to no expert, and only the routed experts' weights are read.
+    """
+
+    def forward(self, hidden_states: Tensor) -> Tensor:  # type: ignore[override]
+        """`[E * T, H]`, expert by expert, to the same shape."""
+        is_routed = (hidden_states != 0).any(-1).view(self.num_experts, -1)
+        experts = torch.arange(self.num_experts, device=hidden_states.device)
+        ids = torch.where(is_routed, experts[:, None], -1).view(-1, 1)
+        return super().forward(hidden_states, ids, hidden_states.new_ones(ids.shape))
+
+
+class BlockDiagonalLinear(Linear):
+    """DeepSeek-V4's. Each of `n_groups` equal runs of the weight's rows has an input of its own."""
+
+    n_groups: int
+
+    def forward(self, input: Tensor) -> Tensor:  # type: ignore[override]
+        """`[..., n_groups, in_features]` to `[..., n_groups, out_features / n_groups]`."""
+        groups, weight = self.n_groups, self._weight("weight")
+        codes, scales, scale = weight.codes, weight.scales, weight.global_scale
+        if scale is not None and scale.numel() > 1:
+            scale = scale.reshape(groups, -1, 1)
+        scales = None if scales is None else scales.unflatten(0, (groups, -1))
+        stacked = QTensor(weight.format, codes.unflatten(0, (groups, -1)), scales, scale)
+        rows = input.movedim(-2, 0).reshape(-1, self.in_features)
+        ends = torch.arange(1, groups + 1, dtype=torch.int32, device=input.device)
+        out = grouped_linear(
+            rows,
+            stacked,
+            ends * (rows.shape[0] // groups),
+            activations=self.activations,
+            fast_accum=self.fast_accum,
+        )
+        shape = (groups, *input.shape[:-2], self.out_features // groups)
+        return out.view(shape).movedim(0, -2)
