@@ -207,6 +207,7 @@ def test_modes_and_replaced_code():
     "name",
     [
         "LlamaMLP.forward",
+        "LlamaDecoderLayer.__call__",
         "LlamaForCausalLM.prepare_inputs_for_generation",
         "LlamaForCausalLM._sample",
         "apply_rotary_pos_emb",

@@ -40,8 +40,9 @@ def require(condition: object, reason: str) -> None:
 
 
 def forwards_of(modules: Iterable[Module], inside: bool = False) -> list[Any]:
-    """Their classes' forwards, which must be all that a call of them runs."""
-    forwards, found = [], list(modules)
+    """Their classes' `forward` and `__call__`, which must be all that a call of them runs."""
+    forwards: list[Any] = []
+    found = list(modules)
     for module in found:  # the list grows meanwhile, several times faster than `modules()` walks
         kind, attributes = type(module), vars(module)
         if not kind.__module__.startswith(_LIBRARIES):
@@ -53,7 +54,7 @@ def forwards_of(modules: Iterable[Module], inside: bool = False) -> list[Any]:
                 raise UnsupportedError(f"a {kind.__name__} has hooks")
         if module.training and any(map(attributes.get, _RANDOMNESS)):
             raise UnsupportedError("it has dropout, and is in training mode; call model.eval()")
-        forwards.append(kind.forward)
+        forwards += (kind.forward, kind.__call__)
         if inside:
             found += [child for child in module._modules.values() if child is not None]
     return forwards

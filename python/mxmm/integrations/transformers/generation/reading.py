@@ -125,7 +125,7 @@ class Reading:
         checkpoints = self.body.training and self.body.gradient_checkpointing
         require(not checkpoints, "it is in training mode with checkpointing; call model.eval()")
         is_table = isinstance(embedding, torch.nn.Embedding) and embedding.max_norm is None
-        require(is_table, f"its embedding is a {type(embedding).__name__}, or has a max_norm")
+        require(is_table, "its embedding has an adapter or a max_norm, or has been replaced")
 
     def _helpers(self) -> list[Any]:
         names = vars(sys.modules[type(self.body).__module__])
@@ -212,6 +212,7 @@ class Reading:
     def _norm(self, module: Any) -> Norm:
         weight = plain(self._own(module).weight)
         if self._family.norm_offset:
+            self.functions.append(type(module)._norm)
             return Norm(weight.float() + 1, module.eps)
         return Norm(weight, module.variance_epsilon)
 
