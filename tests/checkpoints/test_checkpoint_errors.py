@@ -33,7 +33,8 @@ def test_each_missing_misshapen_or_mistyped_part(tmp_path, dialect):
 @pytest.mark.parametrize(
     ("dialect", "key", "tensor", "problem"),
     [
-        ("modelopt nvfp4", f"{DOWN}.pre_quant_scale", torch.ones(256), "has no place"),
+        ("modelopt nvfp4", f"{DOWN}.pre_quant_scale", torch.ones(128), "has shape"),
+        ("modelopt nvfp4", f"{DOWN}.pre_quant_scale", torch.ones(256) / 0, "holds Inf"),
         ("modelopt nvfp4", f"{DOWN}.svdquant_lora_a", torch.ones(4, 256), "has no place"),
         ("modelopt nvfp4", f"{DOWN}.bias", torch.ones(128), "has no place"),
         ("modelopt nvfp4", "lm_head.pre_quant_scale", torch.ones(128), "has no place"),

@@ -20,6 +20,7 @@ from support.checkpoints import (
 )
 from support.families import FAMILIES, Published, family, logits, model_class, spelt
 from support.moe_checkpoints import dequantised, packed_experts
+from support.plain_reader import output, read_plainly
 
 import mxmm
 
@@ -297,6 +298,27 @@ def test_damage_to_stacked_experts(tmp_path, publish):
     files = publish(tmp_path)
     keys = files.keys(r"experts\.(gate_up|down)_proj(_scale_inv|_weight_scale.*)?$")
     check_damage_is_refused(files, keys, tmp_path / "published")
+
+
+@pytest.mark.slow
+@pytest.mark.filterwarnings("ignore:vLLM and SGLang will refuse")
+def test_plain_transformers_is_right_or_raises(tmp_path):
+    models = {
+        f"{name} {format}": quantize(family(name).to(dtype), format, skip="lm_head")
+        for name in ("deepseek_v4", "minimax_m3", "gemma4", "nemotron_nano", "glm5_next", "kimi")
+        for format, dtype in (("fp8", torch.float32), ("mxfp4", torch.bfloat16))
+    }
+    for publish in (deepseek_v4, glm5_next, minimax_m3, qwen3_vl, mistral4):
+        models[publish.__name__] = mxmm.from_pretrained(publish(tmp_path / "source").write())
+    for name, model in models.items():
+        mxmm.save_pretrained(model, tmp_path / name)
+    wrong = []
+    for name, result in zip(models, read_plainly([tmp_path / n for n in models]), strict=True):
+        if not isinstance(result, str):
+            expected = output(models[name])
+            if not (result - expected).norm() < 0.1 * expected.norm():  # bf16 may change a route
+                wrong.append(name)
+    assert not wrong
 
 
 def test_half_of_a_joined_layer(tmp_path):

@@ -3,11 +3,14 @@
 import pytest
 import torch
 from support.checkpoints import (
+    DOWN,
     Checkpoint,
     check_logits,
     check_same_bits,
     check_weights,
+    packed_layers,
     refused,
+    saved_config,
     saved_tensors,
 )
 from support.moe_checkpoints import EXPERTS, check_same_logits, per_expert, qwen
@@ -15,6 +18,7 @@ from support.reference import decode
 
 import mxmm
 
+GATE, UP = DOWN.replace("down", "gate"), DOWN.replace("down", "up")
 FP4 = {"dtype": "fp4", "qscheme": "per_group", "group_size": 16, "ch_axis": -1}
 SCALES = {"dtype": "fp8_e4m3", "qscheme": "per_tensor", "is_scale_quant": True}
 BLOCKS = {"dtype": "fp8_e4m3", "qscheme": "per_block", "block_size": [128, 128]}
@@ -93,3 +97,29 @@ def test_experts_in_blocks_of_32(tmp_path):
         gate, up, down = (values[f"{EXPERTS}.{expert}.{r}_proj"] for r in ("gate", "up", "down"))
         dense.gate_up_proj.data[expert], dense.down_proj.data[expert] = torch.cat([gate, up]), down
     check_same_logits(load(checkpoint.write(tmp_path)), checkpoint.model)
+
+
+def test_awqs_input_scales(tmp_path):
+    checkpoint = Checkpoint(skip=["lm_head", "k_proj", "v_proj", "gate_proj"])
+    checkpoint.quantization["quant_algo"] = "NVFP4_AWQ"
+    checkpoint.pack(GATE, "modelopt nvfp4")
+    checkpoint.tensors[f"{GATE}.weight_scale_2"] = checkpoint.tensors[
+        f"{UP}.weight_scale_2"
+    ].clone()
+    parts = [checkpoint.tensors[f"{GATE}.weight{part}"] for part in ("", "_scale", "_scale_2")]
+    values = {**checkpoint.weights, GATE: decode(mxmm.QTensor("nvfp4", *parts))}
+    for name in (UP, DOWN):
+        scales = (0.5 + torch.rand(values[name].shape[1])).bfloat16()
+        checkpoint.tensors[f"{name}.pre_quant_scale"] = scales
+        values[name] = values[name] * scales
+    folder = checkpoint.write(tmp_path / "published")
+    mxmm.save_pretrained(mxmm.from_pretrained(folder), tmp_path / "kept")
+    check_same_bits(saved_tensors(tmp_path / "kept"), checkpoint.tensors)
+
+    model = mxmm.from_pretrained(folder, dtype=torch.float32, fuse=True)
+    check_logits(model, checkpoint.model, values)
+    assert packed_layers(model)[GATE]._joined is None
+    mxmm.save_pretrained(model, tmp_path / "converted", keep_unused=False)
+    assert saved_config(tmp_path / "converted")["quantization_config"]["quant_method"] == "mxmm"
+    check_logits(load(tmp_path / "converted"), checkpoint.model, values)
+    check_logits(mxmm.dequantize_model(model), checkpoint.model, values)

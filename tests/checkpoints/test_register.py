@@ -46,6 +46,13 @@ def check_as_ours(folder, **options):
     return theirs
 
 
+def test_input_scales_reach_their_layer(tmp_path):
+    checkpoint, name = Checkpoint(), "model.layers.0.mlp.down_proj"
+    scales = checkpoint.tensors[f"{name}.pre_quant_scale"] = 0.5 + torch.rand(256)
+    model = check_as_ours(checkpoint.write(tmp_path))
+    assert torch.equal(model.get_submodule(name).pre_quant_scale, scales)
+
+
 @pytest.mark.parametrize("dialect", DIALECTS)
 def test_every_dialect(tmp_path, dialect, device):
     checkpoint = Checkpoint(dialect, llama(attention_bias=True))

@@ -122,9 +122,11 @@ class Scheme:
             shapes: dict[str, list[Sequence[int]]] = {
                 "tensor": [[], [1], [1, 1]],
                 "row": [[*shape[:-1], 1], shape[:-1], [*shape[:-2], 1, shape[-2]]][: len(shape)],
-                "expert": _by_expert(found, shape, "gate_up" in self.codes),
+                "expert": _by_expert(found, shape, "gate_up" in self.codes and not self.is_turned),
                 "either": [found if broadcasts_to(found, (*shape[:-1], 1)) else [*shape[:-1], 1]],
             }
+            if self.is_turned and self.per == "row" and tuple(found[2:]) == (1,):
+                tensors.refuse(key, f"has shape {list(found)}, so it scales inputs, not outputs")
             global_scale = part(self.global_scale, _FLOATS, *shapes[self.per]).float()
             if self.per == "expert" and global_scale.shape[1:2] == (2,):
                 global_scale = global_scale.repeat_interleave(shape[1] // 2, 1)

@@ -29,15 +29,12 @@ class OwnActivation:
     is_gated: bool
 
     def __call__(self, rows: Tensor) -> Tensor:
-        function: Callable[[Tensor], Tensor]
-        if self.is_gated and hasattr(self.experts, "_apply_gate"):
-            function = self.experts._apply_gate
-            return function(rows)
-        function = self.experts.act_fn
-        if not self.is_gated:
-            return function(rows)
-        gate, up = rows.chunk(2, -1)
-        return function(gate) * up
+        experts = self.experts
+        if self.is_gated and not hasattr(experts, "_apply_gate"):
+            gate, up = rows.chunk(2, -1)
+            return torch.mul(experts.act_fn(gate), up)
+        result: Tensor = experts._apply_gate(rows) if self.is_gated else experts.act_fn(rows)
+        return result
 
     def __eq__(self, other: object) -> bool:
         return isinstance(other, OwnActivation) and type(other.experts) is type(self.experts)

@@ -13,7 +13,7 @@ from mxmm._tensor.formats import DENSE_IDS, PACKED, Format
 from mxmm._tensor.qtensor import QTensor
 from mxmm.nn._dense import dense_weight, linear_base
 from mxmm.nn._linear import Linear
-from mxmm.nn._variants import BlockDiagonalLinear
+from mxmm.nn._variants import BlockDiagonalLinear, SmoothedLinear
 
 # What a subclass may redefine and still compute the same thing.
 _HARMLESS_METHODS = {"__init__", "__repr__", "extra_repr", "reset_parameters"}
@@ -41,15 +41,22 @@ def groups_of(linear: Module) -> int | None:
     return vars(linear)["n_groups"] if is_grouped else None
 
 
-def layer_in_place_of(dense: Module, weight: QTensor, activations: str | None) -> Linear:
-    """The layer that replaces `dense`, with this weight and its bias."""
+def layer_in_place_of(
+    dense: Module, weight: QTensor, activations: str | None, input_scales: Tensor | None = None
+) -> Linear:
+    """The layer that replaces `dense`, with this weight and its bias.
+
+    `input_scales` are for a layer that has no groups.
+    """
     groups = groups_of(dense)
     if reason := _misfit_of_groups(dense, PACKED[weight.format]):
         raise ValueError(reason)
-    kind = BlockDiagonalLinear if groups else Linear
+    kind = BlockDiagonalLinear if groups else Linear if input_scales is None else SmoothedLinear
     layer = kind._in_place_of(dense, weight, dense._parameters["bias"], activations)
     if groups:
         vars(layer)["n_groups"] = groups
+    if input_scales is not None:
+        layer.register_buffer("pre_quant_scale", input_scales)
     return layer
 
 
@@ -103,6 +110,12 @@ def parent_obstacle(parent: Module, child: str) -> str | None:
     if uses <= known:
         return None
     return f"its parent, a {type(parent).__name__}, reads .weight for more than a product"
+
+
+def bypasses(parent: Module, child: str) -> bool:
+    """Whether `parent` may compute with that layer's weight, without calling the layer."""
+    kind: type = type(parent)
+    return not _uses_of_weights(kind).get(child, set()) <= _DESCRIBING
 
 
 @functools.cache

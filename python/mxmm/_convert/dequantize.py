@@ -14,6 +14,7 @@ from mxmm.nn import Experts, Linear
 from mxmm.nn._dense import linear_base
 from mxmm.nn._joined import unwatch
 from mxmm.nn._module import PackedModule
+from mxmm.nn._variants import SmoothedLinear
 
 
 def unpack_model(model: Module, dtype: torch.dtype | None) -> None:
@@ -64,9 +65,12 @@ def _obstacle(module: PackedModule) -> str | None:
 
 def _shared_key(module: PackedModule) -> object:
     """The same for layers that are tied."""
-    if not isinstance(module, Linear) or module.weight_codes.is_meta:
+    is_plain = isinstance(module, Linear) and not isinstance(module, SmoothedLinear)
+    if not is_plain or module._weight("weight").codes.is_meta:
         return id(module)
-    return tuple((p.device, p.data_ptr(), p.shape) for p in module.weight._parts().values())
+    return tuple(
+        (p.device, p.data_ptr(), p.shape) for p in module._weight("weight")._parts().values()
+    )
 
 
 def _dense(packed: PackedModule, dtype: torch.dtype, trains: bool) -> Module:
@@ -83,7 +87,11 @@ def _dense(packed: PackedModule, dtype: torch.dtype, trains: bool) -> Module:
     else:
         keys, transposed = {"weight": ("weight", "bias")}, linear_base(dense) is not torch.nn.Linear
     for name, (weight_key, bias_key) in keys.items():
-        values = packed._weight(name).dequantize(torch.float32 if dtype.itemsize > 4 else dtype)
+        weight = packed._weight(name)
+        if isinstance(packed, SmoothedLinear):
+            values = weight.dequantize(torch.float32) * packed.pre_quant_scale
+        else:
+            values = weight.dequantize(torch.float32 if dtype.itemsize > 4 else dtype)
         values = values.mT if transposed else values
         dense._parameters[weight_key] = Parameter(values.to(dtype).contiguous(), trains)
         bias = getattr(packed, packed._biases[name])

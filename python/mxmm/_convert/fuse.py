@@ -11,6 +11,7 @@ from mxmm._convert.pack import Model
 from mxmm._tensor.formats import PACKED
 from mxmm.nn._joined import Joined, watch
 from mxmm.nn._layer import PackedLayer
+from mxmm.nn._variants import SmoothedLinear
 
 
 def fuse_projections(model: Model) -> Model:
@@ -83,7 +84,8 @@ def _memory(layer: PackedLayer) -> object:
 def _packed(module: Any) -> PackedLayer | None:
     """The packed layer that `module` is, or that it wraps as peft's adapters do."""
     layer = getattr(module, "base_layer", module)
-    return layer if isinstance(layer, PackedLayer) else None
+    is_plain = isinstance(layer, PackedLayer) and not isinstance(layer, SmoothedLinear)
+    return layer if is_plain else None  # a smoothed one has an input of its own
 
 
 def _can_join(layers: list[PackedLayer]) -> bool:

@@ -1,4 +1,4 @@
-"""Packed modules that some models call in a way of their own."""
+"""Packed modules that some models call, or some checkpoints scale, in a way of their own."""
 
 import torch
 from torch import Tensor
@@ -22,6 +22,16 @@ class UnroutedExperts(Experts):
         experts = torch.arange(self.num_experts, device=hidden_states.device)
         ids = torch.where(is_routed, experts[:, None], -1).view(-1, 1)
         return super().forward(hidden_states, ids, hidden_states.new_ones(ids.shape))
+
+
+class SmoothedLinear(Linear):
+    """AWQ's. `weight` is for an input that has been multiplied by the buffer `pre_quant_scale`."""
+
+    pre_quant_scale: Tensor
+
+    def forward(self, input: Tensor) -> Tensor:  # type: ignore[override]
+        """As in `Linear`. The scaled input is rounded to its own dtype."""
+        return super().forward((input * self.pre_quant_scale).to(input.dtype))
 
 
 class BlockDiagonalLinear(Linear):

@@ -9,8 +9,7 @@ METHOD = "modelopt"
 CONFIG = "hf_quant_config.json"
 
 _NVFP4 = Scheme("nvfp4", scales="weight_scale", global_scale="weight_scale_2")
-# The scheme and group size of each algorithm. AWQ is plain NVFP4 once its input scales are folded
-# into the layers before; one that is left over is refused like any unknown tensor.
+# The scheme and group size of each algorithm. AWQ's weights are plain NVFP4.
 _ALGORITHMS = {
     "NVFP4": (_NVFP4, 16),
     "W4A16_NVFP4": (_NVFP4, 16),

@@ -13,7 +13,7 @@ from mxmm._convert.pack import place
 from mxmm._tensor.state import saved_parts
 from mxmm.integrations.transformers.adoption import ORIGIN
 from mxmm.integrations.transformers.experts.reading import Reader
-from mxmm.integrations.transformers.matching import match
+from mxmm.integrations.transformers.matching import INPUT_SCALES, match
 from mxmm.integrations.transformers.names import Names, spellings
 from mxmm.integrations.transformers.source import Checkpoint
 
@@ -43,6 +43,8 @@ class Job:
         for name, weight in self.found.packed.items():
             self._swap(model, name, weight.to("meta"), dtype)
             self.packed[name] = saved_parts(weight, f"{name}.weight")
+            if name in self.found.input_scales:
+                self.packed[name][f"{name}.{INPUT_SCALES}"] = self.found.input_scales[name]
         _untie(model, {f"{name}.weight" for name in self.found.packed})
         self.state.update(self.found.dense)
         for tensors in self.packed.values():
@@ -56,8 +58,10 @@ class Job:
 
     def _swap(self, model: PreTrainedModel, name: str, weight: Any, dtype: torch.dtype) -> None:
         dense, activations = model.get_submodule(name), self._activations(model, name)
+        scales = self.found.input_scales.get(name)
+        scales = None if scales is None else scales.to("meta")
         try:
-            layer = layer_in_place_of(dense, weight, activations)
+            layer = layer_in_place_of(dense, weight, activations, scales)
         except ValueError as error:
             raise ValueError(f"{name}: {error}") from None
         if is_kept_wide(model, f"{name}.weight", dtype):

@@ -23,6 +23,7 @@ from mxmm.integrations.transformers.names import Names
 from mxmm.nn._dense import dense_weight, linear_base
 from mxmm.nn._experts import Experts
 from mxmm.nn._layer import PackedLayer
+from mxmm.nn._variants import SmoothedLinear
 
 
 class Contents:
@@ -161,6 +162,8 @@ def anew(contents: Contents, original: bool, other_dense: list[str]) -> Layout:
 
 
 def _dialect(contents: Contents) -> ModuleType:
+    if any(isinstance(each, SmoothedLinear) for each in contents.model.modules()):
+        return native  # the readers of the others would pass over the input's scales
     # No other dialect says along which axis a Conv1D's weight is packed.
     if all(linear_base(contents.places[name]) is torch.nn.Linear for name in contents.linears):
         for dialect in (compressed_tensors, quark):

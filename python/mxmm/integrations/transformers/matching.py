@@ -12,7 +12,7 @@ from transformers.core_model_loading import dot_natural_key
 from mxmm._checkpoints.scheme import STATE_DICT_CODES
 from mxmm._checkpoints.tensors import Tensors, is_dense
 from mxmm._checkpoints.weights import read_weight, redundant
-from mxmm._convert.dense_linear import obstacle
+from mxmm._convert.dense_linear import bypasses, groups_of, obstacle
 from mxmm._tensor.qtensor import QTensor
 from mxmm._tensor.rows import join_rows
 from mxmm.integrations.transformers.names import Name, Names, spellings
@@ -29,6 +29,7 @@ _COMPUTED = (r"rotary_emb\.inv_freq$", r"(^|\.)position_ids$")
 # Heads for speculative decoding have a name of their own, or go on counting the decoder's layers.
 _SPECULATIVE = re.compile(r"(^|\.)mtp(_layers)?\.")
 _HEAD_COUNTS = ("num_nextn_predict_layers", "num_mtp_layers", "num_mtp_modules")
+INPUT_SCALES = "pre_quant_scale"
 _CAST_CHUNK = 2**20
 
 
@@ -37,6 +38,7 @@ class Match:
     """Where a checkpoint's tensors go."""
 
     packed: dict[str, QTensor] = field(default_factory=dict)  # by the model's name for the layer
+    input_scales: dict[str, Tensor] = field(default_factory=dict)  # of some of those layers
     dense: dict[str, Tensor] = field(default_factory=dict)  # by the key to give transformers
     keys: set[str] = field(default_factory=set)  # those of `dense`, as the files have them
     foreign: list[str] = field(default_factory=list)  # keys of parts that the model lacks
@@ -124,6 +126,10 @@ def match(model: PreTrainedModel, checkpoint: Checkpoint, names: Names) -> Match
                 pieces[name][place] = key, weight
             else:
                 result.packed[name] = weight
+                if INPUT_SCALES in rest:
+                    key = origin.keys[f"{name}.{INPUT_SCALES}"] = f"{layer}.{INPUT_SCALES}"
+                    _check_input_scales(model, name, tensors, key)
+                    result.input_scales[name] = rest.pop(INPUT_SCALES)
             scheme, repeats = origin.weights[part].scheme, redundant(rest, weight)
             unused += [f"{layer}.{suffix}" for suffix in repeats]
             for suffix in [*scheme.suffixes, *repeats]:
@@ -159,6 +165,16 @@ def match(model: PreTrainedModel, checkpoint: Checkpoint, names: Names) -> Match
         result.packed[name] = _joined(tensors, name, held, origin.joined[name])
     origin.unused |= tensors.set_aside([*unused, *result.foreign])
     return result
+
+
+def _check_input_scales(model: PreTrainedModel, name: str, tensors: Tensors, key: str) -> None:
+    parent, _, child = name.rpartition(".")
+    layer = model.get_submodule(name)
+    if groups_of(layer) or bypasses(model.get_submodule(parent), child):
+        tensors.refuse(key, f"scales the input of {name}, which the model runs as no plain layer")
+    check_dense(tensors, key, dense_weight(layer)[0], False)
+    if not tensors.values[key].isfinite().all():
+        tensors.refuse(key, "holds Inf or NaN; was the model calibrated?")
 
 
 def _joined(

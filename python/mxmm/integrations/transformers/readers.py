@@ -9,7 +9,6 @@ import torch
 from transformers.quantizers.base import MODULES_TO_PATCH_FOR_QUANTIZATION
 
 from mxmm._checkpoints.dialects import compressed_tensors, gpt_oss, native, quark
-from mxmm._checkpoints.scheme import Scheme
 from mxmm._convert.dense_experts import is_dense_experts
 from mxmm._convert.joins import joined_layers
 from mxmm._tensor.formats import PACKED
@@ -33,10 +32,8 @@ def transformers_misreads(layout: Layout, contents: Contents) -> str | None:
     schemes = {scheme for scheme, _ in layout.weights.values()}
     linears = {*contents.linears, *layout.pieces}
     experts = {s for name, (s, _) in layout.weights.items() if name not in linears}
-    if all(_is_its_own_fp8(scheme) for scheme in schemes) and any(
-        s.codes != "weight" for s in experts
-    ):
-        return None
+    if any(scheme.codes.endswith("_proj") for scheme in experts):
+        return "transformers may pass over the scales of stacked experts"
     for name in contents.experts.layers:
         if not contents.loading.stacks(name):
             return "transformers does not stack this model's experts from a matrix for each"
@@ -59,11 +56,6 @@ def transformers_misreads(layout: Layout, contents: Contents) -> str | None:
     if all(scheme.scales == "weight_scale_inv" for scheme in schemes):  # its own fp8 and mxfp8
         return None
     return _UNKNOWN
-
-
-def _is_its_own_fp8(scheme: Scheme) -> bool:
-    """Whether the tensors are those of transformers' own FP8 modules, under their names."""
-    return scheme.suffixes[-1].endswith("_scale_inv") and not scheme.is_turned
 
 
 def engines_misread(layout: Layout, contents: Contents) -> str | None:
