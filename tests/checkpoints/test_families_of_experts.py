@@ -328,6 +328,21 @@ def test_half_of_a_joined_layer(tmp_path):
     refused(files.write(), "model.safetensors: ", "shared_experts.gate_proj.", "dense or missing")
 
 
+@pytest.mark.slow
+@pytest.mark.parametrize(
+    ("name", "part", "shape"),
+    [("deepseek_v4", "o_a_proj", (3, 5, 2, 128)), ("llama4", "feed_forward.experts", (15, 128))],
+)
+def test_modules_with_a_call_of_their_own_compile(name, part, shape):
+    model = quantize(family(name).bfloat16(), "fp8", global_scale="row")
+    module = next(each for key, each in model.named_modules() if key.endswith(part))
+    x = torch.randn(shape, dtype=torch.bfloat16)
+    x[1] = 0
+    compiled = torch.compile(module, fullgraph=True, backend="aot_eager")
+    assert torch.equal(compiled(x), module(x))
+    assert not module(x)[1].any()
+
+
 def test_groups_that_a_block_would_straddle_stay_dense():
     modeling = sys.modules[model_class("DeepseekV4ForCausalLM").__module__]
     layer = modeling.DeepseekV4GroupedLinear(128, 128, 2)
