@@ -35,7 +35,8 @@ FAMILIES = {
     ),
     "glm5_next": (
         "Glm5NextForConditionalGeneration",
-        {**_ROUTED, **_LATENT, **_INDEX, "mlp_layer_types": ["dense", "sparse"], "swiglu_limit": 2.0}
+        {**_ROUTED, **_LATENT, **_INDEX, "mlp_layer_types": ["dense", "sparse"]}
+        | {"swiglu_limit": 2.0}
         | {"num_hidden_layers": 2, "layer_types": ["linear_attention", "full_attention"]}
         | {"linear_head_dim": 32, "linear_num_heads": 4, "pad_token_id": 0},
         {**_EYES, "depth": 1, "num_heads": 2, "out_hidden_size": 128}
