@@ -111,7 +111,7 @@ CASES = {
     **{f"{format}_a8": Case(format, _PREFILL, activations="fp8") for format in _ROUNDED},
     **{
         f"{format}_a8_fast": Case(format, _PREFILL, activations="fp8", fast_accum=True)
-        for format in _ROUNDED[:-2]  # the others' sums leave the tensor cores at no cost
+        for format in _ROUNDED[:-1]  # fp8_block's sums must leave the tensor cores to be scaled
     },
     "nvfp4_auto": Case("nvfp4", (16, 32, 128, *_PREFILL), activations="auto"),
     "fp8xfp8": Case("fp8", (*_DECODE, 32, *_MAIN_SIZES), x_format="fp8"),

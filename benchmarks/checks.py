@@ -17,7 +17,9 @@ FP32_SUMS = 2**-11
 FP8_TENSOR_CORES = 2**-7  # they keep about 14 bits within a run of 128 terms
 LONG_RUNS = 2**-6  # of 1024 terms
 ROUNDED_SCALES = 2**-5  # backward rounds an fp32 block scale, and its product with a code, to bf16
-RIVALS = 2**-4  # rivals and fast_accum may keep partial sums in bf16, or in 14 bits throughout
+# Rivals and fast_accum may keep partial sums in bf16, or in 14 bits throughout. Over 28672 terms
+# that moves the worst element by about 2^-4.
+RIVALS = 2**-3
 LAYER = 2**-3  # a layer rounds to bf16 several times on the way
 FP8_LAYER = 2**-1  # or to FP8, which moves the worst element by about 2^-2
 

@@ -129,9 +129,7 @@ def _ratios(rows: list[Row]) -> str:
 
 def _plans() -> str:
     lines = {
-        f"{card}, `{format}`": rows
-        for card in ("H100", "H200")
-        for (format,), rows in grouped(results(f"plans_{card.lower()}"), "format").items()
+        f"`{format}`": rows for (format,), rows in grouped(results("plans_h100"), "format").items()
     }
     notes = [
         f"\n\n{label} at M = {row['m']} {row['fault']}."
@@ -139,7 +137,7 @@ def _plans() -> str:
         for row in where(rows, shape="mean")
         if "fault" in row
     ]
-    return markdown(_by_tokens("card and weights", lines, _ratios)) + "".join(notes)
+    return markdown(_by_tokens("weights", lines, _ratios)) + "".join(notes)
 
 
 def _section(name: str, label: str = "`{}` × `{}`", **wanted: str) -> Lines:
@@ -344,7 +342,6 @@ FIGURES: dict[str, Callable[[], str]] = {
     "sweep": _sweep,
     "reading": _reading,
     "microseconds": _microseconds,
-    "h200": partial(_each_rival, "linear_h200"),
     "plans": _plans,
     "packed_x": _packed_x,
     "packed_output": partial(_variants, "output", "output", "{2}", x="nvfp4"),

@@ -191,7 +191,7 @@ def test_each_csv_has_a_documented_command_and_that_suite_s_columns():
     text = "".join(page.read_text("utf-8") for page in pages.every_page())
     lines = re.findall(r"python -m benchmarks (\w.* --csv .*)", text)
     commands = [parser().parse_args(shlex.split(line, comments=True)) for line in lines]
-    suites = {args.csv.name: args.suite for args in commands} | {"plans_h200.csv": "plans"}
+    suites = {args.csv.name: args.suite for args in commands}
     for path in figures.RESULTS.iterdir():
         header = path.read_text("utf-8").partition("\n")[0]
         assert header.split(",") == SUITES[suites[path.name]].COLUMNS, path.name
