@@ -119,6 +119,15 @@ def test_awqs_input_scales(tmp_path):
     model = mxmm.from_pretrained(folder, dtype=torch.float32, fuse=True)
     check_logits(model, checkpoint.model, values)
     assert packed_layers(model)[GATE]._joined is None
+    weight = model.get_submodule(DOWN).weight
+    x = torch.ones(2, weight.shape[1])
+    for unscaled in (
+        lambda: torch.nn.functional.linear(x, weight),
+        lambda: x @ weight.float().T,
+        lambda: torch.empty(weight.shape).copy_(weight),
+    ):
+        with pytest.raises(TypeError, match="pre_quant_scale"):
+            unscaled()
     mxmm.save_pretrained(model, tmp_path / "converted", keep_unused=False)
     assert saved_config(tmp_path / "converted")["quantization_config"]["quant_method"] == "mxmm"
     check_logits(load(tmp_path / "converted"), checkpoint.model, values)

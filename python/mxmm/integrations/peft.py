@@ -11,7 +11,7 @@ def check_adapters(model: Any) -> None:
     for adapter, config in model.peft_config.items():
         targets = tuple(f".{each}" for each in getattr(config, "target_parameters", None) or ())
         for name, module in model.named_modules():
-            weights = (f".{name}.gate_up_proj", f".{name}.down_proj")
+            weights = [f".{name}.{key}_proj" for key in ("gate_up", "up", "down")]
             if isinstance(module, Experts) and any(each.endswith(targets) for each in weights):
                 raise ValueError(
                     f"the adapter {adapter!r} covers {name}, but packed experts take no adapters; "

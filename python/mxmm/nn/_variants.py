@@ -1,5 +1,7 @@
 """Packed modules that some models call, or some checkpoints scale, in a way of their own."""
 
+from typing import Any
+
 import torch
 from torch import Tensor
 
@@ -7,6 +9,7 @@ from mxmm._functional.grouped import grouped_linear
 from mxmm._tensor.qtensor import QTensor
 from mxmm.nn._experts import Experts
 from mxmm.nn._linear import Linear
+from mxmm.nn._weight import for_scaled_input, view_of
 
 
 class UnroutedExperts(Experts):
@@ -28,6 +31,13 @@ class SmoothedLinear(Linear):
     """AWQ's. `weight` is for an input that has been multiplied by the buffer `pre_quant_scale`."""
 
     pre_quant_scale: Tensor
+
+    @property
+    def weight(self) -> Any:  # type: ignore[override]
+        """As in `Linear`, but torch's products by it raise, as they would leave out the scale."""
+        if self._is_loading:
+            return super().weight
+        return for_scaled_input(view_of(self._weight("weight"), self._dtype))
 
     def forward(self, input: Tensor) -> Tensor:  # type: ignore[override]
         """As in `Linear`. The scaled input is rounded to its own dtype."""

@@ -41,9 +41,22 @@ def view_of(packed: QTensor, dtype: torch.dtype) -> Any:
     return _wrapped(packed, dtype)
 
 
+def for_scaled_input(view: Any) -> Any:
+    """Marks the weight of a layer that scales its input first, so that products by it raise."""
+    object.__setattr__(view, "_needs_scaled_input", True)
+    return view
+
+
 def plain(value: Any) -> Any:
     """The QTensor behind a weight. Anything else is returned as it is."""
-    return value._packed if isinstance(value, _View) else value
+    if not isinstance(value, _View):
+        return value
+    if value._needs_scaled_input:
+        raise TypeError(
+            "this weight lacks its layer's pre_quant_scale; call the layer, or fold the scale in "
+            "with mxmm.dequantize_model(model)"
+        )
+    return value._packed
 
 
 def _refuse(action: object) -> NoReturn:
@@ -54,6 +67,7 @@ class _View(QTensor):
     """The methods of a tensor that a packed weight has."""
 
     _view_dtype: torch.dtype
+    _needs_scaled_input = False
 
     def _fill(self, packed: QTensor, dtype: torch.dtype) -> None:
         for name in ("format", *PARTS, "transposed"):
@@ -64,7 +78,8 @@ class _View(QTensor):
     def _like(self, packed: QTensor, dtype: torch.dtype | None = None) -> Any:
         # A weight that was passed into compiled code is a tensor there, and so are its views.
         stays_tensor = isinstance(self, Tensor) and not torch.compiler.is_dynamo_compiling()
-        return (_wrapped if stays_tensor else view_of)(packed, dtype or self._view_dtype)
+        view = (_wrapped if stays_tensor else view_of)(packed, dtype or self._view_dtype)
+        return for_scaled_input(view) if self._needs_scaled_input else view
 
     @property
     def _packed(self) -> QTensor:
@@ -241,7 +256,7 @@ def _wrapped(packed: QTensor, dtype: torch.dtype) -> Weight:
 
 
 def _expanded(value: Any) -> Any:
-    return value._packed.dequantize(value.dtype) if isinstance(value, _View) else value
+    return plain(value).dequantize(value.dtype) if isinstance(value, _View) else value
 
 
 def _linear(input: Any, weight: Any, bias: Tensor | None = None) -> Tensor:
@@ -280,7 +295,7 @@ def _copy(target: Any, source: Any, non_blocking: bool = False) -> Any:
     """Into a dense tensor, where the caller has asked for the values by making room for them."""
     if isinstance(target, _View):
         return target.copy_(source)
-    return target.copy_(source._packed.dequantize(), non_blocking)
+    return target.copy_(plain(source).dequantize(), non_blocking)
 
 
 def _method(name: str) -> Callable[..., Any]:
