@@ -201,10 +201,11 @@ class Dealer {
     const double leader = static_cast<double>(ceil_div(lead, sharers / tiles)) * step;
     const int64_t others = sharers % tiles;
     if (others == 0) return leader;
+    const int64_t earlier_tails = tiles / others;
     const bool drifts = problem_.m > shape_.tokens || problem_.transposed;
     return std::max(leader, static_cast<double>(ceil_div((steps_ - lead) * tiles, others)) * step *
                                     (drifts ? kDriftSlowdown : 1) +
-                                static_cast<double>(tiles / others) * tile_end);
+                                static_cast<double>(earlier_tails) * tile_end);
   }
 
   // A group's wide tiles share its tokens evenly, and each runs no wider than it needs to.

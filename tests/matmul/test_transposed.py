@@ -222,7 +222,7 @@ def test_graph_follows_new_operands_and_repeats_its_bits(pair, cuda):
 
 @pytest.mark.parametrize("format", FORMATS)
 def test_gpu_call_allocates_no_copy_of_the_weight(format, cuda):
-    """The weight is large beside the partial sums of a split, up to 35 MB, and the planes of fp32."""
+    """The weight is large beside a split's partial sums, up to 35 MB, and the planes of fp32."""
     w = random_operand(format, (16384, 12288), cuda, "row")
     for dtype, m in itertools.product(DTYPES, [1, 100]):
         dy = random_operand(dtype, (m, 16384), cuda)

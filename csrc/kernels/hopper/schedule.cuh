@@ -53,8 +53,7 @@ class Schedule {
         whole_tiles_(tiles_.blocks() - shared_tiles_),
         tile_tokens_(shape.tokens),
         each_leaders_(deal.sharers / std::max(shared_tiles_, 1U)),
-        leaders_(each_leaders_ * shared_tiles_),
-        shares_{leaders_shares(), tails_shares()} {}
+        leaders_(each_leaders_ * shared_tiles_) {}
 
   __host__ __device__ const Deal& deal() const { return deal_; }
   __host__ __device__ int shared_tiles() const { return shared_tiles_; }
@@ -212,7 +211,7 @@ class Schedule {
   uint32_t shared_tiles_, whole_tiles_;
   cuda::Divisor tile_tokens_;
   int each_leaders_, leaders_;  // of a shared tile, and of all
-  Shares shares_[2];            // the leaders', and the others'
+  Shares shares_[2]{leaders_shares(), tails_shares()};
 };
 
 }  // namespace mxmm::hopper
