@@ -125,6 +125,9 @@ def test_awqs_input_scales(tmp_path):
         lambda: torch.nn.functional.linear(x, weight),
         lambda: x @ weight.float().T,
         lambda: torch.empty(weight.shape).copy_(weight),
+        lambda: mxmm.linear(x, weight),
+        lambda: mxmm.matmul(x, weight.mT),
+        weight.dequantize,
     ):
         with pytest.raises(TypeError, match="pre_quant_scale"):
             unscaled()

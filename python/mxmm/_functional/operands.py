@@ -4,7 +4,7 @@ import torch
 from torch import Tensor
 
 from mxmm._ops.arguments import Operand, is_column_major
-from mxmm._tensor.checks import check_traceable
+from mxmm._tensor.checks import check_traceable, refuse_unscaled
 from mxmm._tensor.formats import DENSE_IDS, IS_DENSE, PACKED_IDS, dense_id
 from mxmm._tensor.qtensor import QTensor
 from mxmm._tensor.torch_internals import is_autocasting
@@ -16,6 +16,8 @@ def operand(value: Tensor | QTensor, name: str) -> Operand:
     """The tensors of `value` as they are stored."""
     if isinstance(value, QTensor):
         check_traceable(value)
+        if value._needs_scaled_input:
+            refuse_unscaled()
         return value.codes, value.scales, value.global_scale, PACKED_IDS[value.format]
     if not isinstance(value, Tensor):
         raise TypeError(f"{name} is a {type(value).__name__}; it must be a Tensor or a QTensor")

@@ -1,7 +1,7 @@
 """Checks of arguments that many functions share."""
 
 from collections.abc import Sequence
-from typing import Any, TypeGuard
+from typing import Any, NoReturn, TypeGuard
 
 from torch import Tensor
 
@@ -72,4 +72,12 @@ def broadcasts_to(shape: Sequence[int], target: Sequence[int]) -> bool:
     extra = len(target) - len(shape)
     return extra >= 0 and all(
         size == 1 or size == target[extra + i] for i, size in enumerate(shape)
+    )
+
+
+def refuse_unscaled() -> NoReturn:
+    """For a use of a layer's weight that would leave out the scale of its input."""
+    raise TypeError(
+        "this weight lacks its layer's pre_quant_scale; call the layer, or fold the scale in "
+        "with mxmm.dequantize_model(model)"
     )

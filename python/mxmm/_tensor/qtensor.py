@@ -46,6 +46,7 @@ class QTensor(Packed):
     transposed: bool = field(default=False, kw_only=True)
     # Notes for copy_, which few instances have. They are no fields.
     _parent: ClassVar[QTensor | None] = None  # of which this is a view, in all its parts
+    _needs_scaled_input: ClassVar[bool] = False  # it is the weight of a layer that scales x first
     _cut_from: ClassVar[tuple[QTensor, Any] | None] = (
         None  # the fp8_block that has its codes, where
     )

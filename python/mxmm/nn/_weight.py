@@ -17,7 +17,7 @@ from torch import Tensor
 
 from mxmm._functional.linear import linear
 from mxmm._functional.matmul import matmul
-from mxmm._tensor.checks import check_traceable
+from mxmm._tensor.checks import check_traceable, refuse_unscaled
 from mxmm._tensor.qtensor import PARTS, QTensor, assembled
 from mxmm._tensor.rows import join_rows
 from mxmm._tensor.torch_internals import as_plain_tensors
@@ -52,10 +52,7 @@ def plain(value: Any) -> Any:
     if not isinstance(value, _View):
         return value
     if value._needs_scaled_input:
-        raise TypeError(
-            "this weight lacks its layer's pre_quant_scale; call the layer, or fold the scale in "
-            "with mxmm.dequantize_model(model)"
-        )
+        refuse_unscaled()
     return value._packed
 
 
@@ -67,7 +64,6 @@ class _View(QTensor):
     """The methods of a tensor that a packed weight has."""
 
     _view_dtype: torch.dtype
-    _needs_scaled_input = False
 
     def _fill(self, packed: QTensor, dtype: torch.dtype) -> None:
         for name in ("format", *PARTS, "transposed"):
@@ -107,6 +103,8 @@ class _View(QTensor):
     T = mT
 
     def dequantize(self, dtype: torch.dtype = torch.float32) -> Tensor:
+        if self._needs_scaled_input:
+            refuse_unscaled()
         return self._packed.dequantize(dtype)
 
     def t(self) -> Any:
