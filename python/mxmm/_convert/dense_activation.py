@@ -1,24 +1,18 @@
 """Finds out what dense experts compute between their products, by running it. Names mislead."""
 
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from dataclasses import dataclass
 from itertools import product
 from typing import Any
 
 import torch
-import torch.nn.functional as F
 from torch import Tensor
 
+from mxmm._ops.pointwise import CURVES
 from mxmm._tensor.activation import FUNCTIONS, NAMED, Activation
 
 # On both sides of every limit at which a model might clamp, and where a steep SiLU is no ReLU.
 _PROBES = (-6e4, -20.0, -7.5, -6.5, -2.0, -0.3, -0.002, 0.02, 0.4, 1.0, 3.0, 6.5, 7.5, 20.0, 6e4)
-_CURVES: dict[str, Callable[[Tensor], Tensor]] = {
-    "gelu": F.gelu,
-    "gelu_tanh": lambda x: F.gelu(x, approximate="tanh"),
-    "relu": F.relu,
-    "relu2": lambda x: F.relu(x).square(),
-}
 
 
 @dataclass(frozen=True, eq=False, repr=False)
@@ -85,9 +79,6 @@ def _candidates(gates: str | None, constants: list[float]) -> Iterator[Activatio
 def _value(activation: Activation, gate: Tensor, up: Tensor) -> Tensor:
     limit = activation.limit or torch.inf
     gate = gate if activation.limit_after else gate.clamp(max=limit)
-    if activation.function == "silu":
-        value = gate * torch.sigmoid(activation.slope * gate)
-    else:
-        value = _CURVES[activation.function](gate)
+    value, _ = CURVES[activation.function](gate, activation.slope)
     value = value.clamp(max=limit) if activation.limit_after else value
     return value * (up.clamp(-limit, limit) + activation.up_offset) if activation.gates else value

@@ -53,7 +53,7 @@ def _gelu_tanh(g: Tensor, _: float) -> tuple[Tensor, Tensor]:
 
 
 # Each function's value and derivative, given the gates and the slope.
-_CURVES: dict[str, Callable[[Tensor, float], tuple[Tensor, Tensor]]] = {
+CURVES: dict[str, Callable[[Tensor, float], tuple[Tensor, Tensor]]] = {
     "silu": lambda g, slope: _times_sigmoid(g, slope * g, slope),
     "gelu": _gelu,
     "gelu_tanh": _gelu_tanh,
@@ -82,7 +82,7 @@ def _activate_backward(ctx: Any, grad: Tensor) -> dict[str, Tensor]:
         gates, ups = gates[..., 0::2], ups[..., 1::2]
 
     clamped = gates if limit is None or limit_after else gates.clamp(max=limit)
-    value, derivative = _CURVES[FUNCTIONS[function]](clamped, slope)
+    value, derivative = CURVES[FUNCTIONS[function]](clamped, slope)
     for_gates = grad * derivative
     if limit is not None:
         for_gates = for_gates.masked_fill((value if limit_after else gates) > limit, 0)

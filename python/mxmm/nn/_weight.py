@@ -103,9 +103,8 @@ class _View(QTensor):
     T = mT
 
     def dequantize(self, dtype: torch.dtype = torch.float32) -> Tensor:
-        if self._needs_scaled_input:
-            refuse_unscaled()
-        return self._packed.dequantize(dtype)
+        packed: QTensor = plain(self)
+        return packed.dequantize(dtype)
 
     def t(self) -> Any:
         return self.mT
@@ -254,7 +253,7 @@ def _wrapped(packed: QTensor, dtype: torch.dtype) -> Weight:
 
 
 def _expanded(value: Any) -> Any:
-    return plain(value).dequantize(value.dtype) if isinstance(value, _View) else value
+    return value.dequantize(value.dtype) if isinstance(value, _View) else value
 
 
 def _linear(input: Any, weight: Any, bias: Tensor | None = None) -> Tensor:
@@ -293,7 +292,7 @@ def _copy(target: Any, source: Any, non_blocking: bool = False) -> Any:
     """Into a dense tensor, where the caller has asked for the values by making room for them."""
     if isinstance(target, _View):
         return target.copy_(source)
-    return target.copy_(plain(source).dequantize(), non_blocking)
+    return target.copy_(source.dequantize(), non_blocking)
 
 
 def _method(name: str) -> Callable[..., Any]:

@@ -164,5 +164,5 @@ def experts(module: Any) -> Callable[..., Tensor]:
     settings: dict[str, Any] = {"activation": activation_of(module)}
     for name in PROJECTIONS:
         settings[name] = plain(dense_projection(module, name))
-        settings[f"{name}_bias"] = optional(dense_biases(module)[f"{name}_bias"])
+    settings |= {name: optional(bias) for name, bias in dense_biases(module).items()}
     return partial(moe, **settings)
