@@ -4,7 +4,9 @@ torch's own extension builder is not used: it refuses CUDA under a CPU-only torc
 version differs from torch's. Neither matters to a module on the stable ABI.
 """
 
+import contextlib
 import importlib.util
+import math
 import os
 import re
 import shlex
@@ -23,7 +25,7 @@ SOURCE = Path("csrc")
 # Every kind of build shares these. pip's own folder for `pip install -e` would be temporary.
 OBJECTS = "build/objects"
 # Orin (8.7) loads no sm_80 code before CUDA 13.2, so it needs that target's PTX.
-DEFAULT_ARCHS = "8.0+PTX 8.9 9.0+PTX 10.0 12.0"
+ALL_ARCHS = "8.0+PTX 8.9 9.0+PTX 10.0 12.0"
 OLDEST_ARCH = 80
 HOPPER = "sm_90a"
 BLACKWELL = {"sm_120a", "sm_120f", "sm_121a", "sm_121f"}
@@ -80,17 +82,40 @@ def cuda_library_flags(nvcc: Path) -> list[str]:
     return [*dict.fromkeys(re.findall(r'"(-L[^"]+)"', plan)), f"-L{nvcc.parents[1] / 'lib'}"]
 
 
-def cuda_targets(arch_list: str, release: Version) -> list[str]:
-    """The images, as `sm_90a` or `compute_90`, for a TORCH_CUDA_ARCH_LIST and an nvcc release."""
+def present_archs(nvcc: Path) -> str:
+    """The TORCH_CUDA_ARCH_LIST for this machine's cards that can run the kernels, if it has any.
+
+    nvidia-smi also sees those that CUDA_VISIBLE_DEVICES hides from this shell but not the next.
+    """
+    query = ["nvidia-smi", "--query-gpu=compute_cap", "--format=csv,noheader"]
+    try:
+        listing = subprocess.check_output(query, stderr=subprocess.DEVNULL, text=True, timeout=60)
+    except (OSError, subprocess.SubprocessError):  # there is no driver, or it has no card
+        return ""
+    known = subprocess.check_output([nvcc, "--list-gpu-code"], text=True).split()
+    return " ".join(
+        # A card that is newer than nvcc gets PTX.
+        f"{major}.{minor}" if f"sm_{major}{minor}" in known else f"{min(int(major), 9)}.0+PTX"
+        for major, minor in re.findall(r"^(\d+)\.(\d)$", listing, re.MULTILINE)
+        if int(major + minor) >= OLDEST_ARCH
+    )
+
+
+def cuda_targets(arch_list: str, release: Version, present: str = "") -> list[str]:
+    """The images, as `sm_90a` or `compute_90`, for a TORCH_CUDA_ARCH_LIST and an nvcc release.
+
+    An empty list stands for the cards that are `present`, or for all if none is.
+    """
     if release.major < 12:
         raise SystemExit(f"nvcc is from CUDA {release.major}; mxmm needs 12 or later, {CPU_REMEDY}")
     # Hopper's and Blackwell's own instructions need these targets.
     suffixes = {"90": "a"} | dict.fromkeys(
         ["120", "121"], "f" if release >= Version("12.9") else ""
     )
-    default = DEFAULT_ARCHS if release >= Version("12.8") else DEFAULT_ARCHS.partition(" 10.0")[0]
-    names = ARCH_NAMES | dict.fromkeys(["all", "common", "auto", "native"], default)
-    words = re.findall(r"[^;,\s'\"]+", arch_list.lower()) or ["all"]
+    every = ALL_ARCHS if release >= Version("12.8") else ALL_ARCHS.partition(" 10.0")[0]
+    names = ARCH_NAMES | dict.fromkeys(["all", "common"], every)
+    names |= dict.fromkeys(["auto", "native"], present or every)
+    words = re.findall(r"[^;,\s'\"]+", arch_list.lower()) or ["native"]
     targets = []
     for entry in " ".join(names.get(word, word) for word in words).lower().split():
         match = re.fullmatch(r"(\d+)\.(\d)([af]?)(\+ptx)?", entry)
@@ -147,6 +172,53 @@ def device_commands(nvcc: Path, targets: list[str]) -> dict[Path, list[str]]:
     return commands
 
 
+def job_count() -> int:
+    jobs = os.environ.get("MAX_JOBS") or "0"
+    if not jobs.isdecimal():
+        raise SystemExit(f"MAX_JOBS is {jobs!r}; it must be a number of files to compile at once")
+    return int(jobs) or len(os.sched_getaffinity(0))
+
+
+def seconds_for(source: Path, command: list[str]) -> int:
+    """Roughly what compiling it takes, as measured on one core of a 2-core cloud machine."""
+    if SOURCE / "kernels/hopper/instances" in source.parents:
+        return 45
+    return 2 + 3 * sum(flag.startswith("-gencode") for flag in command)
+
+
+def opening(commands: dict[Path, list[str]], targets: list[str], present: str) -> str:
+    """What is being built, about how long that takes, and how to shorten it."""
+    cores = len(os.sched_getaffinity(0))
+    jobs = min(job_count(), cores)
+    minutes = math.ceil(sum(seconds_for(*each) for each in commands.items()) / jobs / 60)
+    images, advice = " ".join(targets), []
+    if not targets:
+        what = "for the CPU only, since nvcc was not found or is turned off"
+    elif os.environ.get("TORCH_CUDA_ARCH_LIST"):
+        what = f"kernels for {images}, as TORCH_CUDA_ARCH_LIST says"
+    elif present:
+        what = f"kernels for {images}, to suit this machine's cards and no others"
+    else:
+        what = f"kernels for {images}, since this machine shows no card that can run them"
+    if sum(target.startswith("sm_") for target in targets) > 1:
+        advice.append("set TORCH_CUDA_ARCH_LIST to your card's alone, such as 8.9")
+    if targets:
+        advice.append("set MXMM_CUDA=0 if you need only the CPU")
+    if jobs < cores:
+        advice.append(f"raise MAX_JOBS to {cores}")
+    lines = [f"building {what}", f"a first build takes about {minutes} min on {jobs} core(s)"]
+    lines += [f"to shorten it, {', or '.join(advice)}"] * bool(advice)
+    return "\n".join(f"mxmm: {line}" for line in lines)
+
+
+def announce(message: str) -> None:
+    """pip and uv hide what a build prints, so it also goes past them to the terminal, if any."""
+    print(message, flush=True)
+    if not sys.stdout.isatty():
+        with contextlib.suppress(OSError):
+            Path("/dev/tty").write_text(f"\n{message}\n")
+
+
 def compile_all(folder: Path, commands: dict[Path, list[str]]) -> list[str]:
     """The objects. Ninja remakes those whose source, headers or command changed."""
     folder.mkdir(parents=True, exist_ok=True)
@@ -160,8 +232,7 @@ def compile_all(folder: Path, commands: dict[Path, list[str]]) -> list[str]:
             objects.append(f"{folder / source}{'.model' * (MODEL_FLAGS[0] in command)}.o")
             tool = ninja.escape(shlex.join(command))
             writer.build(objects[-1:], "compile", [str(source)], variables={"tool": tool})
-    jobs = os.environ.get("MAX_JOBS") or len(os.sched_getaffinity(0))
-    subprocess.run([sys.executable, "-m", "ninja", "-f", file.name, f"-j{jobs}"], check=True)
+    subprocess.run([sys.executable, "-m", "ninja", "-f", file.name, f"-j{job_count()}"], check=True)
     return objects
 
 
@@ -183,7 +254,8 @@ class Build(build_ext):
         torch = Path(spec.origin).parent
         nvcc = find_nvcc()
         arch_list = os.environ.get("TORCH_CUDA_ARCH_LIST", "")
-        targets = cuda_targets(arch_list, nvcc_release(nvcc)) if nvcc else []
+        present = present_archs(nvcc) if nvcc else ""
+        targets = cuda_targets(arch_list, nvcc_release(nvcc), present) if nvcc else []
         cxx = shlex.split(os.environ.get("CXX", "c++"))
 
         # pybind11 comes first because torch bundles a copy that rejects TORCH_TARGET_VERSION.
@@ -199,12 +271,11 @@ class Build(build_ext):
         libraries = [f"-L{torch / 'lib'}", "-ltorch_cpu", "-ldl"]
 
         if nvcc:
-            print(f"mxmm: building for {' '.join(targets)} with {nvcc}")
+            print(f"mxmm: using {nvcc}")
             commands = device_commands(nvcc, targets) | commands
             libraries += [*cuda_library_flags(nvcc), "-lcudart_static", "-lrt", "-pthread"]
-        else:
-            self.warn("nvcc was not found or is turned off: building mxmm for the CPU only")
 
+        announce(opening(commands, targets, present))
         objects = compile_all(Path(OBJECTS if self.editable_mode else self.build_temp), commands)
         module = Path(self.get_ext_fullpath(ext.name))
         module.parent.mkdir(parents=True, exist_ok=True)

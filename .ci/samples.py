@@ -24,7 +24,7 @@ MODELLED = ["blackwell/trial", "blackwell/instances/nvfp4", "blackwell/instances
 def compile_samples(target: str, patterns: list[str], model: bool = False) -> list[str]:
     os.environ["MXMM_BLACKWELL_MODEL"] = str(int(model))
     setup = runpy.run_path("setup.py")
-    # As in the default build, where later targets' portable kernels come from sm_90's PTX.
+    # As in a build for all cards, where later targets' portable kernels come from sm_90's PTX.
     targets = [target, "compute_90"] if target in ("sm_100", "sm_120f") else [target]
     commands = setup["device_commands"](setup["find_nvcc"](), targets)
     chosen = {}

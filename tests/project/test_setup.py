@@ -1,6 +1,8 @@
-"""How setup.py reads TORCH_CUDA_ARCH_LIST, what it recompiles, and what it makes of test builds."""
+"""What setup.py builds for and says, what it recompiles, and what it makes of test builds."""
 
 import ctypes
+import os
+import pty
 import re
 import runpy
 import shutil
@@ -11,6 +13,8 @@ from pathlib import Path
 import pytest
 from packaging.version import Version
 from support.paths import ROOT
+
+import mxmm
 
 DEFAULT = "sm_80 compute_80 sm_89 sm_90a compute_90 sm_100 sm_120f"
 
@@ -52,6 +56,59 @@ def test_targets(cuda_targets, arch_list, release, expected):
 def test_refusals(cuda_targets, arch_list, release, message):
     with pytest.raises(SystemExit, match=message):
         cuda_targets(arch_list, Version(release))
+
+
+def program(path, script):
+    path.write_text(f"#!/bin/sh\n{script}\n")
+    path.chmod(0o755)
+    return path
+
+
+@pytest.mark.parametrize(
+    ("smi", "arch_list", "expected"),
+    [
+        ("echo 9.0; echo 9.0", "", "sm_90a"),
+        ("echo 7.5; echo 8.6; echo 12.0", "", "sm_86 sm_120f"),
+        ("echo 8.9", "native", "sm_89"),
+        ("echo 8.9", "All", DEFAULT),
+        ("echo 8.9", "8.0", "sm_80"),
+        ("echo 8.8", "", "sm_80 compute_80"),  # this nvcc doesn't know these two
+        ("echo 13.0", "", "sm_90a compute_90"),
+        ("echo 7.5", "", DEFAULT),
+        ("echo '[N/A]'", "", DEFAULT),
+        ("echo No devices were found; exit 6", "", DEFAULT),
+        (None, "", DEFAULT),
+    ],
+)
+def test_the_cards_that_are_present_are_the_default(
+    smi, arch_list, expected, tmp_path, monkeypatch
+):
+    setup = runpy.run_path(str(ROOT / "setup.py"))
+    nvcc = program(tmp_path / "nvcc", "echo sm_75 sm_80 sm_86 sm_89 sm_90 sm_100 sm_120")
+    if smi:
+        program(tmp_path / "nvidia-smi", smi)
+    monkeypatch.setenv("PATH", str(tmp_path))
+    present = setup["present_archs"](nvcc)
+    assert setup["cuda_targets"](arch_list, Version("13.0"), present) == expected.split()
+
+
+def test_the_opening_says_what_how_long_and_how_to_shorten_it(monkeypatch):
+    monkeypatch.chdir(ROOT)
+    monkeypatch.setenv("MAX_JOBS", "1")
+    monkeypatch.delenv("TORCH_CUDA_ARCH_LIST", raising=False)
+    setup = runpy.run_path("setup.py")
+
+    def opening(targets, present):
+        commands = setup["device_commands"](Path("nvcc"), targets.split())
+        text = setup["opening"](commands, targets.split(), present)
+        return text, int(re.search(r"about (\d+) min on 1 core", text)[1])
+
+    (every, long), (one, short) = opening(DEFAULT, ""), opening("sm_89", "8.9")
+    assert f"{DEFAULT}, since this machine shows no card" in every
+    assert "to shorten it, set TORCH_CUDA_ARCH_LIST" in every
+    assert "sm_89, to suit this machine's cards" in one
+    assert "TORCH_CUDA_ARCH_LIST" not in one
+    assert long > 3 * short
 
 
 def commands_for(targets, monkeypatch, model):
@@ -105,7 +162,10 @@ def project(tmp_path, monkeypatch):
 
 def python(project, *arguments):
     command = [sys.executable, *arguments]
-    return subprocess.run(command, cwd=project, capture_output=True, text=True, check=False)
+    # A session of its own keeps the opening message off the terminal that runs the tests.
+    return subprocess.run(
+        command, cwd=project, capture_output=True, text=True, check=False, start_new_session=True
+    )
 
 
 def call_hook(project, hook):
@@ -129,6 +189,25 @@ def test_only_what_changed_is_recompiled(project):
 
     # Each of pip's isolated environments has its headers in a new place.
     assert compiled(python(project, *in_place, f"-I{project}")) == {"module"}
+
+
+def test_pip_installs_from_a_git_url_and_the_terminal_sees_the_opening(project, tmp_path):
+    repository = project.rename(tmp_path / "repository")
+    git = ["git", "-C", repository, "-c", "user.name=a", "-c", "user.email=a@example.com"]
+    for arguments in (["init"], ["add", "."], ["commit", "--no-gpg-sign", "-m", "All"]):
+        subprocess.run([*git, *arguments], check=True, capture_output=True)
+    options = ["--no-deps", "--no-index", "--no-build-isolation", "--target", tmp_path / "site"]
+    command = [sys.executable, "-m", "pip", "install", *options, f"git+{repository.as_uri()}"]
+    screen, terminal = pty.openpty()
+    subprocess.run(["setsid", "--ctty", "--wait", *command], stdin=terminal, check=True)
+    os.write(terminal, b"end")  # so that there is something to read in any case
+    shown = os.read(screen, 4096).decode()
+    os.close(screen)
+    os.close(terminal)
+    assert "mxmm: building for the CPU only" in shown
+    assert (tmp_path / f"site/mxmm-{mxmm.__version__}.dist-info").exists()
+    (module,) = tmp_path.glob("site/mxmm/_C*.so")
+    assert ctypes.c_int.in_dll(ctypes.CDLL(module), "value").value == 1
 
 
 def test_a_compilers_error_is_shown_and_fails_the_build(project):
