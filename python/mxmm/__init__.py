@@ -21,6 +21,8 @@ from mxmm.integrations.libraries import register
 from mxmm.integrations.models import dequantize_model, optimize, quantize_model
 from mxmm.integrations.pretrained import from_pretrained, save_pretrained
 
+__version__ = "0.2.0"
+
 __all__ = [
     "Activation",
     "QTensor",

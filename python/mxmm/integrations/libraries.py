@@ -7,15 +7,24 @@ from types import ModuleType
 from packaging.version import Version
 
 _OLDEST = {"transformers": "5.17", "diffusers": "0.43"}
+_NEWEST_TESTED = {"transformers": "5.27", "diffusers": "0.43"}
 
 
 def is_usable(library: str) -> bool:
-    """Whether a release that has the interfaces used here is installed."""
+    """Whether a release that is new enough is installed."""
     try:
         installed = Version(importlib.import_module(library).__version__)
     except ImportError:
         return False
     return installed.release >= Version(_OLDEST[library]).release
+
+
+def unsupported(library: str, reason: str) -> ImportError:
+    """For a release that has changed what mxmm uses."""
+    return ImportError(
+        f"mxmm cannot use {library} {sys.modules[library].__version__}: {reason}. Upgrade mxmm, or "
+        f"go back to a tested release: pip install '{library}=={_NEWEST_TESTED[library]}.*'"
+    )
 
 
 def integration(library: str, module: str) -> ModuleType:
@@ -24,7 +33,12 @@ def integration(library: str, module: str) -> ModuleType:
         raise ImportError(
             f"this needs {library} {_OLDEST[library]} or later: pip install 'mxmm[{library}]'"
         )
-    return importlib.import_module(f"mxmm.integrations.{library}.{module}")
+    try:
+        return importlib.import_module(f"mxmm.integrations.{library}.{module}")
+    except ImportError as error:
+        if (error.name or "").partition(".")[0] != library:
+            raise
+        raise unsupported(library, error.msg) from error
 
 
 def in_use(module: str) -> list[ModuleType]:

@@ -9,8 +9,9 @@ from torch.nn import Module
 
 from mxmm._convert.dequantize import unpack_model
 from mxmm._convert.pack import Model, pack_model
+from mxmm._convert.survey import comes_from
 from mxmm._tensor.settings import Settings
-from mxmm.integrations.libraries import in_use, integration
+from mxmm.integrations.libraries import in_use, integration, is_usable
 
 
 def quantize_model(
@@ -84,6 +85,9 @@ def optimize(model: Model) -> Model:
 
 @contextlib.contextmanager
 def _converting(model: Module) -> Iterator[None]:
+    parts = model.modules() if isinstance(model, Module) else ()
+    if any(comes_from(part, "transformers") for part in parts) and is_usable("transformers"):
+        integration("transformers", "quantizer")  # may refuse the release, so before any swap
     try:
         yield
     finally:  # an interrupted call leaves some layers swapped

@@ -24,9 +24,12 @@ from mxmm._tensor.settings import Settings
 from mxmm.integrations.adoption import describe
 from mxmm.integrations.transformers.adoption import CONVERSIONS, adopt
 from mxmm.integrations.transformers.feeding import FedJob
+from mxmm.integrations.transformers.interface import LOADING, require_members
 from mxmm.integrations.transformers.job import Job
 from mxmm.integrations.transformers.packing import PackingJob
 from mxmm.nn._module import PackedModule
+
+require_members(LOADING)  # before anything is registered
 
 
 @register_quantization_config(native.METHOD)

@@ -19,6 +19,9 @@ from mxmm.integrations.transformers.generation.checking import check
 from mxmm.integrations.transformers.generation.modules import UnsupportedError, require
 from mxmm.integrations.transformers.generation.prompt import Prompt
 from mxmm.integrations.transformers.generation.reading import Reading, body_of
+from mxmm.integrations.transformers.interface import GENERATING, require_members
+
+require_members(GENERATING)
 
 _MODES = (GenerationMode.GREEDY_SEARCH, GenerationMode.SAMPLE)
 _log = logging.getLogger("mxmm")
