@@ -381,14 +381,3 @@ def test_a_class_that_only_the_checkpoint_has(reference_dir, tmp_path):
     refused(
         tmp_path, "config.json: architectures[0]", "has no such model", "trust_remote_code=True"
     )
-
-
-def test_an_adapter_for_packed_experts_without_a_gate_is_refused():
-    peft = pytest.importorskip("peft")
-    model = mxmm.quantize_model(family("nemotron_nano"), "fp8", skip=["lm_head", "out_proj"])
-    config = peft.LoraConfig(target_modules=["q_proj"], target_parameters=["experts.up_proj"])
-    with warnings.catch_warnings():
-        warnings.simplefilter("ignore")  # peft's, that it found no such parameter
-        model.add_adapter(config)
-    with pytest.raises(ValueError, match="packed experts take no adapters"):
-        logits(model)

@@ -1,5 +1,8 @@
 """Producers' other spellings of the formats that we hold."""
 
+import copy
+import pickle
+
 import pytest
 import torch
 from support.checkpoints import (
@@ -121,6 +124,7 @@ def test_awqs_input_scales(tmp_path):
     assert packed_layers(model)[GATE]._joined is None
     weight = model.get_submodule(DOWN).weight
     x = torch.ones(2, weight.shape[1])
+    torch.save(weight, tmp_path / "weight.pt")
     for unscaled in (
         lambda: torch.nn.functional.linear(x, weight),
         lambda: x @ weight.float().T,
@@ -128,6 +132,10 @@ def test_awqs_input_scales(tmp_path):
         lambda: mxmm.linear(x, weight),
         lambda: mxmm.matmul(x, weight.mT),
         weight.dequantize,
+        lambda: mxmm.linear(x, copy.copy(weight)),
+        lambda: mxmm.linear(x, copy.deepcopy(weight)),
+        lambda: x @ pickle.loads(pickle.dumps(weight.mT)),
+        lambda: mxmm.linear(x, torch.load(tmp_path / "weight.pt", weights_only=False)),
     ):
         with pytest.raises(TypeError, match="pre_quant_scale"):
             unscaled()

@@ -17,7 +17,7 @@ from mxmm._functional.plans import every_plan
 
 ops = torch.ops.mxmm
 # These only call torch's ops and the native ones.
-WRITTEN_IN_PYTHON = {"_identity", "_pack_result", "_refuse_gradient", "_unblock"}
+WRITTEN_IN_PYTHON = {"_by_factor", "_identity", "_pack_result", "_refuse_gradient", "_unblock"}
 RELEASED = {
     op + end for op in ("_grouped_linear", "_linear", "_matmul") for end in ("", "_forward")
 }

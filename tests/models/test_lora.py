@@ -5,8 +5,6 @@ import warnings
 
 import pytest
 import torch
-from support.checkpoints import quantized
-from support.moe_checkpoints import packed_experts, qwen
 from support.reference import decode
 
 import mxmm
@@ -151,23 +149,6 @@ def test_quantize_model_leaves_adapters_dense():
     attention = model.get_base_model().model.layers[0].self_attn
     scales = [getattr(attention, f"{x}_proj").base_layer.weight_global_scale for x in "qkv"]
     assert scales[0] == scales[1] == scales[2]
-
-
-@pytest.mark.filterwarnings("ignore::RuntimeWarning")
-def test_an_adapter_that_covers_packed_experts_raises(tmp_path):
-    targets, tokens = ["q_proj", "gate_proj", "up_proj", "down_proj"], torch.randint(50, (1, 4))
-    wrapped = adapted(qwen(), targets)
-    wrapped.save_pretrained(tmp_path)
-    with pytest.raises(RuntimeError, match=r"lora_A.*skip='experts'"):
-        peft.PeftModel.from_pretrained(quantized(qwen(), "nvfp4"), tmp_path)
-    through_transformers = copy.deepcopy(quantized(qwen(), "nvfp4"))
-    through_transformers.load_adapter(str(tmp_path))
-    for model in (through_transformers, adapted(quantized(qwen(), "nvfp4"), targets)):
-        with pytest.raises(ValueError, match="skip='experts'"):
-            model(tokens)
-    assert adapted(quantized(qwen(), "nvfp4"), ["q_proj"])(tokens).logits.isfinite().all()
-    with pytest.warns(UserWarning, match="an adapter wraps them"):
-        assert not packed_experts(quantized(wrapped, "nvfp4"))
 
 
 @torch.no_grad()

@@ -117,6 +117,34 @@ def test_generation_finds_a_fault_that_rounded_logits_would_hide(tmp_path, monke
     assert row["fault"] == "mxmm is wrong"
 
 
+def run_lora(folder):
+    transformers = pytest.importorskip("transformers")
+    pytest.importorskip("peft", "0.22")
+    sizes = {"hidden_size": 64, "intermediate_size": 64, "num_hidden_layers": 1, "vocab_size": 50}
+    heads = {"num_attention_heads": 2, "num_key_value_heads": 1, "head_dim": 16}
+    transformers.GptOssConfig(**sizes, **heads, num_local_experts=4).save_pretrained(folder)
+    return run("lora", f"--model {folder} --tokens 16 --steps 3", folder / "rows.csv")
+
+
+def test_lora(tmp_path):
+    packed, dense = run_lora(tmp_path)
+    assert (packed["format"], dense["format"]) == ("mxfp4", "bf16")
+    assert packed["trained_millions"] == dense["trained_millions"]
+    assert packed["last_loss"] == pytest.approx(dense["last_loss"], abs=0.01)
+    assert packed["last_loss"] < packed["first_loss"]
+    assert "step_ms" in packed.keys() & dense.keys()
+
+
+def test_lora_does_not_time_wrong_gradients(tmp_path, monkeypatch):
+    from mxmm._ops import factors
+
+    right = factors._outer_sums
+    monkeypatch.setattr(factors, "_outer_sums", lambda *args: right(*args) * 1.1)
+    with pytest.raises(SystemExit, match="wrong answer"):
+        run_lora(tmp_path)
+    assert not any("step_ms" in row for row in rows.read(tmp_path / "rows.csv"))
+
+
 def scripted(log):
     """A clock on which a launch takes as many microseconds as the call returns."""
 

@@ -128,8 +128,8 @@ def _experts(
         reason = experts_obstacle(module, format)
         if any(len(holders[id(each)]) > 1 for each in module.parameters(recurse=False)):
             reason = "its weights are tied to another module's"
-        if any(comes_from(model.get_submodule(name.rpartition(".")[0]), "peft") for name in names):
-            reason = "an adapter wraps them, and packed experts take none"
+        if not all(_takes_wrappers(model, name) for name in names):
+            reason = "an adapter wraps them that is no LoRA on their weights, from peft 0.22 on"
         if module is model:
             reason = "only the experts inside a model can be swapped"
         if reason:
@@ -137,3 +137,12 @@ def _experts(
         else:
             groups.append(names)
     return groups
+
+
+def _takes_wrappers(model: Module, name: str) -> bool:
+    """Whether all that peft has put round these experts can do without their dense weights."""
+    while name and comes_from(parent := model.get_submodule(name.rpartition(".")[0]), "peft"):
+        if not hasattr(parent, "get_delta_factors") or str(parent.parameter_name).endswith("bias"):
+            return False
+        name = name.rpartition(".")[0]
+    return True

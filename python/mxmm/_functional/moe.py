@@ -1,5 +1,8 @@
 """`moe`: a routed expert layer, as two grouped products and the three steps round them."""
 
+from collections.abc import Mapping
+from typing import NamedTuple
+
 import torch
 from torch import Tensor
 
@@ -8,6 +11,7 @@ from mxmm._functional.operands import autocast, operand, stored
 from mxmm._functional.terms import check_layer
 from mxmm._ops.arguments import Operand, Product, with_leeway
 from mxmm._ops.define import needs_no_gradient
+from mxmm._ops.factors import by_factor
 from mxmm._ops.invariance import current_invariance
 from mxmm._ops.layers import ROUNDINGS, fused_moe, settings
 from mxmm._ops.pointwise import activate
@@ -17,6 +21,13 @@ from mxmm._tensor.activation import AnyActivation, fields_of, shaped_like
 from mxmm._tensor.checks import check_devices, check_is_tensor
 from mxmm._tensor.formats import DENSE_IDS, FORMATS, check_columns, dense_id
 from mxmm._tensor.qtensor import QTensor
+
+
+class LowRank(NamedTuple):
+    """Stands for `second @ first`, to be added to a weight `[E, N, K]`. Both get gradients."""
+
+    first: Tensor  # [E, rank, K]
+    second: Tensor  # [E, N, rank]
 
 
 def moe(
@@ -71,8 +82,9 @@ def run_moe(
     activations: str | None = None,
     fast_accum: bool = False,
     plans: tuple[list[int] | None, ...] = (),
+    updates: Mapping[str, LowRank] | None = None,
 ) -> Tensor:
-    """`moe`, which may be given a plan for each of its products."""
+    """`moe`, which may be given a plan for each product, and updates to "gate_up" and "down"."""
     _check_routes(x, expert_ids, expert_weights)
     x, first, first_transposed = _experts(x, gate_up, "gate_up")
     x, second, second_transposed = _experts(x, down, "down")
@@ -95,6 +107,7 @@ def run_moe(
     if (
         activations in ROUNDINGS
         and not callable(activation)
+        and not updates
         and not (first_transposed or second_transposed)
         and needs_no_gradient(x, *weights, expert_weights)
     ):
@@ -107,7 +120,13 @@ def run_moe(
         format, invariance = DENSE_IDS[x.dtype], current_invariance()
         args = (x, None, None, format, *w, bias, format, transposed, quantized, invariance, offsets)
         whole = with_leeway(args, activations, fast_accum)
-        return product(*(Product(*whole)._replace(plan=plans[place]) if plans else whole))[0]
+        y = product(*(Product(*whole)._replace(plan=plans[place]) if plans else whole))[0]
+        update = updates.get(("gate_up", "down")[place]) if updates else None
+        if update is None:
+            return y
+        for factor in update:
+            x = by_factor(x, factor.to(x.dtype), offsets, invariance)
+        return y + x
 
     y, offsets, rows = sort_routes(x, expert_ids, first[0].shape[0])
     y = by_expert(y, first, first_transposed, gate_up_bias, 0)

@@ -55,6 +55,7 @@ def register() -> None:
     sentence-transformers, load through mxmm every checkpoint whose config it can read. Others load
     as before. Calling it again changes nothing.
     """
+    importlib.import_module("mxmm.integrations.peft.adoption").watch_tuners()
     if is_usable("diffusers"):
         integration("diffusers", "quantizer")
     if is_usable("transformers") or not is_usable("diffusers"):

@@ -2,12 +2,13 @@
 
 from __future__ import annotations
 
+from collections.abc import Mapping
 from typing import Any, ClassVar
 
 import torch
 from torch import Tensor
 
-from mxmm._functional.moe import moe
+from mxmm._functional.moe import LowRank, run_moe
 from mxmm._tensor.activation import AnyActivation, shaped_like
 from mxmm._tensor.checks import check_is_flag
 from mxmm._tensor.formats import activation_format, check_columns
@@ -73,9 +74,19 @@ class Experts(PackedModule):
         """The weight, over this module's memory: `down.copy_(...)` refreshes it in place."""
         return self._weight("down")
 
-    def forward(self, hidden_states: Tensor, top_k_index: Tensor, top_k_weights: Tensor) -> Tensor:
-        """`mxmm.moe` on `[T, H]` states, with expert ids and weights of `[T, top_k]`."""
-        return moe(
+    def forward(
+        self,
+        hidden_states: Tensor,
+        top_k_index: Tensor,
+        top_k_weights: Tensor,
+        *,
+        updates: Mapping[str, LowRank] | None = None,
+    ) -> Tensor:
+        """`mxmm.moe` on `[T, H]` states, with expert ids and weights of `[T, top_k]`.
+
+        `updates` is for the adapters that peft wraps round this module.
+        """
+        return run_moe(
             hidden_states,
             self.gate_up,
             self.down,
@@ -86,6 +97,7 @@ class Experts(PackedModule):
             activation=self.activation,
             activations=self.activations,
             fast_accum=self.fast_accum,
+            updates=updates,
         )
 
     def extra_repr(self) -> str:
@@ -119,8 +131,8 @@ class Experts(PackedModule):
                 raise ValueError(f"{key} is dense; to load such experts, {remedy}")
             if key.startswith(prefix) and "." in key.removeprefix(prefix):
                 raise ValueError(
-                    f"{key} belongs to an adapter or to one expert, and packed experts take "
-                    f"neither; {remedy}"
+                    f"{key} belongs to one expert, or to an adapter that these experts have not "
+                    f"been given; add the adapter first, or {remedy}"
                 )
 
 

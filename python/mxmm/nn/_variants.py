@@ -9,7 +9,7 @@ from mxmm._functional.grouped import grouped_linear
 from mxmm._tensor.qtensor import QTensor
 from mxmm.nn._experts import Experts
 from mxmm.nn._linear import Linear
-from mxmm.nn._weight import for_scaled_input, view_of
+from mxmm.nn._weight import view_of
 
 
 class UnroutedExperts(Experts):
@@ -19,12 +19,12 @@ class UnroutedExperts(Experts):
     rows go to no expert, and only the routed experts' weights are read.
     """
 
-    def forward(self, hidden_states: Tensor) -> Tensor:  # type: ignore[override]
+    def forward(self, hidden_states: Tensor, **options: Any) -> Tensor:  # type: ignore[override]
         """`[E * T, H]`, expert by expert, to the same shape."""
         is_routed = (hidden_states != 0).any(-1).view(self.num_experts, -1)
         experts = torch.arange(self.num_experts, device=hidden_states.device)
         ids = torch.where(is_routed, experts[:, None], -1).view(-1, 1)
-        return super().forward(hidden_states, ids, hidden_states.new_ones(ids.shape))
+        return super().forward(hidden_states, ids, hidden_states.new_ones(ids.shape), **options)
 
 
 class SmoothedLinear(Linear):
@@ -37,7 +37,7 @@ class SmoothedLinear(Linear):
         """As in `Linear`, but torch's products by it raise, as they would leave out the scale."""
         if self._is_loading:
             return super().weight
-        return for_scaled_input(view_of(self._weight("weight"), self._dtype))
+        return view_of(self._weight("weight"), self._dtype, needs_scaled_input=True)
 
     def forward(self, input: Tensor) -> Tensor:  # type: ignore[override]
         """As in `Linear`. The scaled input is rounded to its own dtype."""

@@ -31,20 +31,14 @@ NOT_DENSE = (
 )
 
 
-def view_of(packed: QTensor, dtype: torch.dtype) -> Any:
-    """`packed`, as a weight of this dtype."""
+def view_of(packed: QTensor, dtype: torch.dtype, needs_scaled_input: bool = False) -> Any:
+    """`packed`, as a weight of this dtype. Products by one that needs a scaled input raise."""
     if torch.compiler.is_compiling():  # no tracer can make a tensor that has no memory
         parts = (packed.codes, packed.scales, packed.global_scale)
         traced = _TracedWeight(packed.format, *parts, transposed=packed.transposed)
-        traced._fill(packed, dtype)
+        traced._fill(packed, dtype, needs_scaled_input)
         return traced
-    return _wrapped(packed, dtype)
-
-
-def for_scaled_input(view: Any) -> Any:
-    """Marks the weight of a layer that scales its input first, so that products by it raise."""
-    object.__setattr__(view, "_needs_scaled_input", True)
-    return view
+    return _wrapped(packed, dtype, needs_scaled_input)
 
 
 def plain(value: Any) -> Any:
@@ -65,17 +59,18 @@ class _View(QTensor):
 
     _view_dtype: torch.dtype
 
-    def _fill(self, packed: QTensor, dtype: torch.dtype) -> None:
+    def _fill(self, packed: QTensor, dtype: torch.dtype, needs_scaled_input: bool) -> None:
         for name in ("format", *PARTS, "transposed"):
             object.__setattr__(self, name, getattr(packed, name))
         object.__setattr__(self, "_parent", packed._parent or packed)
         object.__setattr__(self, "_view_dtype", dtype)
+        object.__setattr__(self, "_needs_scaled_input", needs_scaled_input)
 
     def _like(self, packed: QTensor, dtype: torch.dtype | None = None) -> Any:
         # A weight that was passed into compiled code is a tensor there, and so are its views.
         stays_tensor = isinstance(self, Tensor) and not torch.compiler.is_dynamo_compiling()
-        view = (_wrapped if stays_tensor else view_of)(packed, dtype or self._view_dtype)
-        return for_scaled_input(view) if self._needs_scaled_input else view
+        view = _wrapped if stays_tensor else view_of
+        return view(packed, dtype or self._view_dtype, self._needs_scaled_input)
 
     @property
     def _packed(self) -> QTensor:
@@ -225,30 +220,31 @@ class Weight(_View, Tensor):  # type: ignore[misc, override]
         return _refuse(packet) if result is NotImplemented else result
 
     def __tensor_flatten__(self) -> tuple[list[str], tuple[Any, ...]]:
-        return list(self._parts()), (self.format, self.transposed, self._view_dtype)
+        labels = (self._view_dtype, self._needs_scaled_input)
+        return list(self._parts()), (self.format, self.transposed, *labels)
 
     @staticmethod
     def __tensor_unflatten__(parts: dict[str, Any], context: tuple[Any, ...], *_: Any) -> Any:
-        format, transposed, dtype = context
-        return _wrapped(QTensor(format, **parts, transposed=transposed), dtype)
+        format, transposed, *labels = context
+        return _wrapped(QTensor(format, **parts, transposed=transposed), *labels)
 
     def __reduce_ex__(self, protocol: Any) -> Any:
-        return _wrapped, (self._packed, self._view_dtype)
+        return _wrapped, (self._packed, self._view_dtype, self._needs_scaled_input)
 
     def __deepcopy__(self, memo: dict[int, Any]) -> Any:
-        return _wrapped(copy.deepcopy(self._packed, memo), self._view_dtype)
+        return self._like(copy.deepcopy(self._packed, memo))
 
     def __repr__(self, *, tensor_contents: Any = None) -> str:  # type: ignore[override, unused-ignore]
         return f"{QTensor.__repr__(self)[:-1]}, dtype={self._view_dtype})"
 
 
-def _wrapped(packed: QTensor, dtype: torch.dtype) -> Weight:
+def _wrapped(packed: QTensor, dtype: torch.dtype, needs_scaled_input: bool = False) -> Weight:
     shape = packed.shape
     strides = (1, shape[0]) if packed.transposed else (shape[1], 1)
     weight: Weight = Tensor._make_wrapper_subclass(
         Weight, shape, strides, dtype=dtype, device=packed.device
     )
-    weight._fill(packed, dtype)
+    weight._fill(packed, dtype, needs_scaled_input)
     return weight
 
 

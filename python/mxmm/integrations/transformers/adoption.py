@@ -15,7 +15,8 @@ from mxmm._convert.dequantize import unpack_model
 from mxmm._convert.fuse import join_siblings
 from mxmm.integrations.adoption import Bound, bind, holds_packed, models_around, unbind
 from mxmm.integrations.libraries import integration
-from mxmm.integrations.peft import check_adapters
+from mxmm.integrations.peft.adoption import follow, watch_tuners
+from mxmm.integrations.peft.checks import check_adapters
 
 ORIGIN = "_mxmm_origin"
 CONVERSIONS = "_mxmm_conversions"  # of the checkpoint. Loading an adapter replaces the model's own.
@@ -36,6 +37,7 @@ def converted(root: Module) -> None:
 
 def adopt(root: Module) -> None:
     """Changes each transformers model in `root`, and not its class."""
+    follow(root)
     models = [each for each in root.modules() if isinstance(each, PreTrainedModel)]
     inner = {part for model in models for part in model.modules() if part is not model}
     for model in models:
@@ -123,6 +125,7 @@ class _AdapterCheck:
     def __setstate__(self, state: tuple[Module]) -> None:
         self.model = weakref.ref(state[0])
         self.checked: dict[str, int] = {}
+        watch_tuners()  # this may be another process than the one that packed the model
 
     def __call__(self, *_: Any) -> None:
         if not torch.compiler.is_compiling():

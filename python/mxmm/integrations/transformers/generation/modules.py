@@ -16,14 +16,15 @@ from mxmm._convert.dense_experts import (
     experts_obstacle,
     form_of,
 )
-from mxmm._functional.moe import moe
+from mxmm._functional.moe import LowRank, run_moe
 from mxmm._generation.layers import Adapter, Product, Projection
 from mxmm._tensor.formats import dense_id
 from mxmm._tensor.torch_internals import forward_hooks, tensors_held
+from mxmm.integrations.peft.weights import dense_keys, update_of, wrappers_of
 from mxmm.nn import Experts, Linear
 from mxmm.nn._experts import PROJECTIONS
 
-_LIBRARIES = ("transformers.", "torch.nn.", "mxmm.nn.", "peft.tuners.lora.")
+_LIBRARIES = ("transformers.", "torch.nn.", "mxmm.nn.", "mxmm.integrations.", "peft.tuners.lora.")
 # Where the hooks come from that change no result: ours, and those that serve output_hidden_states.
 _IDLE_HOOKS = ("mxmm.nn.", "mxmm.integrations.", "transformers.utils.output_capturing")
 _RANDOMNESS = ("p", "attention_dropout", "jitter_noise")
@@ -128,27 +129,58 @@ def _joined(layers: list[Any]) -> Product | None:
     return None if whole is None else Product(*whole, first.activations, first.fast_accum)
 
 
-def _adapters(module: Any, output: int) -> list[Adapter]:
+def _applied(module: Any) -> list[str]:
+    """The adapters that one of peft's layers adds to what its base gives."""
     if module.merged or module.disable_adapters:
         require(not (module.merged and module.disable_adapters), "an adapter has yet to unmerge")
         return []
+    names = [name for name in module.active_adapters if name in module.lora_A]
+    for name in names:
+        down, up = module.lora_A[name], module.lora_B[name]
+        is_plain = type(down) is type(up) is torch.nn.Linear and down.bias is None
+        is_plain &= name not in module.lora_variant
+        require(is_plain, f"the adapter {name!r} is no plain LoRA")
+    return names
+
+
+def _adapters(module: Any, output: int) -> list[Adapter]:
     adapters = []
-    for name in module.active_adapters:
-        if name in module.lora_A:
-            require(name not in module.lora_variant, f"the adapter {name!r} is no plain LoRA")
-            down, up = module.lora_A[name], module.lora_B[name]
-            is_plain = type(down) is type(up) is torch.nn.Linear and down.bias is None
-            require(is_plain, f"the adapter {name!r} is no plain LoRA")
-            weights = (plain(down.weight), plain(up.weight), optional(up.bias))
-            adapters.append(Adapter(output, *weights, float(module.scaling[name])))
+    for name in _applied(module):
+        down, up = module.lora_A[name], module.lora_B[name]
+        weights = (plain(down.weight), plain(up.weight), optional(up.bias))
+        adapters.append(Adapter(output, *weights, float(module.scaling[name])))
     return adapters
 
 
+def router_product(module: Any) -> Product:
+    """With its adapters added to a copy of the weight, which is small."""
+    wrappers, router = wrappers_of(module)
+    product = dense_product(router)
+    weight = product.weight[0]
+    for wrapper in wrappers:
+        require(wrapper.parameter_name == "weight", "an adapter covers its router's bias")
+        if names := _applied(wrapper):
+            weight = weight + plain(sum(map(wrapper.get_delta_weight, names)))
+    return product._replace(weight=(weight, *product.weight[1:]))
+
+
 def experts(module: Any) -> Callable[..., Tensor]:
-    """`moe` with the weights and settings of packed or dense experts."""
+    """`moe` with the weights, settings and adapters of packed or dense experts."""
+    wrappers, module = wrappers_of(module)
+    call, updates = _bare_experts(module), {}
+    for wrapper in wrappers:
+        has_factors = hasattr(wrapper, "get_delta_factors")
+        require(has_factors, "an adapter covers the experts, and peft is older than 0.22")
+        require(wrapper.parameter_name in dense_keys(module), "an adapter covers the experts' bias")
+        for name, update in update_of(wrapper, _applied(wrapper)).items():
+            updates[name] = LowRank(*map(plain, update))
+    return partial(call, updates=updates)
+
+
+def _bare_experts(module: Any) -> Callable[..., Tensor]:
     if type(module) is Experts:
         return partial(
-            moe,
+            run_moe,
             gate_up=module.gate_up,
             down=module.down,
             gate_up_bias=optional(module.gate_up_bias),
@@ -157,7 +189,6 @@ def experts(module: Any) -> Callable[..., Tensor]:
             activations=module.activations,
             fast_accum=module.fast_accum,
         )
-    require(not hasattr(module, "base_layer"), "an adapter covers the experts")
     if reason := experts_obstacle(module):
         raise UnsupportedError(f"the experts have to be called: {reason}")
     require(form_of(module).packed is Experts, "the experts take no routes")
@@ -165,4 +196,4 @@ def experts(module: Any) -> Callable[..., Tensor]:
     for name in PROJECTIONS:
         settings[name] = plain(dense_projection(module, name))
     settings |= {name: optional(bias) for name, bias in dense_biases(module).items()}
-    return partial(moe, **settings)
+    return partial(run_moe, **settings)

@@ -11,15 +11,16 @@ from mxmm._ops.generation import HEAD_VECTOR, MAX_HEAD_SIZE, MAX_ROUTER_WIDTH, M
 from mxmm._ops.invariance import thread
 from mxmm._tensor.formats import DENSE_IDS
 from mxmm._tensor.torch_internals import has_global_hooks, is_autocasting
+from mxmm.integrations.peft.weights import wrappers_of
 from mxmm.integrations.transformers.generation.modules import (
     UnsupportedError,
-    dense_product,
     experts,
     forwards_of,
     optional,
     plain,
     projection,
     require,
+    router_product,
 )
 
 
@@ -243,8 +244,9 @@ class Reading:
 
     def _mixture(self, module: Any) -> Mixture:
         parts = module._modules
-        router = self._own(parts["router" if "router" in parts else "gate"])
-        product = dense_product(router)
+        wrapped = parts["router" if "router" in parts else "gate"]
+        router = self._own(wrappers_of(wrapped)[1])
+        product = router_product(wrapped)
         fits = router.top_k <= MAX_TOP_K and product.weight[0].shape[0] <= MAX_ROUTER_WIDTH
         require(fits, "it has too many experts")
         shared = None

@@ -1,0 +1,1 @@
+"""LoRA on packed experts. Only `wrapper` imports peft; packed linear layers need nothing."""
