@@ -363,7 +363,17 @@ def test_groups_that_a_block_would_straddle_stay_dense():
         "nvidia--NVIDIA-Nemotron-3-Super-120B-A12B-NVFP4",
         "Qwen--Qwen3-VL-235B-A22B-Instruct",
         "meta-llama--Llama-4-Scout-17B-16E-Instruct",
+        "meta-llama--Llama-4-Maverick-17B-128E-Instruct",
         "nvidia--Kimi-K2.6-NVFP4",
+        "moonshotai--Kimi-K2-Instruct",
+        "deepseek-ai--DeepSeek-R1",
+        "nvidia--GLM-5.2-NVFP4",
+        "zai-org--GLM-5.2-FP8",
+        "nvidia--Qwen3.5-397B-A17B-NVFP4",
+        "nvidia--Qwen3.6-27B-NVFP4",
+        "Qwen--Qwen3-32B-FP8",
+        "nvidia--Gemma-4-31B-IT-NVFP4",
+        "nvidia--Llama-3.1-70B-Instruct-FP8",
     ],
 )
 def test_published_configs_get_as_far_as_their_weights(reference_dir, tmp_path, name):

@@ -52,11 +52,12 @@ def register() -> None:
     """Has transformers' and diffusers' own loaders keep quantised checkpoints packed.
 
     From then on their `from_pretrained`, and so `pipeline`, peft's auto classes and
-    sentence-transformers, load through mxmm every checkpoint whose config it can read. Others load
-    as before. Calling it again changes nothing.
+    sentence-transformers, load through mxmm every checkpoint whose config it can read. So does
+    diffusers' `from_single_file` with ComfyUI's and Black Forest Labs' files. Others load as
+    before. Calling it again changes nothing.
     """
     importlib.import_module("mxmm.integrations.peft.adoption").watch_tuners()
     if is_usable("diffusers"):
-        integration("diffusers", "quantizer")
+        integration("diffusers", "single_file.loading").claim_single_files()
     if is_usable("transformers") or not is_usable("diffusers"):
         integration("transformers", "quantizer").claim_dialects()

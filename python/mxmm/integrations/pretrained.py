@@ -1,6 +1,7 @@
 """`from_pretrained` and `save_pretrained`. A library is imported when a call needs it."""
 
 import os
+from pathlib import Path
 from typing import Any
 
 from torch.nn import Module
@@ -10,6 +11,8 @@ from mxmm._convert.fuse import fuse_projections
 from mxmm._tensor.formats import activation_format
 from mxmm.integrations.libraries import integration
 from mxmm.nn import Experts, Linear
+
+SINGLE_FILE_SUFFIXES = (".safetensors", ".sft")
 
 
 def from_pretrained(
@@ -22,16 +25,19 @@ def from_pretrained(
     """Loads a quantised transformers or diffusers model, with its weights still packed.
 
     It reads what ModelOpt, compressed-tensors, Quark and `save_pretrained` write, block FP8, and
-    gpt-oss's MXFP4.
+    gpt-oss's MXFP4; and ComfyUI's and Black Forest Labs' single files.
 
     Args:
-        name_or_path: A folder, or the name of a model on the Hugging Face hub.
+        name_or_path: A folder, or the name of a model on the Hugging Face hub; or the path of a
+            diffusion model's single file, or a link to one on the hub.
         activations: As in `mxmm.linear`, for all packed layers and experts. By default each has
             the setting that mxmm saved it with; None turns that off. Other producers' calibration
             of activations is not applied.
         fuse: Whether to call `fuse_projections` on the model.
         **kwargs: As in transformers' `from_pretrained`: `dtype`, `device_map`, `revision`, ...
             With a `QuantConfig` as `quantization_config`, a dense checkpoint is packed as it loads.
+            For a single file they are those of diffusers' `from_single_file`, such as `config`, and
+            `layout` for a file that doesn't show its own.
 
     Returns:
         The model that the config's `architectures` names, with an `mxmm.nn.Linear` for each
@@ -40,6 +46,12 @@ def from_pretrained(
     if activations not in (None, SAVED):
         activation_format(activations)
     name, wants_report = os.fspath(name_or_path), kwargs.pop("output_loading_info", False)
+    if _is_single_file(name, kwargs):
+        if wants_report:
+            raise TypeError("diffusers has no output_loading_info for a single file")
+        rounding = None if activations == SAVED else activations
+        model = integration("diffusers", "single_file.loading").load(name, rounding, kwargs)
+        return fuse_projections(model) if fuse else model
     files = integration("transformers", "source")
     source = files.Source(
         name, {key: kwargs.pop(key) for key in files.HUB_OPTIONS if key in kwargs}
@@ -58,6 +70,15 @@ def from_pretrained(
     if fuse:
         fuse_projections(model)
     return (model, report) if wants_report else model
+
+
+def _is_single_file(name: str, options: dict[str, Any]) -> bool:
+    """Whether this path or link is a whole model, and no folder or a file of one."""
+    path = Path(name)
+    if path.suffix not in SINGLE_FILE_SUFFIXES or path.is_dir():
+        return False
+    is_part = path.name.startswith(("model", "diffusion_pytorch_model"))
+    return "config" in options or not (is_part and path.with_name("config.json").exists())
 
 
 def save_pretrained(

@@ -14,6 +14,7 @@ from mxmm.integrations.adoption import bind, holds_packed, models_around, unbind
 from mxmm.integrations.libraries import integration
 from mxmm.nn import Linear
 from mxmm.nn._dense import linear_base
+from mxmm.nn._variants import SmoothedLinear
 
 # The layers that `fuse_projections` adds to an attention, and those whose rows each has.
 _FUSED = {
@@ -66,6 +67,8 @@ def _save(
 
 def _fuse(attention: Any, *args: Any, **kwargs: Any) -> None:
     """diffusers copies the joined rows into a dense layer, which is then swapped too."""
+    if any(isinstance(each, SmoothedLinear) for each in attention.children()):
+        return  # such a layer has an input of its own
     type(attention).fuse_projections(attention, *args, **kwargs)
     for name, sources in _FUSED.items():
         dense = attention._modules.get(name)

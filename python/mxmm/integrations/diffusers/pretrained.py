@@ -20,18 +20,23 @@ from mxmm.nn._layer import PackedLayer
 _WEIGHTS = "diffusion_pytorch_model"
 
 
-def load(name: str, config: Entry, options: dict[str, Any]) -> Any:
-    """The model whose config.json this is."""
+def model_class(config: Entry) -> Any:
+    """The class that a config.json names."""
     entry = config["_class_name"]
     found: Any = getattr(diffusers, entry.of(str), None)
     if not (isinstance(found, type) and issubclass(found, diffusers.ModelMixin)):
         entry.refuse(f"diffusers {diffusers.__version__} has no such model")
+    return found
+
+
+def load(name: str, config: Entry, options: dict[str, Any]) -> Any:
+    """The model whose config.json this is."""
+    found = model_class(config)
     if config["quantization_config"]:
         config["quantization_config"]["quant_method"].expect("mxmm", note=" for diffusers models")
     elif options.get("quantization_config") is None:  # the keys may still be those of packed layers
         options["quantization_config"] = Described({})
-    load: Any = found.from_pretrained
-    return load(name, **{"use_safetensors": True, **options})
+    return found.from_pretrained(name, **{"use_safetensors": True, **options})
 
 
 def save(model: Any, folder: str, options: dict[str, Any]) -> None:

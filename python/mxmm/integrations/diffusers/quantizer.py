@@ -4,6 +4,8 @@ Importing this module registers it under the name "mxmm", and changes nothing el
 """
 
 from collections import Counter
+from collections.abc import Callable, Collection
+from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
@@ -17,19 +19,26 @@ from mxmm._checkpoints.dialects import native
 from mxmm._checkpoints.entry import Entry
 from mxmm._checkpoints.notes import Notes
 from mxmm._checkpoints.scheme import STATE_DICT_CODES
-from mxmm._checkpoints.tensors import CONFIG, Tensors
+from mxmm._checkpoints.tensors import CONFIG, Tensors, is_dense
 from mxmm._checkpoints.weights import read_weight
-from mxmm._convert.dense_linear import obstacle
+from mxmm._convert.dense_linear import layer_in_place_of, obstacle
 from mxmm._convert.dequantize import unpack_model
 from mxmm._convert.pack import pack_model, place
 from mxmm._tensor.qtensor import QTensor
 from mxmm._tensor.settings import Settings
 from mxmm.integrations.arrivals import Arrivals
-from mxmm.integrations.config import QuantConfig
+from mxmm.integrations.config import Described, QuantConfig
 from mxmm.integrations.diffusers.adoption import adopt
 from mxmm.nn import Linear
 from mxmm.nn._dense import dense_weight, linear_base
 from mxmm.nn._module import PackedModule
+
+
+@dataclass
+class Placed(Described):
+    """For a single file. `place` gets the model, the converted state, and what stays in fp32."""
+
+    place: Callable[[Module, dict[str, Tensor], Collection[str]], None]
 
 
 class PackedQuantizer(DiffusersQuantizer):
@@ -68,6 +77,10 @@ class PackedQuantizer(DiffusersQuantizer):
         if not self.pre_quantized:
             self.arrivals = Arrivals(model, self.quantization_config, self.files, ())
             return
+        if isinstance(self.quantization_config, Placed):
+            place_all, self.quantization_config = self.quantization_config.place, Described({})
+            place_all(model, kwargs["state_dict"], keep_in_fp32_modules)
+            return
         tensors = Tensors(Path(self.files[0]), mapped=True)
         for file in self.files:
             tensors.add(Path(file))
@@ -82,7 +95,8 @@ class PackedQuantizer(DiffusersQuantizer):
                 tensors.refuse(key, f"has no place in {type(model).__name__}: {reason}")
             schemes = rules.candidates([name], [])
             _, weight = read_weight(tensors, key, dense_weight(dense).shape, schemes, usage)
-            layer = _unloaded(dense, weight, notes.activations([name]))
+            is_smoothed = f"{name}.pre_quant_scale" in tensors.values
+            layer = _unloaded(dense, weight, notes.activations([name]), is_smoothed)
             if set(keep_in_fp32_modules or ()) & set(name.split(".")):
                 layer._dtype = torch.float32
             place(model, name, layer)
@@ -97,12 +111,14 @@ class PackedQuantizer(DiffusersQuantizer):
 
     def maybe_update_state_dict(self, state_dict: dict[str, Tensor]) -> dict[str, Tensor]:
         """Less the fp32 scales, which diffusers would cast. The layers have them already."""
+        for key, tensor in state_dict.items():  # only now is a single file's content to be seen
+            if not self.pre_quantized and key.endswith(".weight") and not is_dense(tensor):
+                raise ValueError(f"{key} is quantised already; load it without a QuantConfig")
+        scales = (".weight_scales", ".weight_global_scale")
         return {
             key: tensor
             for key, tensor in state_dict.items()
-            if not (
-                key in self.packed and key.endswith(("_scale", "_scales")) and tensor.itemsize > 1
-            )
+            if not (key in self.packed and key.endswith(scales) and tensor.itemsize > 1)
         }
 
     def check_if_quantized_param(
@@ -139,9 +155,10 @@ class PackedQuantizer(DiffusersQuantizer):
         return model
 
 
-def _unloaded(dense: Module, weight: QTensor, activations: str | None) -> Linear:
+def _unloaded(dense: Module, weight: QTensor, activations: str | None, is_smoothed: bool) -> Linear:
     """A layer that has the fp32 scales of `weight`, and its bytes on the meta device."""
-    layer = Linear._in_place_of(dense, weight.to("meta"), dense._parameters["bias"], activations)
+    input_scales = dense_weight(dense)[0].detach().to("meta") if is_smoothed else None
+    layer = layer_in_place_of(dense, weight.to("meta"), activations, input_scales)
     for part, tensor in weight._parts().items():
         if tensor.itemsize > 1:
             layer._buffers[f"weight_{part}"] = tensor.clone()
