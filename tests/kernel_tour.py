@@ -162,7 +162,7 @@ def small_kernels(device):
         yield rms_norm, (x, random_operand(dtype, (width,)), 1e-6)
         for name in ("swiglu", "gpt_oss", "gelu"):
             yield activate, (random_operand(dtype, (tokens, 2 * width)), *fields_of(name))
-    for name in ("_rotate", "_merge_spans", "_choose_experts", "_pick_tokens"):
+    for name in ("_rotate", "_merge_spans", "_choose_experts", "_pick_tokens", "_round_panel"):
         op, rng = getattr(torch.ops.mxmm, name), random.Random(name)
         for call in (CALLS[name](rng) for _ in range(8)):
             yield op, [call[argument.name] for argument in op.default._schema.arguments]

@@ -76,9 +76,16 @@ def add_flags(parser: argparse.ArgumentParser) -> None:
     add("--profile", action="store_true", help="print the kernels of the prompt and of a step")
 
 
-def random_model(config: Any, format: str, device: str) -> Any:
-    """Optimised. Beside experts attention stays dense, as gpt-oss's does."""
-    from transformers import AutoModelForCausalLM  # only this suite needs transformers
+def config_of(name: str) -> Any:
+    from transformers import AutoConfig  # only the suites of whole models need transformers
+
+    if name in SHAPES:
+        return AutoConfig.for_model(**SHAPES[name])
+    return AutoConfig.from_pretrained(name)
+
+
+def random_dense_model(config: Any, device: str) -> Any:
+    from transformers import AutoModelForCausalLM
 
     torch.manual_seed(0)
     with torch.device("meta"):
@@ -88,8 +95,14 @@ def random_model(config: Any, format: str, device: str) -> Any:
         for name, weight in module.to_empty(device=device).named_parameters():
             weight.normal_(1.0 if weight.ndim == 1 and not name.endswith("bias") else 0.0, 0.02)
     body.rotary_emb = type(body.rotary_emb)(config).to(device)
+    return model
+
+
+def random_model(config: Any, format: str, device: str) -> Any:
+    """Optimised. Beside experts attention stays dense, as gpt-oss's does."""
+    model = random_dense_model(config, device)
     if format != "bf16":
-        skip = ["lm_head", *["self_attn"] * hasattr(body.layers[-1].mlp, "experts")]
+        skip = ["lm_head", *["self_attn"] * hasattr(model.model.layers[-1].mlp, "experts")]
         mxmm.quantize_model(model, format, skip=skip, progress=False)
     # An end token that never comes, so that every step looks for one.
     model.generation_config.update(eos_token_id=config.vocab_size, pad_token_id=0)
@@ -205,15 +218,10 @@ def _model_rows(name: str, config: Any, format: str, args: argparse.Namespace) -
 
 
 def measure(args: argparse.Namespace) -> Iterator[Row]:
-    from transformers import AutoConfig
-
     if args.new_tokens < 2:
         raise SystemExit("--new-tokens must be at least 2")
     for name in args.models:
-        is_shape = name in SHAPES
-        config = (
-            AutoConfig.for_model(**SHAPES[name]) if is_shape else AutoConfig.from_pretrained(name)
-        )
+        config = config_of(name)
         usual = ["mxfp4"] if config.model_type == "gpt_oss" else ["nvfp4", "bf16"]
         for format in args.formats or usual:
             yield from _model_rows(name, config, format, args)

@@ -244,6 +244,15 @@ def pick_tokens(rng):
 
 
 # By the op's name, and after a space the kind of call.
+def round_panel(rng):
+    format = rng.choice([format for format in FORMATS if SPECS[format].block < 128])
+    columns, rows = fit_k(rng.choice([0, 16, 48, 128]), format), _size(rng)
+    weights, targets = (torch.randn(columns, rows) for _ in range(2))
+    call = {"weights": weights, "targets": targets, "feedback": torch.randn(columns, columns) / 16}
+    call |= {"importance": torch.rand(columns), "global_scale": torch.rand(rows) / 100}
+    return call | {"format": IDS[format], "recipe": rng.choice([0, 3, 4, 4])}
+
+
 CALLS = {
     **{
         f"{op} {kind.__name__}": kind
@@ -254,6 +263,7 @@ CALLS = {
     "_quantize": quantize,
     "_quantize_rows": quantize_rows,
     "_dequantize": dequantize,
+    "_round_panel": round_panel,
     "_sort_routes": sort_routes,
     "_activate": activate,
     "_rms_norm": rms_norm,

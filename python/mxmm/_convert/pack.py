@@ -33,22 +33,29 @@ Batch = list[list[str]]
 _LEAST_TYPICAL = 2.0**-4
 
 
-def pack_model(model: Module, settings: Settings, progress: bool) -> None:
-    """`quantize_model`, for a model of no library in particular."""
+def pack_model(
+    model: Module,
+    settings: Settings,
+    progress: bool,
+    calibrate: Callable[["Packer"], None] | None = None,
+) -> None:
+    """`quantize_model`, for a model of no library in particular.
+
+    `calibrate` may round weights ahead, while the model is still unchanged.
+    """
     if not isinstance(model, Module) or isinstance(model, torch.nn.Linear) or linear_base(model):
         raise TypeError(
             f"model is a {type(model).__name__}; it must be a torch.nn.Module that contains the "
             "layers (mxmm.nn.Linear.from_linear converts a single one)"
         )
     packer = Packer(model, settings)
-    # A trial run finds a device that this build cannot serve.
     first = (model.get_submodule(batch[0][0]) for batch in packer.batches)
     for device in {next(module.parameters()).device for module in first}:
-        packer.quantize(
-            torch.ones(1, settings.traits.k_multiple, dtype=torch.float32, device=device)
-        )
+        packer.try_on(device)
     if packer.survey.refused:
         warnings.warn(packer.survey.warning(), stacklevel=3)
+    if calibrate is not None:
+        calibrate(packer)
     for name in packer.survey.reserved:
         hook = partial(_expand_saved_weight, settings.format)
         model.get_submodule(name).register_load_state_dict_pre_hook(hook)
@@ -76,6 +83,21 @@ class Packer:
         self.batches += [[names] for names in (*ties.values(), *self.survey.experts)]
         self.ahead: dict[tuple[Module, str], QTensor] = {}
 
+    def try_on(self, device: torch.device | str | int) -> torch.device:
+        """Raises if this build cannot serve the device, and else gives it with its index."""
+        row = torch.ones(1, self.settings.traits.k_multiple, dtype=torch.float32, device=device)
+        return self.quantize(row).device
+
+    def shared_scale(self, batch: Batch) -> Tensor | None:
+        """The global scale of these linear layers, if they have one in common."""
+        weights = [dense_weight(self.model.get_submodule(names[0])) for names in batch]
+        return _shared_scale(weights, self.settings.traits) if len(batch) > 1 else None
+
+    def quantize_under(self, dense: Tensor, scale: Tensor | None) -> QTensor:
+        """With what `shared_scale` gave."""
+        given: Any = {} if scale is None else {"global_scale": scale.to(dense.device)}
+        return self.quantize(dense, **given)
+
     def pack_ahead(self, experts: Module, projection: str) -> None:
         """Quantises and releases one weight of these experts, which are to be packed later."""
         self.ahead[experts, projection] = self.quantize(dense_projection(experts, projection))
@@ -88,18 +110,24 @@ class Packer:
             self._pack_experts(batch[0])
             after_each()
             return
-        weights = [dense_weight(self.model.get_submodule(names[0])) for names in batch]
-        scale = _shared_scale(weights, self.settings.traits) if len(batch) > 1 else None
-        del weights
+        scale = self.shared_scale(batch)
         for names in batch:
             self._pack_linears(names, scale)
             after_each()
 
+    def _take(
+        self, module: Module, name: str, dense: Tensor, scale: Tensor | None = None
+    ) -> QTensor:
+        """What `dense` was rounded to ahead, or else is now."""
+        weight = self.ahead.pop((module, name), None)
+        if weight is None:
+            return self.quantize_under(dense, scale)
+        return weight if dense.is_meta else weight.to(dense.device)
+
     def _pack_linears(self, names: list[str], scale: Tensor | None) -> None:
         layers = {name: self.model.get_submodule(name) for name in names}
         dense = dense_weight(layers[names[0]])
-        given: Any = {} if scale is None else {"global_scale": scale.to(dense.device)}
-        weight, packed = self.quantize(dense, **given), {}
+        weight, packed = self._take(layers[names[0]], "weight", dense, scale), {}
         for layer in layers.values():
             packed[layer] = layer_in_place_of(layer, weight, self.settings.activations)
             if self.is_narrow and dense.dtype == torch.float32:
@@ -110,10 +138,7 @@ class Packer:
     def _pack_experts(self, names: list[str]) -> None:
         dense = self.model.get_submodule(names[0])
         gate_up, down = (
-            self.ahead.pop((dense, name))
-            if (dense, name) in self.ahead
-            else self.quantize(dense_projection(dense, name))
-            for name in PROJECTIONS
+            self._take(dense, name, dense_projection(dense, name)) for name in PROJECTIONS
         )
         gate_up = with_row_scales(gate_up)
         packed = standing_in(dense, gate_up, down, self.settings.activations)

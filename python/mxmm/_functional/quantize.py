@@ -4,6 +4,7 @@ from typing import Literal
 
 from torch import Tensor
 
+from mxmm._functional.feedback import improved
 from mxmm._ops.quantize import quantized_parts
 from mxmm._tensor.checks import check_is_tensor
 from mxmm._tensor.formats import dense_id, packed_format
@@ -17,6 +18,7 @@ def quantize(
     *,
     recipe: str | None = None,
     global_scale: Literal["tensor", "row"] | Tensor = "tensor",
+    hessian: Tensor | None = None,
 ) -> QTensor:
     """Rounds `x` to a block-scaled format, with the same bytes on the CPU and the GPU.
 
@@ -35,7 +37,14 @@ def quantize(
             fp8 and fp8_e5m2; the other formats need none and get none. In any format, an fp32
             tensor that broadcasts to `[..., N, 1]` is used, and the result has a copy. Where it is
             not positive and finite, the result is NaN.
+        hessian: For a weight, the `[K, K]` mean of `inputs.T @ inputs`, or its diagonal `[K]`, or
+            `[..., K, K]` with one for each matrix. Codes, and without a `recipe` block scales too,
+            are then chosen for the least error in the layer's outputs. The bytes may then differ
+            between devices.
     """
+    if hessian is not None:
+        plain = quantize(x, format, recipe=recipe, global_scale=global_scale)
+        return improved(x, plain, recipe, hessian)
     traits = packed_format(format)
     recipe = traits.checked_recipe(recipe)
     check_is_tensor(x, "x")

@@ -2,6 +2,7 @@
 
 from mxmm._ops import (  # noqa: F401
     factors,
+    feedback,
     generation,
     identity,
     layers,

@@ -13,7 +13,7 @@ from mxmm._tensor.checks import check_devices
 from mxmm._tensor.formats import FORMATS, PACKED, Format
 from mxmm._tensor.parts import flatten_global_scale, stackable
 
-_RECIPES = ("amax", "floor", "rceil", "even", "mse")  # in the order of csrc/formats/recipes.h
+RECIPES = ("amax", "floor", "rceil", "even", "mse")  # in the order of csrc/formats/recipes.h
 # Codes, block scales, and the global scale if one was computed.
 Parts = tuple[Tensor, Tensor | None, Tensor | None]
 
@@ -36,7 +36,7 @@ def quantized_parts(
         applied = computed_global_scale(batch, format.id, per_row)
         kept = stackable(_unflatten(applied, x), x)
 
-    recipe_id = _RECIPES.index(recipe or format.recipes[0])
+    recipe_id = RECIPES.index(recipe or format.recipes[0])
     codes, scales = _quantize(batch, applied, format.id, recipe_id)
     return _unflatten(codes, x), _unflatten(scales, x) if format.scale_bits else None, kept
 

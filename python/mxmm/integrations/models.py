@@ -2,11 +2,13 @@
 
 import contextlib
 from collections.abc import Iterable, Iterator
+from functools import partial
 from typing import Literal
 
 import torch
 from torch.nn import Module
 
+from mxmm._convert.calibrate import Device, Inputs, calibrate
 from mxmm._convert.dequantize import unpack_model
 from mxmm._convert.pack import Model, pack_model
 from mxmm._convert.survey import comes_from
@@ -22,6 +24,8 @@ def quantize_model(
     recipe: str | None = None,
     global_scale: Literal["tensor", "row"] = "tensor",
     activations: str | None = None,
+    calibration: Inputs | None = None,
+    device: Device | None = None,
     progress: bool = True,
 ) -> Model:
     """Swaps each `torch.nn.Linear` and transformers `Conv1D` for an `mxmm.nn.Linear`, in place.
@@ -39,13 +43,23 @@ def quantize_model(
         recipe: As in `mxmm.quantize`.
         global_scale: "tensor" or "row", as in `mxmm.quantize`.
         activations: As in `mxmm.linear`, for linear layers and experts.
+        calibration: Inputs to the model, each a tensor, a tuple of arguments or a dict of keywords.
+            Every layer is then rounded for the inputs that it gets from them, as with `hessian` in
+            `mxmm.quantize`. The model changes only once all its layers are rounded.
+        device: Where calibration runs, on a copy of one block at a time. So a GPU can serve a model
+            that lies on the CPU. By default each block runs where it lies.
         progress: Whether to show a progress bar.
     """
     settings = Settings(
         format, skip=skip, recipe=recipe, global_scale=global_scale, activations=activations
     )
+    ahead = None
+    if calibration is not None:
+        ahead = partial(calibrate, inputs=calibration, device=device, progress=progress)
+    elif device is not None:
+        raise ValueError(f"device is {device!r}, which is for calibration, but there is none")
     with _converting(model):
-        pack_model(model, settings, progress)
+        pack_model(model, settings, progress and ahead is None, ahead)
     return model
 
 
