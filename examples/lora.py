@@ -4,6 +4,7 @@ python examples/lora.py --format nvfp4 --steps 30 --save adapter
 """
 
 import argparse
+import codecs
 import copy
 import itertools
 from collections.abc import Callable
@@ -13,11 +14,26 @@ from typing import Any
 
 import peft
 import torch
-from quantize_lm import checked_name, megabytes, options, read_text
+from quantize_lm import checked_name, megabytes, options
 from torch import Tensor
 from transformers import AutoModelForCausalLM, AutoTokenizer
 
 import mxmm
+
+
+def read_text(path: str) -> str:
+    """The text of a file in UTF-8, or in UTF-16 with a byte-order mark."""
+    try:
+        data = Path(path).read_bytes()
+        wide = data.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE))
+        text = data.decode("utf-16" if wide else "utf-8-sig")
+    except OSError as error:
+        raise argparse.ArgumentTypeError(f"cannot read {path}: {error.strerror}") from error
+    except UnicodeDecodeError as error:
+        raise argparse.ArgumentTypeError(f"{path} is not UTF-8 text: {error}") from error
+    if "\0" in text:
+        raise argparse.ArgumentTypeError(f"{path} is not UTF-8 text: it holds zero bytes")
+    return text.replace("\r\n", "\n").replace("\r", "\n")
 
 
 def dequantized(model: Any) -> Any:

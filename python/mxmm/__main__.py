@@ -1,4 +1,4 @@
-"""`python -m mxmm`: quantises, multiplies, verifies and times one problem."""
+"""`mxmm`. Without a subcommand it quantises, multiplies, verifies and times one problem."""
 
 import sys
 from collections.abc import Sequence
@@ -11,6 +11,7 @@ from torch import Tensor
 import mxmm
 from mxmm import _C
 from mxmm._command.arguments import checked_device, make_parser
+from mxmm._command.models.run import run
 from mxmm._command.native import report_native
 from mxmm._command.problem import (
     DTYPES,
@@ -50,6 +51,9 @@ def _report_times(problem: Problem, output: dict[str, Any], x: Tensor, dense: Te
 
 def main(argv: Sequence[str] | None = None) -> int:
     """Runs the command, and returns its exit status."""
+    argv = sys.argv[1:] if argv is None else argv
+    if argv and not argv[0].startswith("-"):
+        return run(argv)
     parser = make_parser()
     args = parser.parse_args(argv)
     m, n, k = args.shape

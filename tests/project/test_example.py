@@ -1,6 +1,7 @@
 """The language-model and LoRA examples, on a tiny model made here."""
 
 import argparse
+import re
 import runpy
 import sys
 
@@ -18,7 +19,10 @@ def example():
     return runpy.run_path(str(EXAMPLE))
 
 
-def test_reader_takes_text_as_editors_save_it(example, tmp_path):
+def test_reader_takes_text_as_editors_save_it(tmp_path, monkeypatch):
+    pytest.importorskip("peft")
+    monkeypatch.syspath_prepend(EXAMPLE.parent)
+    example = runpy.run_path(str(EXAMPLE.with_name("lora.py")))
     path = tmp_path / "text.txt"
     for encoding in ("utf-8", "utf-8-sig", "utf-16"):
         path.write_bytes(TEXT.replace("\n", "\r\n").encode(encoding))
@@ -61,15 +65,17 @@ def test_prints_size_and_perplexity_beside_bf16(example, tiny, tmp_path, monkeyp
     flags = ["--model", tmp_path, "--text", tmp_path / "text.txt", "--format", "fp8", "nvfp4:mse"]
     monkeypatch.setattr(sys, "argv", [*map(str, [EXAMPLE, *flags]), "--device", "cpu"])
     example["main"]()
-    rows = [line.split() for line in capsys.readouterr().out.splitlines()[-3:]]
-    assert [row[0] for row in rows] == ["bf16", "fp8", "nvfp4:mse"]
-    assert float(rows[0][1]) > float(rows[1][1]) > float(rows[2][1])
+    out = capsys.readouterr().out
+    sizes = {name: float(size) for name, size in re.findall(r"== (\S+): (\S+) MB", out)}
+    assert sizes["bf16"] > sizes["fp8"] > sizes["nvfp4:mse"]
     tokens = tokenizer(TEXT * 20, return_tensors="pt").input_ids
     with torch.no_grad():
         expected = model(tokens, labels=tokens).loss.exp().item()
-    assert float(rows[0][2]) == pytest.approx(expected, abs=0.02)
-    assert float(rows[1][2]) == pytest.approx(expected, rel=0.05)
-    assert 0 == float(rows[0][4]) <= float(rows[1][4]) < float(rows[2][4]) < 0.1
+    own, dense = map(float, re.search(r"perplexity +(\S+) against (\S+):", out).groups())
+    assert dense == pytest.approx(expected, abs=0.02)
+    assert own == pytest.approx(expected, rel=0.05)
+    fp8, nvfp4 = map(float, re.findall(r"KL divergence +(\S+)", out))
+    assert 0 <= fp8 < nvfp4 < 0.1
 
 
 @pytest.mark.usefixtures("tiny")

@@ -20,7 +20,7 @@ from mxmm._checkpoints.dialects import modelopt
 from mxmm._checkpoints.tensors import CONFIG, INDEX, WEIGHTS
 
 _TRANSFORMERS = WEIGHTS.removesuffix(".safetensors")
-_STAGING_PREFIX = ".mxmm-saving-"
+STAGING_PREFIX = ".mxmm-saving-"
 
 
 @contextlib.contextmanager
@@ -32,8 +32,8 @@ def replacing(folder: Path, stem: str = _TRANSFORMERS) -> Iterator[Path]:
     if folder.exists() and not folder.is_dir():
         raise NotADirectoryError(f"{folder} is a file; a checkpoint needs a folder")
     folder.mkdir(parents=True, exist_ok=True)
-    abandoned = list(folder.glob(f"{_STAGING_PREFIX}*"))
-    staging = Path(tempfile.mkdtemp(prefix=_STAGING_PREFIX, dir=folder))
+    abandoned = list(folder.glob(f"{STAGING_PREFIX}*"))
+    staging = Path(tempfile.mkdtemp(prefix=STAGING_PREFIX, dir=folder))
     try:
         yield staging
         _commit(staging, folder, stem)

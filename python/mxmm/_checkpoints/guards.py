@@ -35,6 +35,17 @@ def stop_engines(config: dict[str, Any], reason: str) -> None:
     config["config_groups"][_ENGINE_GROUP] = {"targets": [target], "weights": None}
 
 
+def refusals(config: Entry, quantization: Entry) -> dict[str, str]:
+    """Why each reader is stopped, given config.json and its quantization_config."""
+    weights = config[WEIGHTS_KEY].of(str) if config[WEIGHTS_KEY] else ""
+    targets = quantization["config_groups"][_ENGINE_GROUP]["targets"].elements()
+    reasons = {
+        "transformers": weights.partition(_SEPARATOR)[2],
+        "vLLM and SGLang": targets[0].of(str) if targets else "",
+    }
+    return {reader: reason for reader, reason in reasons.items() if reason}
+
+
 def unguarded(config: dict[str, Any]) -> dict[str, Any]:
     """A copy of a quantization_config, as it was before `stop_engines`."""
     config = copy.deepcopy(config)

@@ -1,1 +1,1 @@
-"""The parts of `python -m mxmm`."""
+"""The parts of the `mxmm` command."""

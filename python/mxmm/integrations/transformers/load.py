@@ -15,6 +15,7 @@ from transformers.dynamic_module_utils import get_class_from_dynamic_module
 
 from mxmm._checkpoints.entry import Entry
 from mxmm._checkpoints.notes import SAVED
+from mxmm._checkpoints.origin import Origin
 from mxmm._checkpoints.tensors import Tensors
 from mxmm._tensor.formats import DENSE_IDS
 from mxmm._tensor.settings import Settings
@@ -25,6 +26,7 @@ from mxmm.integrations.transformers.job import Job
 from mxmm.integrations.transformers.quantizer import PackedConfig
 from mxmm.integrations.transformers.source import Source, forget_files
 
+_TRIAL = {"device_map": "meta", "use_kernels": False}
 _SHARDED = "load the model whole, then shard its layers"
 _REFUSED_OPTIONS = {
     "quantization_config": "the checkpoint's own is used, and only a QuantConfig packs a dense one",
@@ -48,7 +50,7 @@ _COUNTS = {
 def load(source: Source, activations: str | None, fuse: bool, options: dict[str, Any]) -> Any:
     """`from_pretrained`. It consumes `options`, and returns transformers' report too."""
     if isinstance(options.get("quantization_config"), Settings):
-        return _load_dense(source, options)
+        return load_dense(source, options)
     for option, reason in _REFUSED_OPTIONS.items():
         if options.pop(option, None) not in (None, False):
             raise TypeError(f"mxmm.from_pretrained does not take {option}; {reason}")
@@ -56,8 +58,7 @@ def load(source: Source, activations: str | None, fuse: bool, options: dict[str,
         # Fusing copies the weights, and a mapped file's pages would stay beside the copies.
         options.setdefault("disable_mmap", True)
     model, report, job = _load(source, None, activations, options)
-    for key in sorted(report["missing_keys"]):
-        job.checkpoint.tensors.refuse(key, f"is missing; {type(model).__name__} needs it")
+    _refuse_missing(report["missing_keys"], model, job)
     for message in _remarks(model, source, job.found.foreign):
         warnings.warn(message, stacklevel=3)
     model.name_or_path = model.config.name_or_path = source.name
@@ -70,7 +71,8 @@ def load(source: Source, activations: str | None, fuse: bool, options: dict[str,
     return model, report
 
 
-def _load_dense(source: Source, options: dict[str, Any]) -> Any:
+def load_dense(source: Source, options: dict[str, Any]) -> Any:
+    """Packs a dense checkpoint as its option `quantization_config` says. Returns the report too."""
     _check_counts(source.config)
     model_class = _model_class(source, bool(options.get("trust_remote_code")))
     options = {**source.options, **options, "output_loading_info": True, "use_safetensors": True}
@@ -81,11 +83,22 @@ def _load_dense(source: Source, options: dict[str, Any]) -> Any:
 
 def check_loads(folder: Path, saved: PreTrainedModel) -> None:
     """Raises unless `folder` loads as a model like `saved`. It reads none of the weights."""
-    options = {"device_map": "meta", "use_kernels": False}
-    _, report, job = _load(Source(str(folder), {}), type(saved), SAVED, options)
+    _, report, job = _load(Source(str(folder), {}), type(saved), SAVED, dict(_TRIAL))
     # A model that was built without some part, such as its pooler, is loaded the same way.
-    for key in sorted(saved.state_dict().keys() & report["missing_keys"]):
-        job.checkpoint.tensors.refuse(key, f"is missing; {type(saved).__name__} needs it")
+    _refuse_missing(saved.state_dict().keys() & report["missing_keys"], saved, job)
+
+
+def try_loading(source: Source, trust_remote_code: bool) -> tuple[PreTrainedModel, Origin]:
+    """The model on the meta device, or the error of a real load. It reads none of the weights."""
+    model_class = _model_class(source, trust_remote_code)
+    model, report, job = _load(source, model_class, SAVED, dict(_TRIAL))
+    _refuse_missing(report["missing_keys"], model, job)
+    return model, job.checkpoint.origin
+
+
+def _refuse_missing(keys: set[str], model: PreTrainedModel, job: Job) -> None:
+    for key in sorted(keys):
+        job.checkpoint.tensors.refuse(key, f"is missing; {type(model).__name__} needs it")
 
 
 def _load(

@@ -148,7 +148,7 @@ def match(model: PreTrainedModel, checkpoint: Checkpoint, names: Names) -> Match
                 if not converted:
                     origin.keys[final] = key
                 dtype = state[final].dtype
-                value = tensor if keeps_fp32 else _cast_in_place(tensor, dtype)
+                value = tensor if keeps_fp32 or tensors.is_trial else _cast_in_place(tensor, dtype)
                 # transformers casts no tensor of a quantised checkpoint that it converts.
                 result.dense[slot] = value.to(dtype) if converted else value
             elif spare.is_unwanted(key, final):

@@ -36,9 +36,9 @@ require_members(LOADING)  # before anything is registered
 class PackedConfig(QuantizationConfigMixin):
     """Describes the loaded model's state dict. On the way in, it may carry the `job`."""
 
-    def __init__(self, job: Job | None = None, **members: Any) -> None:
+    def __init__(self, job: Job | PackingJob | None = None, **members: Any) -> None:
         vars(self).update(members, quant_method=native.METHOD)
-        if isinstance(job, Job):
+        if isinstance(job, Job | PackingJob):
             self.job = job
 
     def get(self, key: str, default: Any = None) -> Any:

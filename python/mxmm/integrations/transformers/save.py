@@ -3,6 +3,7 @@
 import copy
 import json
 import warnings
+from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
@@ -31,8 +32,14 @@ from mxmm.nn._module import PackedModule
 _OTHER_LAYOUTS = ("variant", "distributed_checkpoint")
 
 
-def save(model: Module, folder: str, keep_unused: bool, options: dict[str, Any]) -> None:
-    """`save_pretrained`. It consumes `options`."""
+def save(
+    model: Module,
+    folder: str,
+    keep_unused: bool,
+    options: dict[str, Any],
+    write: Callable[[dict[str, Tensor], Path], None] | None = None,
+) -> None:
+    """`save_pretrained`. It consumes `options`. If given, `write` makes the weights' files."""
     model = getattr(model, "_orig_mod", model)  # what torch.compile wrapped
     if not isinstance(model, PreTrainedModel):
         raise TypeError(
@@ -63,7 +70,10 @@ def save(model: Module, folder: str, keep_unused: bool, options: dict[str, Any])
     upload = take_upload(options, folder)
     with replacing(Path(folder)) as staging:
         tensors = _unshared(layout.tensors)
-        inherited(twin, staging, state_dict=tensors, save_original_format=False, **options)
+        state = {} if write else tensors
+        inherited(twin, staging, state_dict=state, save_original_format=False, **options)
+        if write:
+            write(tensors, staging)
         _describe(staging, layout, contents, origin)
         try:
             check_loads(staging, twin)

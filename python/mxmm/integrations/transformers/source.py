@@ -60,6 +60,10 @@ class Source:
         )
         return None if path is None else Path(path)
 
+    def fetch(self, names: list[str]) -> None:
+        """Downloads these files side by side, ahead of `find`."""
+        cached_files(self.name, names, _raise_exceptions_for_missing_entries=False, **self.options)
+
     def json(self, name: str) -> Entry:
         """A JSON file's object, or an empty entry if there is no such file."""
         file = self.find(name)
@@ -93,9 +97,7 @@ class Source:
             tensors.add(listing)
             return tensors
         first_keys = {name: key for key, name in reversed(shards.items())}
-        cached_files(  # downloads them side by side
-            self.name, list(first_keys), _raise_exceptions_for_missing_entries=False, **self.options
-        )
+        self.fetch(list(first_keys))
         files = {}
         for name, key in sorted(first_keys.items()):
             if (file := self.find(name)) is None:

@@ -1,0 +1,51 @@
+"""The files that belong beside a model's weights: its tokenizer, processors, code and licence."""
+
+from fnmatch import fnmatchcase
+from pathlib import Path, PurePosixPath
+
+import huggingface_hub
+
+from mxmm._checkpoints.tensors import CONFIG
+from mxmm.integrations.transformers.source import Source
+
+_WEIGHTS = ("safetensors", "bin", "pt", "pth", "ckpt", "gguf", "h5", "msgpack", "ot", "tflite")
+# Files and folders at the top. Engines would take some for the model, as they do Mistral's params.
+_DENSE_COPIES = (
+    *(f"*.{suffix}{index}" for suffix in _WEIGHTS for index in ("", ".index.json")),
+    *("*.onnx*", "params.json", "original", "onnx", "openvino", "coreml", "metal", "checkpoint-*"),
+)
+# Saving writes these.
+_REWRITTEN = (CONFIG, "model*.safetensors*", "adapter_config.json", "adapter_model.*")
+
+
+def companions(source: Source) -> tuple[dict[str, Path], list[str]]:
+    """The files to copy, by their names in the folder, and the names of what is left out.
+
+    Only the former are downloaded.
+    """
+    folder = Path(source.config.file).parent
+    if Path(source.name).is_dir() or huggingface_hub.is_offline_mode():
+        names = [
+            file.relative_to(folder).as_posix() for file in folder.rglob("*") if file.is_file()
+        ]
+    else:
+        names = huggingface_hub.list_repo_files(source.name, revision=source.options["revision"])
+    wanted, left_out = {}, set()
+    for name in sorted(names):
+        parts = PurePosixPath(name).parts
+        top, below = parts[0], parts[1:]
+        is_hidden = any(part.startswith((".", "__pycache__")) for part in parts)
+        if is_hidden or (not below and any(fnmatchcase(top, each) for each in _REWRITTEN)):
+            continue
+        # Another checkpoint, as of an earlier run, but no part such as a speech tokenizer.
+        is_same_model = below and f"{top}/{CONFIG}" in names and _is_same_model(source, top)
+        if is_same_model or any(fnmatchcase(top, each) for each in _DENSE_COPIES):
+            left_out.add(top)
+        elif file := source.find(name):
+            wanted[name] = file
+    return wanted, sorted(left_out)
+
+
+def _is_same_model(source: Source, subfolder: str) -> bool:
+    other = source.json(f"{subfolder}/{CONFIG}")
+    return bool(other["architectures"].value == source.config["architectures"].value)
