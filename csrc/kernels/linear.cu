@@ -23,7 +23,7 @@ void linear(const Queue& queue, const LinearParams& params, const Problem& probl
       launch_fp8_tile(queue, params, problem, plan);
       break;
     case Kernel::kHopper:
-      if constexpr (hopper::kBuilt) hopper::launch(queue, params, problem, plan, workspace);
+      if constexpr (hopper::kBuilt) hopper::launch(queue, params, problem, plan, workspace, fusion);
       break;
     case Kernel::kBlackwellTile:
     case Kernel::kBlackwellDecode:

@@ -8,6 +8,7 @@
 #include <type_traits>
 
 #include "kernels/scheduler.cuh"
+#include "plan/fusion.h"
 #include "plan/geometry.h"
 #include "ptx/bits.cuh"
 #include "ptx/copy.cuh"
@@ -25,15 +26,6 @@ struct Ring {
   __device__ uint32_t after(uint32_t stage) const {
     return stage + stage_bytes == end ? first : stage + stage_bytes;
   }
-};
-
-// The order in which a kernel sees the weight's rows. Paired, its rows 2i and 2i + 1 are the stored
-// rows i and half + i, so that a gate and its up lie side by side with no copy of the weight.
-struct RowView {
-  uint32_t paired = 0;  // or 1, as a shift and as a mask
-  uint32_t half = 0;
-
-  __device__ uint32_t stored(uint32_t row) const { return (row >> paired) + (row & paired) * half; }
 };
 
 // An operand in shared memory: rows of RowBytes, whose 16-byte chunks are permuted so that the

@@ -1,6 +1,6 @@
 // Whole layers as ops without a gradient. They give the bits of the ops for their steps in turn,
-// but a step goes into a neighbouring launch where one can take it: the decode kernel, or the
-// launch that quantises. Every product is checked and planned before anything runs.
+// but a step goes into a neighbouring launch where one can take it: the product's, or one that
+// quantises or reorders its x. Every product is checked and planned before anything runs.
 #include <torch/csrc/stable/library.h>
 
 #include <optional>
@@ -138,10 +138,12 @@ class Multiplier {
   // Runs it, and returns what the next product is to take: the activation's values, or their
   // inputs.
   RowFeed run_before(const Activation& activation, const RowFeed& x, std::optional<Rows>& result) {
-    if (fuses()) fusion_.activation = activation;
-    result.emplace(call_, params_.x.rows, outputs() >> (fuses() ? activation.inputs_log2() : 0));
+    const bool takes =
+        is_direct() && fuses_activation(course_.problem, course_.plan, params_.w, activation);
+    if (takes) fusion_.activation = activation;
+    result.emplace(call_, params_.x.rows, outputs() >> (takes ? activation.inputs_log2() : 0));
     run(x, result->matrix);
-    return {result->matrix, {}, fuses() ? std::nullopt : std::optional(activation)};
+    return {result->matrix, {}, takes ? std::nullopt : std::optional(activation)};
   }
 
  private:

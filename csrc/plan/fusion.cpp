@@ -2,11 +2,27 @@
 
 #include <algorithm>
 
+#include "plan/hopper.h"
+
 namespace mxmm {
 
 bool fuses(const Problem& problem, const Plan& plan) {
   return plan.kernel == Kernel::kDecode && fuses(plan.tokens, problem.x_format) &&
          x_format_of(problem, plan) == problem.x_format;
+}
+
+bool fuses_activation(const Problem& problem, const Plan& plan, const Matrix& w,
+                      const Activation& activation) {
+  if (plan.kernel != Kernel::kHopper) return fuses(problem, plan);
+  // A gate and its up would fall into other tiles than they do without it, and only stream-K sums
+  // one tile in another order than the next.
+  if (plan.deal.needs_summing() || x_format_of(problem, plan) != problem.x_format) return false;
+  // The copy engine is given the pairs of rows of all batches as one series.
+  const bool has_one_series =
+      w.batches == 1 ||
+      (w.codes.batch_stride == w.rows * w.codes.row_stride && w.batches * w.rows <= INT32_MAX);
+  return hopper::shape_of(problem, plan).gates() && activation.function == Function::kSilu &&
+         activation.gates != Gates::kAll && problem.n % hopper::kGatedRows == 0 && has_one_series;
 }
 
 NormedLayout normed_layout(const Problem& problem, const Plan& plan, const Norm& norm) {
@@ -28,10 +44,15 @@ NormedLayout normed_layout(const Problem& problem, const Plan& plan, const Norm&
   return layout;
 }
 
-// Every block would normalise every row. On an H100 that beats a launch only for one.
 bool fuses_norm(const Problem& problem, const Device& device, const Plan& plan, const Norm& norm) {
-  if (!fuses(problem, plan) || !fuses_norms(plan.tokens, problem.x_format) || problem.grouped ||
-      problem.m > 1 || problem.k > device.shared_bytes || !norm.comes_in_chunks(problem.x_format)) {
+  if (problem.grouped || !norm.comes_in_chunks(problem.x_format)) return false;
+  if (plan.kernel == Kernel::kHopper) {
+    return plan.reorders_x && problem.x_format == Format::kBf16 &&
+           problem.k <= hopper::kMostNormedK;
+  }
+  // Every block would normalise every row. On an H100 that beats a launch only for one.
+  if (!fuses(problem, plan) || !fuses_norms(plan.tokens, problem.x_format) || problem.m > 1 ||
+      problem.k > device.shared_bytes) {
     return false;
   }
   // Blocks that were to share an SM must still fit.

@@ -1,5 +1,6 @@
-// The steps of a layer that the decode kernel can take in passing. A plan is chosen without a look
-// at them, so its sums keep their order, and a step gives the bits that a launch of its own would.
+// The steps of a layer that a product's launches can take in passing. A plan is chosen without a
+// look at them, so its sums keep their order, and a step gives the bits that a launch of its own
+// would.
 #pragma once
 
 #include <optional>
@@ -23,20 +24,39 @@ struct LoneRoutes {
   int32_t* rows = nullptr;
 };
 
+// The order in which a kernel sees the weight's rows. Paired, its rows 2i and 2i + 1 are the stored
+// rows i and half + i, so that a gate and its up lie side by side with no copy of the weight.
+struct RowView {
+  uint32_t paired = 0;  // or 1, as a shift and as a mask
+  uint32_t half = 0;
+
+  MXMM_INLINE uint32_t stored(uint32_t row) const {
+    return (row >> paired) + (row & paired) * half;
+  }
+};
+
 struct Fusion {
   std::optional<Norm> norm;              // of x
   std::optional<Activation> activation;  // of the output, which has x's format and only its values
   std::optional<LoneRoutes> lone;        // in place of the offsets
+
+  RowView order(int64_t rows) const {
+    const bool pairs = activation && activation->gates == Gates::kFirst;
+    return pairs ? RowView{1, static_cast<uint32_t>(rows / 2)} : RowView{};
+  }
 };
 
 // Which decode kernels are built with the code for it.
 constexpr bool fuses(int tokens, Format x) { return tokens <= 16 && info(x).code_bits == 16; }
 constexpr bool fuses_norms(int tokens, Format x) { return tokens == 8 && fuses(tokens, x); }
 
-// Whether the plan takes an activation or lone routes.
+// Whether the plan takes lone routes, and any activation.
 bool fuses(const Problem& problem, const Plan& plan);
 
-// A block that normalises keeps all of x, so its shared memory is
+bool fuses_activation(const Problem& problem, const Plan& plan, const Matrix& w,
+                      const Activation& activation);
+
+// A decode block that normalises keeps all of x, so its shared memory is
 // [x, in whole steps][the norm's weight][partial sums][stages without x][inbox].
 struct NormedLayout {
   Stage stage;

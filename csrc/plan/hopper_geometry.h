@@ -34,6 +34,10 @@ constexpr int kMostNarrowTokens = 128;
 constexpr int kWideTokens = 256;
 // A group's wide tile is fetched in as many boxes of this many as it needs.
 constexpr int kGroupBoxTokens = 32;
+// A thread gates this many rows of a token at a time.
+constexpr int kGatedRows = 8;
+// The launch that reorders x holds a row in registers to normalise it.
+constexpr int kMostNormedK = 8192;
 
 // What a kernel is compiled for, but for the tokens of a wide tile.
 struct Shape {
@@ -93,6 +97,9 @@ struct Shape {
   // With 128 x 128 scales the operands change places, so that what the kernel calls tokens are
   // weight rows. A thread then needs 2 + 2 scales for a chunk, rather than 1 + 64.
   constexpr bool swapped() const { return x.block_rows > 1; }
+
+  // Whether the epilogue can take a SiLU gate. FP8 x leaves that to the launch that quantises.
+  constexpr bool gates() const { return x.code_bits == 16 && !transposed && w.block_rows == 1; }
 
   // Outputs leave in boxes, of which each warpgroup can have two on their way.
   constexpr int out_box_tokens() const {

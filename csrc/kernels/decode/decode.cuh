@@ -244,8 +244,7 @@ inline int fuse(const LinearParams& params, const Problem& problem, const Plan& 
     fused.ending = Ending::kActivation;
     fused.activation = *fusion.activation;
     fused.output_shift = fused.activation.inputs_log2();
-    if (fused.activation.gates == Gates::kFirst)
-      fused.order = {1, static_cast<uint32_t>(problem.n / 2)};
+    fused.order = fusion.order(problem.n);
   }
   if (fusion.lone) {
     fused.is_lone = true;

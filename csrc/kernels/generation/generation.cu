@@ -4,14 +4,13 @@
 #include "kernels/generation/generation.h"
 #include "kernels/launch.cuh"
 #include "kernels/quantize/codecs.cuh"
+#include "kernels/quantize/tiling.cuh"
 #include "ptx/grid.cuh"
 
 namespace mxmm::cuda {
 namespace {
 
 constexpr int kThreads = 128;
-constexpr int kLanes = 32;
-constexpr uint32_t kAllLanes = 0xffffffffU;
 
 template <typename Type>
 using Piece = Chunk<Type, kHeadVector>;
@@ -27,7 +26,7 @@ struct Teams {
   int size_log2 = 0;
 
   Teams(uint32_t tasks, uint32_t lanes) : tasks(tasks) {
-    while (1U << size_log2 < lanes && 1 << size_log2 < kLanes) ++size_log2;
+    while (1U << size_log2 < lanes && 1 << size_log2 < kWarpLanes) ++size_log2;
     blocks_per_token = ceil_div<uint32_t>(tasks, kThreads >> size_log2);
   }
 
@@ -53,7 +52,7 @@ struct Teams {
 
   __device__ __forceinline__ float sum(float value) const {
     for (uint32_t step = size() / 2; step > 0; step /= 2) {
-      value += __shfl_xor_sync(kAllLanes, value, static_cast<int>(step));
+      value += __shfl_xor_sync(kWholeWarp, value, static_cast<int>(step));
     }
     return value;
   }
@@ -143,7 +142,7 @@ __global__ void __launch_bounds__(kThreads) merge_spans(const Merge job, const T
   }
   float overall = top;
   for (uint32_t step = teams.size() / 2; step > 0; step /= 2) {
-    overall = fmaxf(overall, __shfl_xor_sync(kAllLanes, overall, static_cast<int>(step)));
+    overall = fmaxf(overall, __shfl_xor_sync(kWholeWarp, overall, static_cast<int>(step)));
   }
   const float kept = softmax_term(top, overall);
   total = teams.sum(total * kept);
@@ -152,7 +151,7 @@ __global__ void __launch_bounds__(kThreads) merge_spans(const Merge job, const T
   for (float& sum : sums) sum *= factor;
   for (uint32_t step = teams.size() / 2; step > 0; step /= 2) {
 #pragma unroll
-    for (float& sum : sums) sum += __shfl_xor_sync(kAllLanes, sum, static_cast<int>(step));
+    for (float& sum : sums) sum += __shfl_xor_sync(kWholeWarp, sum, static_cast<int>(step));
   }
   if (place.lane == 0 && !place.is_spare) {
     reinterpret_cast<Piece<Type>*>(job.out.row(0, place.token))[place.task] = Piece<Type>::of(sums);
@@ -161,7 +160,7 @@ __global__ void __launch_bounds__(kThreads) merge_spans(const Merge job, const T
 
 // A warp has one token. Each lane holds `Held` logits, and lane i ends with the i-th choice.
 template <typename Type, int Held>
-__global__ void __launch_bounds__(kLanes) choose_experts(const Choice job) {
+__global__ void __launch_bounds__(kWarpLanes) choose_experts(const Choice job) {
   const uint32_t lane = threadIdx.x;
   const View& from = job.logits.codes;
   ptx::release_successor();
@@ -171,7 +170,7 @@ __global__ void __launch_bounds__(kLanes) choose_experts(const Choice job) {
   uint32_t ranks[Held];
 #pragma unroll
   for (int i = 0; i < Held; ++i) {
-    const uint32_t id = lane + i * kLanes;
+    const uint32_t id = lane + i * kWarpLanes;
     const bool exists = id < job.logits.columns;
     logits[i] = exists ? load<Type>(from.row(0, blockIdx.x), from.column_stride, id) : -INFINITY;
     ranks[i] = exists ? rank_of(logits[i]) : 0;
@@ -184,18 +183,18 @@ __global__ void __launch_bounds__(kLanes) choose_experts(const Choice job) {
     float value = 0;
 #pragma unroll
     for (int i = 0; i < Held; ++i) {
-      if (ranks[i] > rank) rank = ranks[i], id = lane + i * kLanes, value = logits[i];
+      if (ranks[i] > rank) rank = ranks[i], id = lane + i * kWarpLanes, value = logits[i];
     }
-    const uint32_t best = __reduce_max_sync(kAllLanes, rank);
-    id = __reduce_min_sync(kAllLanes, rank == best ? id : UINT32_MAX);
-    value = __shfl_sync(kAllLanes, value, static_cast<int>(id % kLanes));
+    const uint32_t best = __reduce_max_sync(kWholeWarp, rank);
+    id = __reduce_min_sync(kWholeWarp, rank == best ? id : UINT32_MAX);
+    value = __shfl_sync(kWholeWarp, value, static_cast<int>(id % kWarpLanes));
     if (lane == round) chosen = id, logit = value;
 #pragma unroll
     for (int i = 0; i < Held; ++i) {
-      if (lane + i * kLanes == id) ranks[i] = 0;
+      if (lane + i * kWarpLanes == id) ranks[i] = 0;
     }
   }
-  const float largest = __shfl_sync(kAllLanes, logit, 0);
+  const float largest = __shfl_sync(kWholeWarp, logit, 0);
   const float share = softmax_term(logit, largest);
   float total = job.renormalize ? share : 0;
   if (!job.renormalize) {
@@ -203,7 +202,8 @@ __global__ void __launch_bounds__(kLanes) choose_experts(const Choice job) {
     for (const float each : logits) total += softmax_term(each, largest);
   }
 #pragma unroll
-  for (int step = kLanes / 2; step > 0; step /= 2) total += __shfl_xor_sync(kAllLanes, total, step);
+  for (int step = kWarpLanes / 2; step > 0; step /= 2)
+    total += __shfl_xor_sync(kWholeWarp, total, step);
   if (lane < job.top_k) {
     const int64_t at = int64_t{blockIdx.x} * job.top_k + lane;
     job.ids[at] = static_cast<int32_t>(chosen);
@@ -231,13 +231,13 @@ void merge(const Queue& queue, const Merge& job) {
 
 void choose(const Queue& queue, const Choice& job) {
   if (job.logits.rows == 0) return;
-  const Grid grid{job.logits.rows, kLanes, 16, true};
+  const Grid grid{job.logits.rows, kWarpLanes, 16, true};
   visit_dense(job.logits.format, [&](auto type) {
     using Type = decltype(type);
-    if (job.logits.columns <= int64_t{4} * kLanes) {
+    if (job.logits.columns <= int64_t{4} * kWarpLanes) {
       launch<choose_experts<Type, 4>>(queue, grid, job);
     } else {
-      launch<choose_experts<Type, kMaxRouterWidth / kLanes>>(queue, grid, job);
+      launch<choose_experts<Type, kMaxRouterWidth / kWarpLanes>>(queue, grid, job);
     }
   });
 }

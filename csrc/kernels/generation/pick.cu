@@ -3,17 +3,16 @@
 // second pass gathers them, and each then finds its place by looking at all the others.
 #include "kernels/generation/generation.h"
 #include "kernels/launch.cuh"
+#include "kernels/quantize/tiling.cuh"
 #include "ptx/grid.cuh"
 
 namespace mxmm::cuda {
 namespace {
 
 constexpr int kThreads = 1024;
-constexpr int kLanes = 32;
 constexpr int kGroup = 4;
 constexpr int kGroups = kThreads / kGroup;
 constexpr int kInFlight = 16;
-constexpr uint32_t kAllLanes = 0xffffffffU;
 static_assert(kMaxCandidates < kGroups);
 
 using Candidate = Pick::Candidate;
@@ -35,25 +34,25 @@ __device__ __forceinline__ void for_own_tokens(const Pick& job, const Body& body
 
 __device__ __forceinline__ uint64_t largest_in_warp(uint64_t key) {
   const auto high = static_cast<uint32_t>(key >> 32);
-  const uint32_t best = __reduce_max_sync(kAllLanes, high);
+  const uint32_t best = __reduce_max_sync(kWholeWarp, high);
   return uint64_t{best} << 32 |
-         __reduce_max_sync(kAllLanes, high == best ? static_cast<uint32_t>(key) : 0);
+         __reduce_max_sync(kWholeWarp, high == best ? static_cast<uint32_t>(key) : 0);
 }
 
 __device__ __forceinline__ uint64_t largest_in_block(uint64_t key) {
-  __shared__ uint64_t of_warps[kThreads / kLanes];
+  __shared__ uint64_t of_warps[kThreads / kWarpLanes];
   key = largest_in_warp(key);
   __syncthreads();  // an earlier call may still be reading
-  if (threadIdx.x % kLanes == 0) of_warps[threadIdx.x / kLanes] = key;
+  if (threadIdx.x % kWarpLanes == 0) of_warps[threadIdx.x / kWarpLanes] = key;
   __syncthreads();
-  return largest_in_warp(of_warps[threadIdx.x % kLanes]);
+  return largest_in_warp(of_warps[threadIdx.x % kWarpLanes]);
 }
 
 // The rank of a logit that at least top_k reach, given each thread's best.
 __device__ __forceinline__ uint32_t floor_of(uint32_t rank, uint32_t top_k) {
   __shared__ uint32_t of_groups[kGroups];
   for (int step = 1; step < kGroup; step *= 2) {
-    rank = max(rank, __shfl_xor_sync(kAllLanes, rank, step));
+    rank = max(rank, __shfl_xor_sync(kWholeWarp, rank, step));
   }
   if (threadIdx.x % kGroup == 0) of_groups[threadIdx.x / kGroup] = rank;
   __syncthreads();
@@ -63,7 +62,7 @@ __device__ __forceinline__ uint32_t floor_of(uint32_t rank, uint32_t top_k) {
     reaching += of_groups[at] >= rank ? 1 : 0;
   }
   for (int step = 1; step < kGroup; step *= 2)
-    reaching += __shfl_xor_sync(kAllLanes, reaching, step);
+    reaching += __shfl_xor_sync(kWholeWarp, reaching, step);
   return largest_in_block(reaching >= top_k ? rank : 0);
 }
 
@@ -71,33 +70,33 @@ __device__ __forceinline__ uint32_t floor_of(uint32_t rank, uint32_t top_k) {
 // are in fixed point, where it changes nothing.
 __device__ __forceinline__ uint64_t best_draw(const Pick& job, const Candidate* candidates,
                                               uint32_t count, float best) {
-  const uint32_t lane = threadIdx.x % kLanes;
+  const uint32_t lane = threadIdx.x % kWarpLanes;
   uint32_t least = UINT32_MAX;
-  for (uint32_t own = threadIdx.x / kLanes; own < count; own += kThreads / kLanes) {
+  for (uint32_t own = threadIdx.x / kWarpLanes; own < count; own += kThreads / kWarpLanes) {
     const float logit = candidates[own].logit;
     uint32_t better = 0;
-    for (uint32_t at = lane; at < count; at += kLanes)
+    for (uint32_t at = lane; at < count; at += kWarpLanes)
       better += candidates[at].logit > logit ? 1 : 0;
-    if (__reduce_add_sync(kAllLanes, better) < job.top_k) least = min(least, rank_of(logit));
+    if (__reduce_add_sync(kWholeWarp, better) < job.top_k) least = min(least, rank_of(logit));
   }
   least = ~static_cast<uint32_t>(largest_in_block(~least));
 
   uint64_t winner = 0;
-  for (uint32_t own = threadIdx.x / kLanes; own < count; own += kThreads / kLanes) {
+  for (uint32_t own = threadIdx.x / kWarpLanes; own < count; own += kThreads / kWarpLanes) {
     const Candidate self = candidates[own];
     if (rank_of(self.logit) < least) continue;
     uint64_t below = 0;
     uint64_t above = 0;
-    for (uint32_t at = lane; at < count; at += kLanes) {
+    for (uint32_t at = lane; at < count; at += kWarpLanes) {
       const Candidate other = candidates[at];
       const auto term = static_cast<uint64_t>(job.term(other.logit, best) * 0x1p32F);
       if (rank_of(other.logit) < least) continue;
       above += other.is_after(self) ? term : 0;
       below += other.is_after(self) ? 0 : term;
     }
-    for (int step = kLanes / 2; step > 0; step /= 2) {
-      below += __shfl_xor_sync(kAllLanes, below, step);
-      above += __shfl_xor_sync(kAllLanes, above, step);
+    for (int step = kWarpLanes / 2; step > 0; step /= 2) {
+      below += __shfl_xor_sync(kWholeWarp, below, step);
+      above += __shfl_xor_sync(kWholeWarp, above, step);
     }
     if (above == 0 || static_cast<float>(below) > job.cut * static_cast<float>(below + above)) {
       winner = max(winner, job.draw(blockIdx.x, self.token, job.term(self.logit, best)));

@@ -25,29 +25,25 @@ bool has_distinct_batches(const Matrix& matrix) {
   return matrix.batches > 1 && matrix.codes.batch_stride != 0;
 }
 
-// The codes as [matrix][row][byte], in boxes that are swizzled if their width allows.
-CUtensorMap tensor_map(const Matrix& matrix, int planes, int box_row_bytes, int box_rows) {
-  const View& view = matrix.codes;
-  const auto whole = [](int64_t value) { return static_cast<cuuint64_t>(value); };
-  const cuuint64_t sizes[] = {whole(matrix.columns * info(matrix.format).code_bits / 8),
-                              whole(matrix.rows),
-                              whole((has_distinct_batches(matrix) ? matrix.batches : 1) * planes)};
-  cuuint64_t strides[] = {whole(view.row_stride),
-                          whole(planes > 1 ? matrix.rows * view.row_stride : view.batch_stride)};
-  if (sizes[1] == 1) strides[0] = ceil_div<cuuint64_t>(sizes[0], kChunkBytes) * kChunkBytes;
-  if (sizes[2] == 1) strides[1] = std::min(strides[0] * sizes[1], kLargestStride);
-  if (strides[0] < sizes[0] || strides[1] == 0) {
-    throw std::logic_error("mxmm: a tensor map would have rows or matrices that coincide");
-  }
+cuuint64_t whole(int64_t value) { return static_cast<cuuint64_t>(value); }
+
+cuuint64_t bytes_of_row(const Matrix& matrix) {
+  return whole(matrix.columns * info(matrix.format).code_bits / 8);
+}
+
+// Boxes are swizzled if their width allows.
+CUtensorMap encode(uint8_t* data, const cuuint64_t (&sizes)[3], const cuuint64_t (&strides)[2],
+                   int box_row_bytes, int box_rows, int box_matrices) {
   const cuuint32_t box[] = {static_cast<cuuint32_t>(box_row_bytes),
-                            static_cast<cuuint32_t>(box_rows), 1};
+                            static_cast<cuuint32_t>(box_rows),
+                            static_cast<cuuint32_t>(box_matrices)};
   const cuuint32_t steps[] = {1, 1, 1};
   const CUtensorMapSwizzle swizzle = box_row_bytes == 128  ? CU_TENSOR_MAP_SWIZZLE_128B
                                      : box_row_bytes == 64 ? CU_TENSOR_MAP_SWIZZLE_64B
                                                            : CU_TENSOR_MAP_SWIZZLE_NONE;
   CUtensorMap map;
   const CUresult status =
-      encoder()(&map, CU_TENSOR_MAP_DATA_TYPE_UINT8, 3, view.data, sizes, strides, box, steps,
+      encoder()(&map, CU_TENSOR_MAP_DATA_TYPE_UINT8, 3, data, sizes, strides, box, steps,
                 CU_TENSOR_MAP_INTERLEAVE_NONE, swizzle, CU_TENSOR_MAP_L2_PROMOTION_L2_256B,
                 CU_TENSOR_MAP_FLOAT_OOB_FILL_NONE);
   if (status != CUDA_SUCCESS) {
@@ -57,12 +53,38 @@ CUtensorMap tensor_map(const Matrix& matrix, int planes, int box_row_bytes, int 
   return map;
 }
 
+// The codes as [matrix][row][byte].
+CUtensorMap tensor_map(const Matrix& matrix, int planes, int box_row_bytes, int box_rows) {
+  const View& view = matrix.codes;
+  const cuuint64_t sizes[] = {bytes_of_row(matrix), whole(matrix.rows),
+                              whole((has_distinct_batches(matrix) ? matrix.batches : 1) * planes)};
+  cuuint64_t strides[] = {whole(view.row_stride),
+                          whole(planes > 1 ? matrix.rows * view.row_stride : view.batch_stride)};
+  if (sizes[1] == 1) strides[0] = ceil_div<cuuint64_t>(sizes[0], kChunkBytes) * kChunkBytes;
+  if (sizes[2] == 1) strides[1] = std::min(strides[0] * sizes[1], kLargestStride);
+  if (strides[0] < sizes[0] || strides[1] == 0) {
+    throw std::logic_error("mxmm: a tensor map would have rows or matrices that coincide");
+  }
+  return encode(view.data, sizes, strides, box_row_bytes, box_rows, 1);
+}
+
+// The codes as [row][which half of the matrix][byte], where a batch's rows follow the last one's.
+CUtensorMap paired_map(const Matrix& w, int box_row_bytes, int box_rows) {
+  const int64_t rows = (has_distinct_batches(w) ? w.batches : 1) * w.rows - w.rows / 2;
+  return encode(w.codes.data, {bytes_of_row(w), 2, whole(rows)},
+                {whole(w.rows / 2 * w.codes.row_stride), whole(w.codes.row_stride)}, box_row_bytes,
+                2, box_rows / 2);
+}
+
 }  // namespace
 
 Arguments make_arguments(const Job& job, int box_row_bytes, int box_rows) {
   const Shape& shape = job.shape;
   LinearParams params = job.params;
-  const bool has_out_map = params.is_plain() && params.out.format != Format::kFp32 &&
+  const std::optional<Activation>& activation = job.fusion.activation;
+  const RowView order = job.fusion.order(params.n());
+  const int w_matrix_step = order.paired ? static_cast<int>(params.n()) : 1;
+  const bool has_out_map = !activation && params.is_plain() && params.out.format != Format::kFp32 &&
                            params.out.codes.row_stride % kChunkBytes == 0;
   const Matrix& c = params.c;
   const bool has_vectors =
@@ -95,7 +117,7 @@ Arguments make_arguments(const Job& job, int box_row_bytes, int box_rows) {
   const int idle_chunks = static_cast<int>(idle_k) / shape.chunk_k();
   return {job.layout,
           has_distinct_batches(x) ? job.planes : 0,
-          has_distinct_batches(params.w) ? 1 : 0,
+          has_distinct_batches(params.w) ? w_matrix_step : 0,
           (idle_chunks - idle_chunks % shape.least_chunks()) / shape.x_chunks(),
           shape.tokens,
           box_tokens,
@@ -105,13 +127,17 @@ Arguments make_arguments(const Job& job, int box_row_bytes, int box_rows) {
           params.grouped() || halves_sums || shape.tokens % shape.out_box_tokens() != 0,
           halves_sums,
           job.keeps_sums ? INT32_MAX : kRunChunks,
+          activation.has_value(),
+          order,
+          activation.value_or(Activation{}),
           static_cast<float4*>(job.partial_sums),
           job.largest_scales,
           Schedule(params, shape, job.deal, job.planes),
           params,
           x_map,
           has_two_boxes ? tensor_map(x, job.planes, kChunkRowBytes, last_box_tokens) : x_map,
-          tensor_map(params.w, 1, box_row_bytes, box_rows),
+          order.paired ? paired_map(params.w, box_row_bytes, box_rows)
+                       : tensor_map(params.w, 1, box_row_bytes, box_rows),
           out_map};
 }
 

@@ -19,15 +19,17 @@ bool can_load() {
 }
 
 void launch(const cuda::Queue& queue, LinearParams params, const Problem& problem, const Plan& plan,
-            void* workspace) {
+            void* workspace, const Fusion& fusion) {
   const int planes = x_planes(problem, plan);
   auto* after_sums = static_cast<uint8_t*>(workspace) + partial_sums_bytes(problem, plan);
   if (plan.reorders_x) {
-    params.x = reorder(queue, params.x, planes, shape_of(problem, plan), after_sums, plan.overlap);
+    params.x = reorder(queue, params.x, fusion.norm, planes, shape_of(problem, plan), after_sums,
+                       plan.overlap);
   }
   const Job job{
-      params,       shape_of(problem, plan),   layout_of(problem, plan), plan.deal, planes,
-      plan.overlap, keeps_sums(problem, plan), problem.invariant,        workspace, after_sums};
+      params,    fusion,       shape_of(problem, plan),   layout_of(problem, plan), plan.deal,
+      planes,    plan.overlap, keeps_sums(problem, plan), problem.invariant,        workspace,
+      after_sums};
   const bool launched = visit(problem.w_format, [&](auto format) {
     using W = decltype(format);
     if constexpr (std::is_same_v<W, Fp32>) {

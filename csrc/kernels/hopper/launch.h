@@ -2,6 +2,7 @@
 #pragma once
 
 #include "kernels/runtime.h"
+#include "plan/fusion.h"
 #include "plan/params.h"
 #include "plan/plan.h"
 
@@ -18,6 +19,6 @@ constexpr bool kBuilt = false;
 bool can_load();
 
 void launch(const cuda::Queue& queue, LinearParams params, const Problem& problem, const Plan& plan,
-            void* workspace);
+            void* workspace, const Fusion& fusion);
 
 }  // namespace mxmm::hopper

@@ -1,6 +1,6 @@
 // The Hopper kernel's store for all that the copy engine can't do: fp32 and packed outputs, ragged
-// rows, and c. A warpgroup turns its outputs in shared memory, a patch at a time, so that a token's
-// lie side by side. All that follows is a loop, and costs each kernel instance little code.
+// rows, c and gates. A warpgroup turns its outputs in shared memory, a patch at a time, so that a
+// token's lie side by side. All that follows is a loop, and costs each kernel instance little code.
 #pragma once
 
 #include <cstdint>
@@ -53,12 +53,10 @@ struct Patch {
     ptx::meet_threads(warpgroup);
 #pragma unroll 1
     for (int i = 0; i < kVectors && has_vector(i); ++i, to += kTokenStep * out.codes.row_stride) {
-      const uint32_t at = offset(thread * kVector) + i * kThreads * kVector * 4;
-      float4 v[2] = {ptx::load_shared<float4>(values + at),
-                     ptx::load_shared<float4>(values + (at ^ offset(4)))};
+      auto [a, b] = load_vector(i);
       if (params.c.codes.data != nullptr) {
-        add(params, addends.of[0].x, addends.of[0].y, v[0]);
-        add(params, addends.of[0].z, addends.of[0].w, v[1]);
+        add(params, addends.of[0].x, addends.of[0].y, a);
+        add(params, addends.of[0].z, addends.of[0].w, b);
       }
       // Registers can't be indexed.
 #pragma unroll
@@ -67,11 +65,31 @@ struct Patch {
         return cuda::narrow_pair(out.format, low, high);
       };
       if (out.format == Format::kFp32) {
-        reinterpret_cast<float4*>(to)[0] = v[0], reinterpret_cast<float4*>(to)[1] = v[1];
+        reinterpret_cast<float4*>(to)[0] = a, reinterpret_cast<float4*>(to)[1] = b;
       } else {
-        *reinterpret_cast<uint4*>(to) = {pair(v[0].x, v[0].y), pair(v[0].z, v[0].w),
-                                         pair(v[1].x, v[1].y), pair(v[1].z, v[1].w)};
+        *reinterpret_cast<uint4*>(to) = {pair(a.x, a.y), pair(a.z, a.w), pair(b.x, b.y),
+                                         pair(b.z, b.w)};
       }
+    }
+  }
+
+  // Gates and ups are first rounded, as they would be on their way through memory.
+  template <typename Element>
+  __device__ void write_gated(const Matrix& out, const Activation& activation,
+                              int warpgroup) const {
+    static_assert(kVector == kGatedRows);
+    using Gated = cuda::Chunk<Element, kVector / 2>;
+    uint8_t* to = own_vector(out, sizeof(Gated) / kVector);
+    ptx::meet_threads(warpgroup);
+#pragma unroll 1
+    for (int i = 0; i < kVectors && has_vector(i); ++i, to += kTokenStep * out.codes.row_stride) {
+      const auto [a, b] = load_vector(i);
+      const auto in = cuda::Chunk<Element, kVector>::of({a.x, a.y, a.z, a.w, b.x, b.y, b.z, b.w});
+      float gated[kVector / 2];
+#pragma unroll
+      for (int j = 0; j < kVector / 2; ++j)
+        gated[j] = activation.of<Function::kSilu>(in[2 * j], in[2 * j + 1]);
+      *reinterpret_cast<Gated*>(to) = Gated::of(gated);
     }
   }
 
@@ -89,6 +107,16 @@ struct Patch {
   __device__ bool has_vector(int i) const {
     return static_cast<int>(thread % kLanes) * kVector < columns &&
            static_cast<int>(thread / kLanes) + i * kTokenStep < tokens;
+  }
+
+  struct Halves {
+    float4 first, second;
+  };
+
+  __device__ Halves load_vector(int i) const {
+    const uint32_t at = offset(thread * kVector) + i * kThreads * kVector * 4;
+    return {ptx::load_shared<float4>(values + at),
+            ptx::load_shared<float4>(values + (at ^ offset(4)))};
   }
 
   __device__ uint8_t* own_vector(const Matrix& matrix, int bytes) const {

@@ -9,6 +9,7 @@
 
 #include "kernels/epilogue.cuh"
 #include "kernels/hopper/schedule.cuh"
+#include "plan/fusion.h"
 #include "ptx/barrier.cuh"
 #include "ptx/wgmma.cuh"
 
@@ -31,6 +32,10 @@ struct Arguments {
   bool cuts_boxes;   // the tokens after a tile's, in its last box, may be another block's to store
   bool halves_sums;  // see gather.cuh
   int run_chunks;    // see long_runs.cuh
+  bool
+      gates;  // rows are gates and ups in turn, as `order` has them, and the output is half as wide
+  RowView order;
+  Activation activation;
   float4* partial_sums;
   const uint8_t* largest_scales;  // [batch][row], where scales are folded
   Schedule schedule;
@@ -63,6 +68,7 @@ struct Config {
   static constexpr int kOutBytes = kShape.out_bytes();
   static constexpr int kPatchTokens = kShape.patch_tokens();
   static constexpr bool kFolds = kShape.folds();
+  static constexpr bool kGates = kShape.gates();
   static constexpr bool kSwapped = kShape.swapped();
   static constexpr int kTicketBytes = kShape.ticket_bytes();
   static constexpr bool kPromotes = kShape.promotes();
@@ -79,6 +85,12 @@ struct Config {
   static constexpr int kBoxRows = Transposed ? kStageK : kRows;
   static constexpr int kBoxes = kCodeBytes / (kBoxRowBytes * kBoxRows);
 };
+
+// A constant in the kernels that don't gate.
+template <typename C>
+__device__ RowView row_view(const Arguments& args) {
+  return C::kGates ? args.order : RowView{};
+}
 
 template <bool Folds>
 struct LargestScales {};

@@ -130,8 +130,10 @@ __device__ void produce_codes(const Arguments& args, Schedule::Cursor cursor, Ri
   if (threadIdx.x % 32 > 0) return;
   const auto corner = [&](const Segment& segment, int step, int box) {
     const int2 origin = stage_origin<C>(args, segment, step);
-    return ptx::Corner{origin.y / 8 * C::W::Element::kBits + box * C::kBoxRowBytes, origin.x,
-                       segment.work.batch * args.w_matrix_step};
+    const int byte = origin.y / 8 * C::W::Element::kBits + box * C::kBoxRowBytes;
+    const int matrix = segment.work.batch * args.w_matrix_step;
+    return row_view<C>(args).paired ? ptx::Corner{byte, 0, matrix + origin.x / 2}
+                                    : ptx::Corner{byte, origin.x, matrix};
   };
   int prefetch = args.schedule.deal().prefetch;
   bool is_first = true;
@@ -172,6 +174,7 @@ __device__ void produce_scales(const Arguments& args, Schedule::Cursor cursor, R
   // A stage lies within one row of fp8_block's scales.
   const bool shared =
       W::kBlockRows > 1 || (kOneScale == 4 && !C::kSwapped && w.format == Fp8Block::kId);
+  const RowView order = row_view<C>(args);
   static_assert(kOneScale < 4 || C::kShape.scale_rows() == Fp8Block::kBlockRows);
   const int64_t stride = shared ? 0 : w.scales.row_stride;
   bool prefetch = args.schedule.deal().prefetch > 0;
@@ -179,12 +182,13 @@ __device__ void produce_scales(const Arguments& args, Schedule::Cursor cursor, R
   const auto for_each_row = [&](const Segment& segment, int step, const auto& action) {
     const int2 origin = stage_origin<C>(args, segment, step);
     const int byte = origin.y / W::kBlock * kOneScale;
-    const uint8_t* from =
-        w.scales.row(segment.work.batch, shared ? origin.x / Fp8Block::kBlockRows : origin.x) +
-        lane * stride + (kOneScale == 4 ? byte / 4 * w.scales.column_stride : byte);
+    const uint8_t* from = w.scales.row(segment.work.batch, shared ? origin.x / Fp8Block::kBlockRows
+                                                                  : origin.x >> order.paired) +
+                          static_cast<int>(order.stored(lane)) * stride +
+                          (kOneScale == 4 ? byte / 4 * w.scales.column_stride : byte);
     const int rows_left = static_cast<int>(w.rows) - origin.x - lane;
 #pragma unroll
-    for (int i = 0; i < C::kScaleRows; i += 32, from += 32 * stride) {
+    for (int i = 0; i < C::kScaleRows; i += 32, from += (32 >> order.paired) * stride) {
       action(i, from, i < rows_left ? max(row_bytes - byte, 0) : 0);
     }
   };
@@ -235,10 +239,13 @@ __device__ void copy_largest_scales(const Arguments& args, const cuda::Work& wor
 }
 
 template <typename C>
-__device__ void fill_arrays(const LinearParams& params, const cuda::Work& work, float factor,
+__device__ void fill_arrays(const Arguments& args, const cuda::Work& work, float factor,
                             Ticket<C>& ticket) {
+  const LinearParams& params = args.params;
   const int lane = threadIdx.x % 32;
-  const auto row = [&](int i) { return work.first_row + min(i, work.rows - 1); };
+  const auto row = [&](int i) {
+    return static_cast<int>(row_view<C>(args).stored(work.first_row + min(i, work.rows - 1)));
+  };
   const auto token = [&](int i) { return work.first_token + min(i, work.tokens - 1); };
 #pragma unroll 1
   for (int i = lane; i < max(kRows, C::kTokens); i += 32) {
@@ -285,7 +292,7 @@ __device__ void produce_tickets(const Arguments& args, Schedule::Cursor cursor, 
     ptx::wait_for_predecessor();
     if (more && segment.slot == kNoSlot && work.rows > 0) {
       if (lane == 0 && args.has_out_map) ptx::prefetch_map(args.out_map);
-      fill_arrays<C>(params, work, factor, ticket);
+      fill_arrays<C>(args, work, factor, ticket);
       if (!C::kSwapped && args.has_vectors && params.c.codes.data != nullptr) {
         prefetch_addends(params.c, work);
       }
@@ -295,7 +302,7 @@ __device__ void produce_tickets(const Arguments& args, Schedule::Cursor cursor, 
   if (!params.grouped()) return;
 #pragma unroll 1
   for (int token = cursor.groups_end() + blockIdx.x; token < params.x.rows; token += gridDim.x) {
-    cuda::zero_outputs(params.out, token, 0, static_cast<int>(params.n()));
+    cuda::zero_outputs(params.out, token, 0, static_cast<int>(params.out.columns));
   }
 }
 

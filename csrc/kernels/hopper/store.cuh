@@ -125,6 +125,13 @@ class Store {
       for (int j = 0; j < C::kTokens / 8; j += kPatchTokens / 8) {
         if (8 * j == first) fill(patch, finish, sums, j);
       }
+      if constexpr (C::kGates) {
+        if (args.gates) {
+          patch.template write_gated<typename C::Element>(params.out, (&args.activation)[zero],
+                                                          warpgroup());
+          continue;
+        }
+      }
       if (args.has_vectors) {
         patch.write_vectors(params, warpgroup(), addends);
       } else {

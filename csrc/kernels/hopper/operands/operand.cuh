@@ -36,14 +36,16 @@ __device__ __forceinline__ uint32_t swizzled(int row, int byte) {
   return row * 128 + (byte ^ row % 8 * 16);
 }
 
-// Where a stage holds the scales of its stored row `row`. Stages begin at multiples of 4 rows and
+// Where a stage holds the scales of its row `row`. Stages begin at multiples of 4 rows and
 // of 4 bytes, so the skew is the same in all.
 template <typename C>
 __device__ uint32_t scale_row_offset(const Arguments& args, const Ticket<C>& ticket, int row) {
   if constexpr (C::W::kBlockRows > 1) return C::kCodeBytes;
   uint32_t skew = 0;
   if constexpr (C::W::Scale::kBits == 8) {
-    skew = (ticket.scale_skew + row * static_cast<uint32_t>(args.params.w.scales.row_stride)) % 4;
+    const uint32_t stored = row_view<C>(args).stored(row);
+    skew =
+        (ticket.scale_skew + stored * static_cast<uint32_t>(args.params.w.scales.row_stride)) % 4;
   }
   return C::kCodeBytes + row * args.layout.scale_pitch + skew;
 }
