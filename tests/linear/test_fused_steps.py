@@ -58,15 +58,15 @@ def check(args, plans=((None, None),), note=""):
     assert not guards.damaged(), (note, shown)
 
 
-def plans_of(args, rng):
-    """The planner's own, then pairs with each listed decode plan and some of any kind."""
+def plans_of(args, rng, kernel):
+    """The planner's own, then pairs with each listed plan of `kernel` and some of any kind."""
     ids, x = args.get("expert_ids"), args["x"]
     lists = []
     for w in (args["gate_up"], args["down"]):
         rows = x.new_empty(len(x) if ids is None else ids.numel(), w.shape[-1])
         ask = planner_input if ids is None else grouped_planner_input
         found = ask(rows, w, activations=args.get("activations"))
-        plans = [plan for plan in _C.every_plan(*found) if plan.kernel == _C.Kernel.decode]
+        plans = [plan for plan in _C.every_plan(*found) if plan.kernel == kernel]
         plans += [*random_plans(rng, found, 6), *_C.every_detour(*found)[:1]]
         lists.append([plan.integers() for plan in plans])
     return [(None, None), *((plan, rng.choice(lists[1])) for plan in lists[0])]
@@ -83,7 +83,19 @@ def test_on_every_plan(format, dtype, experts, cuda):
     for at, (tokens, hidden, inner) in enumerate(sizes):
         for activation in ("swiglu", rng.choice(KINDS)):
             args = layer(tokens, cuda, format, dtype, activation, hidden, inner, experts, at % 2)
-            check(args, plans_of(args, rng))
+            check(args, plans_of(args, rng, _C.Kernel.decode))
+
+
+@pytest.mark.parametrize("experts", [(), (5,)], ids=["mlp", "moe"])
+@pytest.mark.parametrize("dtype", ["bf16", "fp16"])
+@pytest.mark.parametrize("format", [*FORMATS, "dense"])
+def test_on_every_hopper_plan(format, dtype, experts, cuda):
+    """Among the sizes: a ragged last tile of tokens, and gates that end inside a tile of rows."""
+    rng = random.Random(f"{format} {dtype} {experts}")
+    sizes = [(24, 2336, 352, "swiglu"), (301, 544, 200, "swiglu"), (70, 160, 1104, "gpt_oss")]
+    for at, (tokens, hidden, inner, activation) in enumerate(sizes):
+        args = layer(tokens, cuda, format, dtype, activation, hidden, inner, experts, at % 2)
+        check(args, plans_of(args, rng, _C.Kernel.hopper))
 
 
 @pytest.mark.parametrize("experts", [(), (5,)], ids=["mlp", "moe"])
@@ -169,13 +181,27 @@ def test_no_launch_reads_before_the_last_has_written(tokens, activations, cuda):
         assert torch.equal(found, expected)
 
 
-def test_a_lone_token_takes_few_launches(cuda):
+def launches(run, args):
     if torch.cuda.get_device_capability() != (9, 0):
         pytest.skip("other cards plan otherwise")
-    for run, experts, launches in [(mxmm.mlp, (), 2), (mxmm.moe, (8,), 3)]:
-        args = layer(1, cuda, "nvfp4", "bf16", "swiglu", 2048, 768, experts)
-        with torch.profiler.profile(activities=[torch.profiler.ProfilerActivity.CUDA]) as trace:
-            run(**args)
-            torch.cuda.synchronize()
-        names = [event.name for event in trace.events() if "mxmm" in event.name]
-        assert len(names) == launches, names
+    with torch.profiler.profile(activities=[torch.profiler.ProfilerActivity.CUDA]) as trace:
+        run(**args)
+        torch.cuda.synchronize()
+    return [event.name for event in trace.events() if "mxmm" in event.name]
+
+
+def test_a_lone_token_takes_few_launches(cuda):
+    for run, experts, count in [(mxmm.mlp, (), 2), (mxmm.moe, (8,), 3)]:
+        names = launches(run, layer(1, cuda, "nvfp4", "bf16", "swiglu", 2048, 768, experts))
+        assert len(names) == count, names
+
+
+def test_the_norm_and_the_gate_of_a_batch_take_no_launch_of_their_own(cuda):
+    args = layer(64, cuda, "nvfp4", "bf16", "swiglu", 4096, 14336)
+    inner = args["x"].new_zeros(64, 14336)
+
+    def bare():
+        return mxmm.linear(args["x"], args["gate_up"]), mxmm.linear(inner, args["down"])
+
+    names = launches(mxmm.mlp, args)
+    assert len(names) == len(launches(bare, {})), names
