@@ -35,7 +35,7 @@ void bind_formats(py::module_& module) {
 
 Problem make_problem(int x_format, int w_format, int64_t batches, int64_t m, int64_t n, int64_t k,
                      bool w_aligned, bool scales_aligned, bool transposed, bool w_row_scales,
-                     bool quantizes_x, bool grouped, bool fast_accum) {
+                     bool quantizes_x, bool grouped, bool fast_accum, bool w_contiguous) {
   if (std::min(x_format, w_format) < 0 || std::max(x_format, w_format) >= kFormatCount ||
       std::min({batches, m, n}) < 1 || k < 0) {
     throw std::invalid_argument("a problem needs known formats and at least one output");
@@ -54,7 +54,8 @@ Problem make_problem(int x_format, int w_format, int64_t batches, int64_t m, int
           grouped,
           false,
           false,
-          fast_accum};
+          fast_accum,
+          w_contiguous};
 }
 
 void bind_planner(py::module_& module) {
@@ -63,7 +64,7 @@ void bind_planner(py::module_& module) {
       .def(py::init(&make_problem), "x_format"_a, "w_format"_a, "batches"_a, "m"_a, "n"_a, "k"_a,
            "w_aligned"_a = true, "scales_aligned"_a = true, "transposed"_a = false,
            "w_row_scales"_a = false, "quantizes_x"_a = false, "grouped"_a = false,
-           "fast_accum"_a = false)
+           "fast_accum"_a = false, "w_contiguous"_a = true)
       .def_readwrite("invariant", &Problem::invariant)
       .def_readwrite("invariant_in_n", &Problem::invariant_in_n);
   py::class_<Device>(module, "Device")
@@ -88,7 +89,8 @@ void bind_planner(py::module_& module) {
       .value("hopper", Kernel::kHopper)
       .value("blackwell_tile", Kernel::kBlackwellTile)
       .value("blackwell_decode", Kernel::kBlackwellDecode)
-      .value("few_rows", Kernel::kFewRows);
+      .value("few_rows", Kernel::kFewRows)
+      .value("decode_row", Kernel::kDecodeRow);
   py::class_<hopper::Deal>(module, "Deal")
       .def_readwrite("pair", &hopper::Deal::pair)
       .def_readwrite("workers", &hopper::Deal::workers)

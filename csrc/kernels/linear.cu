@@ -16,6 +16,9 @@ void linear(const Queue& queue, const LinearParams& params, const Problem& probl
     case Kernel::kFewRows:
       launch_few_rows(queue, params, plan.overlap);
       break;
+    case Kernel::kDecodeRow:
+      launch_decode_row(queue, params, problem, plan, fusion);
+      break;
     case Kernel::kTransposed:
       launch_transposed(queue, params, problem, plan);
       break;

@@ -25,6 +25,8 @@ void copy_codes(const Queue& queue, const Matrix& from, const View& to, bool ove
 void launch_general(const Queue& queue, const LinearParams& params, const Problem& problem,
                     const Plan& plan);
 void launch_few_rows(const Queue& queue, const LinearParams& params, bool overlap);
+void launch_decode_row(const Queue& queue, const LinearParams& params, const Problem& problem,
+                       const Plan& plan, const Fusion& fusion);
 
 void launch_transposed(const Queue& queue, const LinearParams& params, const Problem& problem,
                        const Plan& plan);

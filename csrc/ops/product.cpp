@@ -149,7 +149,7 @@ std::tuple<Integers, Integers> planner_fields(Product& p) {
   return {{id(problem.x_format), id(problem.w_format), problem.batches, problem.m, problem.n,
            problem.k, id(problem.w_aligned), id(problem.scales_aligned), id(problem.transposed),
            id(problem.w_row_scales), id(problem.quantizes_x), id(problem.grouped),
-           id(problem.fast_accum)},
+           id(problem.fast_accum), id(problem.w_contiguous)},
           {d.arch, d.sms, d.shared_bytes, d.shared_bytes_per_sm, id(d.has_wgmma),
            id(d.block_scaled_mma), d.idle_sms, d.largest_cluster}};
 }

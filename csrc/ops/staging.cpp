@@ -241,6 +241,9 @@ Problem problem_of(const LinearParams& params) {
   Problem problem{params.x.format, w.format, w.batches, params.x.rows, params.n(), params.k()};
   problem.w_aligned = in_whole_chunks(w) && !rows_overlap(w);
   problem.scales_aligned = rows_start_aligned(w.scales) || !has_scale_rows(w);
+  problem.w_contiguous =
+      w.codes.row_stride * 8 == w.columns * info(w.format).code_bits &&
+      w.scales.row_stride * info(w.format).block * 8 == w.columns * info(w.format).scale_bits;
   problem.transposed = params.transposed;
   problem.w_row_scales = w.has_row_scales();
   problem.grouped = params.grouped();

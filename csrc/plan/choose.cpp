@@ -8,6 +8,7 @@
 #include "plan/blackwell.h"
 #include "plan/choose_hopper.h"
 #include "plan/costs.h"
+#include "plan/decode_row.h"
 #include "plan/invariant.h"
 
 namespace mxmm {
@@ -140,6 +141,7 @@ bool has_few_rows(const Problem& problem) {
 
 Plan choose_freely(const Problem& problem, const Device& device) {
   if (const std::optional<Plan> plan = blackwell::choose(problem, device)) return *plan;
+  if (const std::optional<Plan> plan = decode_row::choose(problem, device)) return *plan;
   if (const Plan plan = plain_plan(Kernel::kFewRows, kFewRowsTokens);
       has_few_rows(problem) && obstacle(problem, device, plan) == nullptr) {
     return plan;
@@ -215,6 +217,7 @@ std::vector<Plan> every_plan(const Problem& problem, const Device& device) {
     add(with_stages(problem, device, decode_plan(problem, tokens, 1, 2, true)));
     add(with_stages(problem, device, decode_plan(problem, tokens, tokens / 2, INT32_MAX, true)));
   }
+  for (const Plan& plan : decode_row::every_plan(problem, device)) add(plan);
   for (const Plan& plan : hopper::every_plan(problem, device)) add(plan);
   for (const Plan& plan : blackwell::every_plan(problem, device)) add(plan);
   if (const std::optional<SumOrder> order = required_order(problem, device)) {

@@ -174,6 +174,7 @@ Problem slice_problem(const Problem& problem, const Detour& detour) {
   const auto rewrite_w = [&](Format format) {
     slice.w_format = format;
     slice.w_aligned = slice.scales_aligned = true;
+    slice.w_contiguous = false;  // rows may be padded
   };
   switch (detour.way) {
     case Way::kExpand:

@@ -2,12 +2,14 @@
 
 #include <algorithm>
 
+#include "plan/decode_row.h"
 #include "plan/hopper.h"
 
 namespace mxmm {
 
 bool fuses(const Problem& problem, const Plan& plan) {
-  return plan.kernel == Kernel::kDecode && fuses(plan.tokens, problem.x_format) &&
+  const bool is_decode = plan.kernel == Kernel::kDecode || plan.kernel == Kernel::kDecodeRow;
+  return is_decode && fuses(plan.tokens, problem.x_format) &&
          x_format_of(problem, plan) == problem.x_format;
 }
 
@@ -49,6 +51,10 @@ bool fuses_norm(const Problem& problem, const Device& device, const Plan& plan, 
   if (plan.kernel == Kernel::kHopper) {
     return plan.reorders_x && problem.x_format == Format::kBf16 &&
            problem.k <= hopper::kMostNormedK;
+  }
+  if (plan.kernel == Kernel::kDecodeRow) {
+    return fuses(problem, plan) &&
+           decode_row::layout_of(problem, plan, &norm).bytes <= device.shared_bytes;
   }
   // Every block would normalise every row. On an H100 that beats a launch only for one.
   if (!fuses(problem, plan) || !fuses_norms(plan.tokens, problem.x_format) || problem.m > 1 ||

@@ -6,6 +6,7 @@
 #include <stdexcept>
 
 #include "plan/blackwell.h"
+#include "plan/decode_row.h"
 #include "plan/hopper.h"
 
 namespace mxmm {
@@ -148,7 +149,9 @@ RowLayout x_layout_of(const Problem& problem, const Plan& plan) {
   return folds(problem, plan) ? RowLayout::kInterleaved : RowLayout::kPlain;
 }
 
-bool packs_outputs(const Plan& plan) { return is_decode(plan) || plan.kernel == Kernel::kHopper; }
+bool packs_outputs(const Plan& plan) {
+  return is_decode(plan) || plan.kernel == Kernel::kDecodeRow || plan.kernel == Kernel::kHopper;
+}
 
 int min_stages_of(const Plan& plan) {
   if (is_decode(plan)) return decode::kMinStages;
@@ -170,6 +173,7 @@ Stage stage_of(const Problem& problem, const Plan& plan) {
 int shared_bytes_of(const Problem& problem, const Plan& plan) {
   if (reads_in_place(plan.kernel)) return 0;
   if (plan.kernel == Kernel::kHopper) return hopper::layout_of(problem, plan).bytes;
+  if (plan.kernel == Kernel::kDecodeRow) return decode_row::layout_of(problem, plan).bytes;
   if (plan.kernel == Kernel::kTransposed) return transposed::kSharedBytes;
   if (plan.kernel == Kernel::kFp8Tile) return fp8_tile::shared_bytes(plan.tokens, plan.stages);
   const Stage stage = stage_of(problem, plan);
@@ -200,7 +204,9 @@ const char* obstacle(const Problem& problem, const Device& device, const Plan& p
   if (plan.kernel == Kernel::kFewRows) {
     return problem.grouped ? "that kernel takes no groups" : nullptr;
   }
-  const char* reason = is_hopper         ? hopper::obstacle(problem, device, plan)
+  const char* reason = is_hopper ? hopper::obstacle(problem, device, plan)
+                       : plan.kernel == Kernel::kDecodeRow
+                           ? decode_row::obstacle(problem, device, plan)
                        : is_decode(plan) ? decode_obstacle(problem, device, plan)
                                          : tile_obstacle(device, plan);
   if (reason != nullptr) return reason;
@@ -211,6 +217,9 @@ const char* obstacle(const Problem& problem, const Device& device, const Plan& p
 std::string describe(const Problem& problem, const Plan& plan) {
   if (plan.kernel == Kernel::kHopper) {
     return hopper::describe(problem, plan) + describe_staging(problem, plan);
+  }
+  if (plan.kernel == Kernel::kDecodeRow) {
+    return decode_row::describe(problem, plan) + describe_staging(problem, plan);
   }
   if (plan.kernel == Kernel::kFewRows) {
     return "few_rows: fp32 without tensor cores, on the weight as it lies";

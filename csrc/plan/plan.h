@@ -31,6 +31,7 @@ struct Problem {
   bool invariant = false;  // a token's bits must not depend on the other tokens or their number
   bool invariant_in_n = false;  // nor on n, for a product in which w may be what holds the tokens
   bool fast_accum = false;      // FP8 sums may stay in the tensor cores to their end
+  bool w_contiguous = true;     // each matrix's codes and block scales lie with no gaps
 };
 
 enum class Kernel : uint8_t {
@@ -42,9 +43,10 @@ enum class Kernel : uint8_t {
   kHopper,
   kBlackwellTile,
   kBlackwellDecode,
-  kFewRows
+  kFewRows,
+  kDecodeRow
 };
-constexpr int kKernelCount = 9;
+constexpr int kKernelCount = 10;
 constexpr int kFewRowsTokens = 8;
 
 // These read any strides and alignment, so nothing is copied for them.
@@ -61,7 +63,7 @@ struct Plan {
   int tokens = 0;  // per block
   int stages = 0;
   bool overlap = true;  // may start before the stream's previous kernel ends
-  // The decode kernel only; see decode.cuh.
+  // The decode kernels only; see decode.cuh and row.cu.
   int split = 1;  // blocks that share a stripe
   int stripes = 0;
   int prefetch_kib = 0;  // of codes, per block, while waiting for the previous kernel
@@ -86,6 +88,10 @@ constexpr bool holds(Format wide, Format packed) {
 constexpr bool has_kernel(Kernel kernel, int tokens, Format x, Format w) {
   if (kernel == Kernel::kGeneral) return tokens == 16 || tokens == 64;
   if (kernel == Kernel::kFewRows) return tokens == kFewRowsTokens && info(w).dense() && x == w;
+  if (kernel == Kernel::kDecodeRow) {
+    const bool is_wide = x == Format::kBf16 || x == Format::kFp16;
+    return tokens == 1 && is_wide && info(w).code_bits == 4 && holds(x, w);
+  }
   const bool few = kernel == Kernel::kDecode && (tokens == 8 || tokens == 16);
   const auto plain_fp8 = [](Format f) { return info(f).code_bits == 8 && info(f).scale_bits == 0; };
   if (kernel == Kernel::kFp8Tile) {

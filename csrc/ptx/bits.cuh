@@ -58,4 +58,10 @@ __device__ __forceinline__ uint32_t keep(uint32_t value) {
   return value;
 }
 
+template <typename T>
+__device__ __forceinline__ const T* keep(const T* pointer) {
+  asm volatile("" : "+l"(pointer));
+  return pointer;
+}
+
 }  // namespace mxmm::ptx

@@ -35,6 +35,21 @@ __device__ __forceinline__ void store_shared(uint32_t at, T value) {
   *static_cast<T*>(__cvta_shared_to_generic(at)) = value;
 }
 
+// These two are predicated, where the compiler would branch round them.
+__device__ __forceinline__ void load_shared_if(bool wanted, uint32_t at, float4& v) {
+  asm volatile("{.reg .pred w; setp.ne.b32 w, %5, 0; @w ld.shared.v4.f32 {%0,%1,%2,%3}, [%4];}"
+               : "+f"(v.x), "+f"(v.y), "+f"(v.z), "+f"(v.w)
+               : "r"(at), "r"(static_cast<int>(wanted))
+               : "memory");
+}
+
+__device__ __forceinline__ void store_shared_if(bool wanted, uint32_t at, const float4& v) {
+  asm volatile(
+      "{.reg .pred w; setp.ne.b32 w, %5, 0; @w st.shared.v4.f32 [%4], {%0,%1,%2,%3};}" ::"f"(v.x),
+      "f"(v.y), "f"(v.z), "f"(v.w), "r"(at), "r"(static_cast<int>(wanted))
+      : "memory");
+}
+
 // Four 8x16-byte matrices. Lane 8i + r names row r of matrix i; lane 4g + t receives bytes 4t to
 // 4t + 3 of row g of each. With Transposed it receives 16-bit element g of rows 2t and 2t + 1.
 template <bool Transposed = false>

@@ -28,6 +28,7 @@ class Problem:
         quantizes_x: bool = False,
         grouped: bool = False,
         fast_accum: bool = False,
+        w_contiguous: bool = True,
     ) -> None: ...
 
 class Device:
@@ -61,6 +62,7 @@ class Kernel(Enum):
     blackwell_tile = 6
     blackwell_decode = 7
     few_rows = 8
+    decode_row = 9
 
 class Native(Enum):
     absent = 0

@@ -233,27 +233,10 @@ __global__ void __launch_bounds__(kDecodeThreads, 2)
 // Adds a Fusion to the rest of `config`, and returns the kernel's bytes of shared memory.
 inline int fuse(const LinearParams& params, const Problem& problem, const Plan& plan,
                 const Fusion& fusion, DecodeConfig& config) {
-  Fused& fused = config.fused;
-  if (!params.is_plain()) {
-    const Format x = params.x.format;
-    const bool adds = fuses(plan.tokens, x) && params.c.format == x && params.out.format == x &&
-                      params.beta == 1 && params.x.global_scale.data == nullptr;
-    fused.ending = adds ? Ending::kResidual : Ending::kOptions;
-  }
-  if (fusion.activation) {
-    fused.ending = Ending::kActivation;
-    fused.activation = *fusion.activation;
-    fused.output_shift = fused.activation.inputs_log2();
-    fused.order = fusion.order(problem.n);
-  }
-  if (fusion.lone) {
-    fused.is_lone = true;
-    fused.lone = *fusion.lone;
-  }
+  Fused& fused = config.fused = fused_of(params, problem, plan, fusion);
   if (!fusion.norm) return shared_bytes_of(problem, plan);
   const NormedLayout layout = normed_layout(problem, plan, *fusion.norm);
   config.stage = layout.stage;
-  fused.norm = *fusion.norm;
   fused.weight_offset = layout.weight_offset;
   fused.partials_offset = layout.partials_offset;
   fused.ring_offset = layout.ring_offset;

@@ -1,4 +1,5 @@
-// What the decode kernel does for a Fusion before its main loop. The activation is in reducer.cuh.
+// What the decode kernels do for a Fusion before their main loops. The activation is in
+// reducer.cuh.
 #pragma once
 
 #include "kernels/groups.cuh"
@@ -27,6 +28,30 @@ struct Fused {
   int partials_offset = 0;
   int ring_offset = 0;  // 0 without a norm
 };
+
+// All but its offsets in shared memory.
+inline Fused fused_of(const LinearParams& params, const Problem& problem, const Plan& plan,
+                      const Fusion& fusion) {
+  Fused fused;
+  if (!params.is_plain()) {
+    const Format x = params.x.format;
+    const bool adds = fuses(plan.tokens, x) && params.c.format == x && params.out.format == x &&
+                      params.beta == 1 && params.x.global_scale.data == nullptr;
+    fused.ending = adds ? Ending::kResidual : Ending::kOptions;
+  }
+  if (fusion.activation) {
+    fused.ending = Ending::kActivation;
+    fused.activation = *fusion.activation;
+    fused.output_shift = fused.activation.inputs_log2();
+    fused.order = fusion.order(problem.n);
+  }
+  if (fusion.lone) {
+    fused.is_lone = true;
+    fused.lone = *fusion.lone;
+  }
+  fused.norm = fusion.norm.value_or(Norm{});
+  return fused;
+}
 
 // As place_in_group, where the batch of `work` is the number of a route.
 __device__ __forceinline__ bool place_by_route(const LoneRoutes& lone, Work& work) {

@@ -32,8 +32,7 @@ struct Arguments {
   bool cuts_boxes;   // the tokens after a tile's, in its last box, may be another block's to store
   bool halves_sums;  // see gather.cuh
   int run_chunks;    // see long_runs.cuh
-  bool
-      gates;  // rows are gates and ups in turn, as `order` has them, and the output is half as wide
+  bool gates;        // rows are gates and ups in turn, as `order` has them, and give one output
   RowView order;
   Activation activation;
   float4* partial_sums;
