@@ -64,10 +64,14 @@ def for_linear(x: Any, w: Any) -> Plans:
     """On a Hopper GPU."""
     problem, device = _on_gpu(planner_input(x, w))
     chosen, n = native.choose(problem, device), w.shape[0]
-    if len(x) <= DECODE_TOKENS:
+    listed = native.every_plan(problem, device)
+    if chosen.kernel == native.Kernel.decode_row:
+        decode = next(plan for plan in listed if plan.kernel == native.Kernel.decode)
+        others = _decode_plans(decode, device.sms, n)
+    elif len(x) <= DECODE_TOKENS:
         others = _decode_plans(chosen, device.sms, n)
     else:
-        others = _hopper_plans(native.every_plan(problem, device), device.sms, n, len(x))
+        others = _hopper_plans(listed, device.sms, n, len(x))
     return _runnable([chosen, *others], problem, device)
 
 
@@ -81,7 +85,10 @@ def _outlines(problem: native.Problem, device: native.Device) -> Iterator[native
     seen = set()
     for plan in native.every_plan(problem, device):
         kind = (plan.kernel, plan.tokens, plan.tall, plan.reorders_x)
-        if plan.kernel != native.Kernel.general and kind not in seen:
+        if (
+            plan.kernel not in (native.Kernel.general, native.Kernel.decode_row)
+            and kind not in seen
+        ):
             seen.add(kind)
             yield plan
 
@@ -99,7 +106,7 @@ def _neighbours(plan: native.Plan) -> Iterator[native.Plan]:
         yield _changed(plan, stages=stages)
     if plan.kernel == native.Kernel.hopper:
         yield from (_changed(plan, x_stages=stages) for stages in range(2, 9))
-    if plan.kernel == native.Kernel.decode:
+    if plan.kernel in (native.Kernel.decode, native.Kernel.decode_row):
         yield from (_changed(plan, lead=lead) for lead in (0, 2, 8, 1000))
         yield from (_changed(plan, prefetch_kib=kib) for kib in (0, 64))
 

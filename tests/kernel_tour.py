@@ -188,7 +188,7 @@ def fused_steps(device):
         dense = [random_operand(format, w.shape[1:]) for w in weights]
         found = planner_input(x.to(device), dense[0].to(device))
         for plan in some_plans(found, turn) if found else ():
-            if plan.kernel == _C.Kernel.decode:
+            if plan.kernel in (_C.Kernel.decode, _C.Kernel.decode_row):
                 yield dense_layer, (x, *dense, weight if turn else x[0], None, plan.integers())
         ids = torch.tensor([[4, -1, 0, 4]]).repeat(tokens, 1)
         yield mxmm.moe, (x, *weights, ids, torch.rand(ids.shape))

@@ -277,6 +277,22 @@ def _generation() -> str:
     return _columns(lines, columns | {"peak memory, GB": ("peak_gb", 1)})
 
 
+def _lora() -> str:
+    lines = [({"experts": f"`{row['format']}`"}, row) for row in results("lora")]
+    columns = {"step, ms": ("step_ms", 0), "peak memory, GB": ("peak_gb", 1)}
+    return _columns(lines, columns | {"held by the allocator, GB": ("reserved_gb", 1)})
+
+
+def _diffusion() -> str:
+    names = {"bf16": "bf16", "diffusers": "diffusers' NVFP4", "mxmm": "mxmm"}
+    names["mxmm-auto"] = 'mxmm, `activations="auto"`'
+    names["mxmm-fast-accum"] = "the same with `fast_accum`"
+    rows = results("diffusion")
+    lines = [({"mode": row["mode"], "layers": names[row["contestant"]]}, row) for row in rows]
+    columns = {"step, ms": ("step_ms", 0), "speed": ("speed", 2), "peak memory, GB": ("peak_gb", 1)}
+    return _columns(lines, columns | {"error": ("error", 3)})
+
+
 def _generation_headline() -> str:
     rows = {(row["model"], row["format"], row["case"]): row for row in results("generation")}
     return (
@@ -354,6 +370,8 @@ FIGURES: dict[str, Callable[[], str]] = {
     "layer": _layer,
     "moe": _moe,
     "generation": _generation,
+    "lora": _lora,
+    "diffusion": _diffusion,
     "invariance": partial(_invariance, "invariance", 2, "mean", "worst"),
     "invariance_cpu": partial(_invariance, "invariance_cpu", 1, "2048x4096"),
     "host": _host,

@@ -13,6 +13,7 @@ import mxmm
 from mxmm import _C
 from mxmm._functional.plans import every_plan, linear_with_plan
 
+DECODE = {"decode", "decode_row"}
 PACKED = [format.name for format in _C.formats if not format.dense]
 
 
@@ -54,7 +55,7 @@ def test_a_remembered_plan_is_the_one_that_would_be_chosen():
     """Each case differs from the last in one field, and there are more than a thread remembers."""
     cards = [*CARDS.values(), _C.Device(120, 170, 101_376, 102_400, block_scaled_mma=True)]
     formats = [IDS["fp8"], IDS["bf16"]], [IDS["mxfp4"], IDS["fp8"]]
-    choices = [*formats, [1, 4], [9, 99], [256, 4096], [512, 8192], *[[False, True]] * 8, cards]
+    choices = [*formats, [1, 4], [1, 9, 99], [256, 4096], [512, 8192], *[[False, True]] * 10, cards]
     rng, fields = random.Random(0), [options[0] for options in choices]
     for _ in range(20_000):
         at = rng.randrange(len(fields))
@@ -87,7 +88,7 @@ def test_16_bit_activations_always_get_tensor_cores(card, w):
     many = "hopper" if card.has_wgmma else "tile"
     for x, k, aligned in itertools.product(["bf16", "fp16"], [576, 2880, 8192], [True, False]):
         options = {"card": card, "k": k, "scales_aligned": aligned}
-        assert {kernel(x, w, m, **options) for m in range(1, 17)} == {"decode"}
+        assert {kernel(x, w, m, **options) for m in range(1, 17)} <= DECODE
         assert {kernel(x, w, m, **options) for m in range(17, 600, 13)} <= {"decode", many}
         assert kernel(x, w, 4096, **options) == many
 
@@ -142,7 +143,7 @@ def test_transposed_weights_get_tensor_cores_for_any_length_of_sum(card, w):
             assert _C.choose(case, card).kernel.name != "general"
             kernels = {plan.kernel.name for plan in _C.every_plan(case, card)}
             assert "transposed" in kernels
-            assert not kernels & {"decode", "tile", "fp8_tile"}
+            assert not kernels & {*DECODE, "tile", "fp8_tile"}
 
 
 @pytest.mark.parametrize(
@@ -201,7 +202,8 @@ def test_decode_occupies_much_of_the_card_however_narrow_the_matrix(m, n, k):
 def test_groups_get_a_tile_that_suits_their_usual_size(card, w):
     for rows, most in [(4, 16), (512, 16), (2048, 32)]:
         plan = _C.choose(_C.Problem(IDS["bf16"], IDS[w], 128, rows, 1536, 2048, grouped=True), card)
-        assert (plan.kernel.name, plan.tokens <= most) in [("decode", True), ("hopper", True)]
+        assert plan.kernel.name in {*DECODE, "hopper"}
+        assert plan.tokens <= most
     plan = _C.choose(_C.Problem(IDS["bf16"], IDS[w], 128, 32768, 1536, 2048, grouped=True), card)
     assert plan.kernel.name == ("hopper" if card.has_wgmma else "tile")
 

@@ -66,7 +66,7 @@ def plans_of(args, rng, kernel):
         rows = x.new_empty(len(x) if ids is None else ids.numel(), w.shape[-1])
         ask = planner_input if ids is None else grouped_planner_input
         found = ask(rows, w, activations=args.get("activations"))
-        plans = [plan for plan in _C.every_plan(*found) if plan.kernel == kernel]
+        plans = [plan for plan in _C.every_plan(*found) if kernel in plan.kernel.name]
         plans += [*random_plans(rng, found, 6), *_C.every_detour(*found)[:1]]
         lists.append([plan.integers() for plan in plans])
     return [(None, None), *((plan, rng.choice(lists[1])) for plan in lists[0])]
@@ -83,7 +83,7 @@ def test_on_every_plan(format, dtype, experts, cuda):
     for at, (tokens, hidden, inner) in enumerate(sizes):
         for activation in ("swiglu", rng.choice(KINDS)):
             args = layer(tokens, cuda, format, dtype, activation, hidden, inner, experts, at % 2)
-            check(args, plans_of(args, rng, _C.Kernel.decode))
+            check(args, plans_of(args, rng, "decode"))
 
 
 @pytest.mark.parametrize("experts", [(), (5,)], ids=["mlp", "moe"])
@@ -95,7 +95,7 @@ def test_on_every_hopper_plan(format, dtype, experts, cuda):
     sizes = [(24, 2336, 352, "swiglu"), (301, 544, 200, "swiglu"), (70, 160, 1104, "gpt_oss")]
     for at, (tokens, hidden, inner, activation) in enumerate(sizes):
         args = layer(tokens, cuda, format, dtype, activation, hidden, inner, experts, at % 2)
-        check(args, plans_of(args, rng, _C.Kernel.hopper))
+        check(args, plans_of(args, rng, "hopper"))
 
 
 @pytest.mark.parametrize("experts", [(), (5,)], ids=["mlp", "moe"])

@@ -145,6 +145,16 @@ def test_lora_does_not_time_wrong_gradients(tmp_path, monkeypatch):
     assert not any("step_ms" in row for row in rows.read(tmp_path / "rows.csv"))
 
 
+@pytest.mark.slow
+def test_diffusion(tmp_path):
+    pytest.importorskip("diffusers")
+    flags = "--blocks 1 1 --heads 1 --pixels 32 --modes eager --contestants mxmm-auto"
+    saved = run("diffusion", flags, tmp_path / "rows.csv")
+    assert [row["contestant"] for row in saved] == ["bf16", "mxmm-auto"]
+    assert all("step_ms" in row for row in saved)
+    assert 0 < saved[1]["error"] < 0.05
+
+
 def scripted(log):
     """A clock on which a launch takes as many microseconds as the call returns."""
 

@@ -301,4 +301,5 @@ def run(model, family):
         return spec.to(device)
 
     inputs = {name: made(spec) for name, spec in family.inputs.items()}
-    return model(**inputs, return_dict=False)[0][0].cpu()
+    with torch.backends.cudnn.flags(enabled=False):  # it would round fp32 convolutions to TF32
+        return model(**inputs, return_dict=False)[0][0].cpu()
