@@ -1,5 +1,6 @@
 """Reads one packed weight, in whichever of a config's schemes its tensors fit."""
 
+import re
 from collections import Counter
 from collections.abc import Sequence
 
@@ -9,6 +10,13 @@ from mxmm._checkpoints.scheme import Scheme
 from mxmm._checkpoints.tensors import Tensors
 from mxmm._tensor.formats import PACKED
 from mxmm._tensor.qtensor import QTensor
+
+# Calibration for rounding activations or the KV cache, which we leave unrounded.
+CALIBRATION = re.compile(
+    r"(\.|_proj_)((input|output|prob_output|activation|[qkv]|kv)_(global_)?(scale(_2)?|zero_point)"
+    r"|[kv]_proj\.[kv]_bias|(input|output|[qkv]_bmm)_quantizer\._amax)$"
+)
+INPUT_SCALES = "pre_quant_scale"
 
 
 def read_weight(

@@ -7,13 +7,14 @@ import torch
 from transformers import PreTrainedModel
 
 from mxmm._checkpoints.notes import SAVED
+from mxmm._checkpoints.weights import INPUT_SCALES
 from mxmm._convert.dense_experts import standing_in
 from mxmm._convert.dense_linear import layer_in_place_of
 from mxmm._convert.pack import place
 from mxmm._tensor.state import saved_parts
 from mxmm.integrations.transformers.adoption import ORIGIN
 from mxmm.integrations.transformers.experts.reading import Reader
-from mxmm.integrations.transformers.matching import INPUT_SCALES, match
+from mxmm.integrations.transformers.matching import match
 from mxmm.integrations.transformers.names import Names, spellings
 from mxmm.integrations.transformers.source import Checkpoint
 

@@ -11,7 +11,7 @@ from transformers.core_model_loading import dot_natural_key
 
 from mxmm._checkpoints.scheme import STATE_DICT_CODES
 from mxmm._checkpoints.tensors import Tensors, is_dense
-from mxmm._checkpoints.weights import read_weight, redundant
+from mxmm._checkpoints.weights import CALIBRATION, INPUT_SCALES, read_weight, redundant
 from mxmm._convert.dense_linear import bypasses, groups_of, obstacle
 from mxmm._tensor.qtensor import QTensor
 from mxmm._tensor.rows import join_rows
@@ -19,17 +19,11 @@ from mxmm.integrations.transformers.names import Name, Names, spellings
 from mxmm.integrations.transformers.source import Checkpoint
 from mxmm.nn._dense import dense_weight, linear_base
 
-# Calibration for rounding activations or the KV cache, which we leave unrounded.
-_CALIBRATION = re.compile(
-    r"(\.|_proj_)((input|output|prob_output|activation|[qkv]|kv)_(global_)?(scale(_2)?|zero_point)"
-    r"|[kv]_proj\.[kv]_bias|(input|output|[qkv]_bmm)_quantizer\._amax)$"
-)
 # Buffers that older releases of transformers saved, and that models now compute.
 _COMPUTED = (r"rotary_emb\.inv_freq$", r"(^|\.)position_ids$")
 # Heads for speculative decoding have a name of their own, or go on counting the decoder's layers.
 _SPECULATIVE = re.compile(r"(^|\.)mtp(_layers)?\.")
 _HEAD_COUNTS = ("num_nextn_predict_layers", "num_mtp_layers", "num_mtp_modules")
-INPUT_SCALES = "pre_quant_scale"
 _CAST_CHUNK = 2**20
 
 
@@ -54,7 +48,7 @@ class Spare:
         self.heads = _speculative_layers(model)
 
     def is_unwanted(self, key: str, final: str) -> bool:
-        return bool(_CALIBRATION.search(key)) or any(
+        return bool(CALIBRATION.search(key)) or any(
             re.search(pattern, name) for pattern in self.unwanted for name in (key, final)
         )
 

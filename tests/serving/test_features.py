@@ -1,0 +1,214 @@
+"""vLLM's own features over packed layers, and what is refused at start-up."""
+
+import json
+import socket
+import subprocess
+import sys
+import time
+import urllib.request
+
+import pytest
+import torch
+from support.checkpoints import DOWN, Checkpoint, llama, quantized, safetensors, saved_tensors
+from support.engines import (
+    ON_GPU,
+    OPTIONS,
+    PROMPTS,
+    check_same,
+    check_serves,
+    engine,
+    errors,
+    generate,
+    loaded,
+    needs_vllm,
+)
+from support.moe_checkpoints import gpt_oss, per_expert, qwen
+
+import mxmm
+
+pytestmark = needs_vllm
+two_ranks = pytest.mark.skipif(torch.cuda.device_count() == 1, reason="needs two GPUs, or none")
+
+
+def mixed(folder, format="nvfp4", intermediate=128, **sizes):
+    """A dense layer and one with experts, all packed."""
+    sizes = {"num_experts": 4, "vocab_size": 70, **sizes}
+    model = qwen(intermediate, num_hidden_layers=2, mlp_only_layers=[0], **sizes)
+    quantized(model, format, skip=()).save_pretrained(folder)
+    return folder
+
+
+@two_ranks
+@pytest.mark.parametrize(
+    "options", [{}, {"enable_expert_parallel": True}], ids=["tensor", "expert"]
+)
+def test_two_ranks(tmp_path, options):
+    """Both ranks have the one key head, and the experts' three blocks don't divide between them."""
+    folder = mixed(tmp_path, "fp8_block", 384, hidden_size=256, num_key_value_heads=1)
+    found = check_serves(folder, tensor_parallel_size=2, **options)
+    assert (len(found), found[DOWN]) == (9, "fp8_block+gate")
+
+
+@two_ranks
+def test_two_ranks_of_gpt_oss(tmp_path):
+    model = gpt_oss(head_dim=32, intermediate_size=96, num_local_experts=4)
+    quantized(model, "nvfp4").save_pretrained(tmp_path)
+    assert len(check_serves(tmp_path, tensor_parallel_size=2)) == 4
+
+
+@two_ranks
+def test_two_stages(tmp_path):
+    assert len(check_serves(mixed(tmp_path), pipeline_parallel_size=2)) == 4
+
+
+@pytest.mark.skipif(
+    ON_GPU, reason="there every test compiles, unless MXMM_VLLM_OPTIONS says not to"
+)
+@pytest.mark.parametrize("invariant", ["0", "1"])
+def test_compiled(tmp_path, monkeypatch, invariant):
+    monkeypatch.setenv("VLLM_BATCH_INVARIANT", invariant)
+    monkeypatch.setenv("VLLM_CPU_CI_ENV", invariant)  # which leaves out Inductor's slow part
+    with engine(mixed(tmp_path), enforce_eager=False) as llm:
+        assert llm.llm_engine.vllm_config.compilation_config.mode > 0
+        check_same(generate(llm), loaded(tmp_path))
+
+
+def test_fp8_activations_only_when_asked_for(tmp_path):
+    model = quantized(qwen(num_hidden_layers=2, mlp_only_layers=[0]), "nvfp4", activations="fp8")
+    model.save_pretrained(tmp_path)
+    rounded = mxmm.from_pretrained(tmp_path, dtype=torch.float32)
+    for activations, right, wrong in (
+        (None, loaded(tmp_path), rounded),
+        ("fp8", rounded, loaded(tmp_path)),
+    ):
+        with engine(tmp_path, additional_config={"mxmm": {"activations": activations}}) as llm:
+            results = generate(llm)
+        assert errors(results, right)[0].median() < errors(results, wrong)[0].median()
+        if not ON_GPU:
+            assert errors(results, right)[0].median() < 1e-3
+
+
+def test_batch_invariance(tmp_path, monkeypatch):
+    monkeypatch.setenv("VLLM_BATCH_INVARIANT", "1")
+    with engine(mixed(tmp_path, hidden_size=1024, head_dim=32), dtype="bfloat16") as llm:
+        together = generate(llm)
+        for prompt, (_, logprobs) in zip(PROMPTS, together, strict=True):
+            assert torch.equal(generate(llm, [prompt])[0][1], logprobs)
+
+
+def addresses(model):
+    return {name: each.data_ptr() for name, each in model.named_parameters() if "qweight" in name}
+
+
+@pytest.mark.parametrize("mode", ["direct", "layerwise"])
+def test_reloading_in_place(tmp_path, monkeypatch, mode):
+    monkeypatch.setenv("VLLM_RELOAD_MODE", mode)
+    first, second = mixed(tmp_path / "first"), mixed(tmp_path / "second")
+    with engine(first) as llm:
+        before = llm.apply_model(addresses)
+        llm.collective_rpc("reload_weights", kwargs={"weights_path": str(second)})
+        check_same(generate(llm), loaded(second))
+
+        tensors = sorted(saved_tensors(first).items(), key=lambda item: item[0][::-1])
+        llm.collective_rpc("reload_weights", kwargs={"weights_iterator": iter(tensors)})
+        check_same(generate(llm), loaded(first))
+        assert llm.apply_model(addresses) == before
+
+        short = [item for item in tensors if not item[0].endswith("3.up_proj.weight_scale")]
+        with pytest.raises(ValueError, match="experts got only 896 of its 1024"):
+            llm.collective_rpc("reload_weights", kwargs={"weights_iterator": iter(short)})
+
+
+def test_an_adapter(tmp_path):
+    from vllm.lora.request import LoRARequest
+
+    folder, adapter = mixed(tmp_path / "model"), tmp_path / "adapter"
+    merged, factors, targets = mxmm.dequantize_model(loaded(folder)), {}, ["k_proj", "down_proj"]
+    for name, layer in merged.named_modules():
+        if name.rpartition(".")[2] in targets:
+            a, b = torch.randn(8, layer.in_features) / 16, torch.randn(layer.out_features, 8) / 16
+            layer.weight.data += b @ a
+            factors |= {
+                f"base_model.model.{name}.lora_{x}.weight": t
+                for x, t in zip("AB", (a, b), strict=True)
+            }
+    adapter.mkdir()
+    safetensors.save_file(factors, adapter / "adapter_model.safetensors")
+    config = {"r": 8, "lora_alpha": 8, "target_modules": targets}
+    (adapter / "adapter_config.json").write_text(json.dumps(config))
+
+    with pytest.raises(ValueError, match="--lora-target-modules"), engine(folder, enable_lora=True):
+        pass
+    with engine(folder, enable_lora=True, lora_target_modules=["qkv_proj", "down_proj"]) as llm:
+        check_same(generate(llm, lora_request=LoRARequest("one", 1, str(adapter))), merged)
+        check_same(generate(llm), loaded(folder))
+
+
+@pytest.mark.parametrize("format", ["nvfp4", "mxfp8"])
+def test_dummy_weights(tmp_path, format):
+    with engine(mixed(tmp_path, format), load_format="dummy") as llm:
+        assert all(logprobs.isfinite().all() for _, logprobs in generate(llm))
+
+
+def test_the_http_server(tmp_path):
+    with socket.socket() as free:
+        free.bind(("127.0.0.1", 0))
+        port = free.getsockname()[1]
+    command = [sys.executable, "-m", "vllm.entrypoints.cli.main", "serve", str(mixed(tmp_path))]
+    for name, value in (OPTIONS | {"host": "127.0.0.1", "port": port}).items():
+        flag = f"--{'no-' * (value is False)}{name.replace('_', '-')}"
+        text = value if isinstance(value, str) else json.dumps(value)
+        command += [flag] if isinstance(value, bool) else [flag, text]
+    local = urllib.request.build_opener(urllib.request.ProxyHandler({}))
+    body = {"prompt": PROMPTS[0], "max_tokens": 4, "temperature": 0, "return_token_ids": True}
+    request = urllib.request.Request(
+        f"http://127.0.0.1:{port}/v1/completions",
+        json.dumps(body | {"ignore_eos": True}).encode(),
+        {"Content-Type": "application/json"},
+    )
+    with subprocess.Popen(command) as server:
+        try:
+            while server.poll() is None and not _listens(port):
+                time.sleep(1)
+            tokens = json.load(local.open(request))["choices"][0]["token_ids"]
+        finally:
+            server.terminate()
+    logits = loaded(tmp_path)(torch.tensor([PROMPTS[0] + tokens[:-1]])).logits[0, -4:]
+    behind = logits.amax(-1) - logits[range(4), tokens]
+    assert behind.max() <= (0.1 * logits.std() if ON_GPU else 0)
+
+
+def _listens(port):
+    with socket.socket() as client:
+        return client.connect_ex(("127.0.0.1", port)) == 0
+
+
+def refused(folder, message, **options):
+    with pytest.raises(ValueError, match=message), engine(folder, **options):
+        pass
+
+
+def test_it_does_nothing_unless_asked_and_refuses_other_releases(tmp_path, monkeypatch):
+    from vllm import EngineArgs
+
+    monkeypatch.setattr("vllm.__version__", "0.37.0")
+    folder = Checkpoint("compressed-tensors nvfp4").write(tmp_path)
+    config = EngineArgs(str(folder), skip_tokenizer_init=True).create_model_config()
+    assert config.quantization == "compressed-tensors"
+    refused(folder, "works with vLLM 0.36, but this is 0.37.0")
+
+
+def test_refusals(tmp_path):
+    llama().save_pretrained(tmp_path / "dense")
+    refused(tmp_path / "dense", "has no packed weights")
+
+    checkpoint = per_expert("modelopt nvfp4", qwen())
+    folder, whole = checkpoint.write(tmp_path), checkpoint.tensors
+    for options in {"activations": "int8"}, {"activation": "fp8"}:
+        refused(folder, "--additional-config: mxmm.activation", additional_config={"mxmm": options})
+    checkpoint.tensors = {key: t for key, t in whole.items() if ".2.up_proj" not in key}
+    refused(checkpoint.write(tmp_path), "experts got only 640 of its 768 packed rows")
+
+    checkpoint = Checkpoint()
+    checkpoint.config["hidden_size"] = 256
+    refused(checkpoint.write(tmp_path), "has 128 columns; the model needs 256")
