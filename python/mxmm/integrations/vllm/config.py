@@ -72,6 +72,7 @@ class MxmmConfig(QuantizationConfig):
         from vllm.transformers_utils.config import get_safetensors_params_metadata
         from vllm.transformers_utils.repo_utils import get_hf_file_to_dict
 
+        from mxmm.integrations.vllm import quirks
         from mxmm.integrations.vllm.files import Files
 
         if not (current_platform.is_cuda() or current_platform.is_cpu()):
@@ -85,6 +86,8 @@ class MxmmConfig(QuantizationConfig):
             lambda name: get_hf_file_to_dict(name, model_name, revision),
             lambda: get_safetensors_params_metadata(model_name, revision=revision),
         )
+        quirks.check(self.files)
+        quirks.add_names(self.files)
 
     def apply_vllm_mapper(self, hf_to_vllm_mapper: Any) -> None:
         # The transformers back end has made its renamings before the loader sees a tensor.

@@ -29,10 +29,9 @@ _DTYPES = {
     **{"I16": torch.int16, "I32": torch.int32, "I64": torch.int64, "BOOL": torch.bool},
 }
 _REPEATED = ("weight_zero_point", "weight_shape")
+_MATRICES = {"weight", "weight_packed", "weight_codes"}
 _STACKED = re.compile(r"(gate_up|up|down)(_proj)?(_blocks|_codes)?")
 _LATER_EXPERT = re.compile(r"experts\.[1-9]\d*\.")
-# vLLM reorders the rows of Llama 4's queries and keys, in the tensors that it knows by name.
-_REORDERED = re.compile(r"language_model.*\.[qk]_proj|model\.layers.*\.[qk]_proj")
 
 
 @dataclass(frozen=True)
@@ -63,6 +62,7 @@ class Files:
                 "vLLM would not look there. If a save was cut short, load the folder with "
                 "mxmm.from_pretrained and save it again"
             )
+        self.architecture = str(next(iter(self.config["architectures"].value or ()), ""))
         self.notes, rules = Notes(self.config), self.rules()
         # The first expert stands for the others, of which there may be tens of thousands.
         self.layers: dict[str, dict[str, tuple[torch.dtype, list[int]]]] = defaultdict(dict)
@@ -154,18 +154,16 @@ class Files:
             codes = {each for each, part in self._stand_ins(layer).items() if not is_dense(part)}
             if any(map(_STACKED.fullmatch, codes)):
                 self.experts.add(layer)
-            elif codes & {"weight", "weight_packed", "weight_codes"}:
+            elif codes & _MATRICES:
                 if one := PER_EXPERT.fullmatch(f"{layer}.weight"):
                     self.experts.add(one["module"])
                 else:
                     self.weights[layer] = self.matrix(layer, rules, [INPUT_SCALES])
-        if str(self.config["model_type"].value).startswith("llama4"):
-            for layer in filter(_REORDERED.fullmatch, self.weights):
-                scheme = self.weights[layer].scheme
-                if scheme.format == "fp8_block" or (
-                    scheme.scales not in (None, "weight_scale") or scheme.codes == "weight_codes"
-                ):
-                    self.refuse(layer, "is in a form whose rows vLLM's Llama 4 would mix up")
+
+
+def is_codes(suffix: str, tensor: Tensor) -> bool:
+    """Whether a tensor whose key ends so holds the codes of a packed weight."""
+    return not is_dense(tensor) and (suffix in _MATRICES or bool(_STACKED.fullmatch(suffix)))
 
 
 def _layout(header: dict[str, Any]) -> tuple[torch.dtype, list[int]]:

@@ -18,15 +18,14 @@ from vllm.model_executor.layers.vocab_parallel_embedding import ParallelLMHead
 from mxmm._checkpoints.entry import Entry
 from mxmm._checkpoints.tensors import PER_EXPERT, is_dense
 from mxmm._checkpoints.weights import CALIBRATION, INPUT_SCALES
-from mxmm.integrations.vllm import NAME
+from mxmm.integrations.vllm import NAME, quirks
 from mxmm.integrations.vllm.experts import BIAS, MxmmExpertsMethod
-from mxmm.integrations.vllm.files import CACHE_SCALE, Files, Stored
+from mxmm.integrations.vllm.files import CACHE_SCALE, Files, Stored, is_codes
 from mxmm.integrations.vllm.linear import INPUT_SCALE, MxmmLinearMethod, obstacle
 from mxmm.integrations.vllm.parameters import Settings
 
 Stream = Iterable[tuple[str, Tensor]]
 
-_BLOCK = re.compile(r".*\.\d+\.")
 _logger = init_logger("vllm.mxmm")  # vLLM shows only the loggers under its name
 
 
@@ -61,7 +60,7 @@ class Loader:
             layer.process_weights_after_loading = self.finish  # vLLM calls it after each load
         if isinstance(layer, RoutedExperts):
             return self._experts_method(layer, prefix)
-        method = self._linear_method(layer, prefix, config.packed_modules_mapping)
+        method = self._linear_method(layer, prefix, quirks.JOINED | config.packed_modules_mapping)
         return method or (UnquantizedLinearMethod() if isinstance(layer, LinearBase) else None)
 
     def _linear_method(
@@ -94,8 +93,8 @@ class Loader:
     def _experts_method(self, layer: Any, prefix: str) -> MxmmExpertsMethod | None:
         names = {name: own for name, own in self.files.names.items() if own in self.files.experts}
         # Some models rename the experts' module in code of their own, but none its decoder layer.
-        block = _BLOCK.match(prefix)
-        near = {own for name, own in names.items() if block and name.startswith(block[0])}
+        block = _block_of(prefix)
+        near = {own for name, own in names.items() if block and name.startswith(block)}
         module = names.get(prefix) or (near.pop() if len(near) == 1 else None)
         if module is None:
             return None
@@ -111,28 +110,34 @@ class Loader:
         """
         self.has_translated = True
         for key, tensor in stream:
-            name, _, suffix = key.rpartition(".")
-            one = PER_EXPERT.fullmatch(key)
-            own = self.files.names.get(one["module"] if one else name, "")
-            stored = self.files.weights.get(own)
-            if CACHE_SCALE.search(key):  # vLLM takes one for all heads, and the largest clips none
-                yield key, tensor.float().max() if tensor.numel() > 1 else tensor
-            elif CALIBRATION.search(key) and (own or suffix == "_amax"):
-                continue  # activations are rounded, if at all, under scales of their own
-            elif own in self.experts:
-                yield from self._take_experts(own, key, tensor)
-            elif own in self.linear and suffix == "weight" and is_dense(tensor):
-                self.files.refuse(key, f"is {tensor.dtype}, but its layer is packed; quantise it")
-            elif (
-                stored
-                and suffix in stored.suffixes
-                and (suffix != "weight" or not is_dense(tensor))
-            ):
-                if parts := self._gather(own, stored, suffix, tensor):
-                    for each, part in self._linear_parts(own, stored, parts).items():
-                        yield f"{name}.{each}", part
-            else:
-                yield key, tensor
+            yield from self._translated(quirks.stored_key(self.files, key), tensor)
+
+    def _translated(self, key: str, tensor: Tensor) -> Stream:
+        files, (name, _, suffix) = self.files, key.rpartition(".")
+        one = PER_EXPERT.fullmatch(key)
+        own = files.names.get(one["module"] if one else name, "")
+        stored = files.weights.get(own)
+        if CACHE_SCALE.search(key):  # vLLM takes one for all heads, and the largest clips none
+            return [(key, tensor.float().max() if tensor.numel() > 1 else tensor)]
+        if CALIBRATION.search(key) and (own or suffix == "_amax"):
+            return []  # activations are rounded, if at all, under scales of their own
+        if own in self.experts:
+            return self._take_experts(own, key, tensor)
+        if own in files.experts and is_codes(suffix, tensor):
+            # Another rank's, or a speculative head's. Should vLLM copy it after all, that raises.
+            return [(key, tensor.to("meta"))]
+        if not own and is_codes(suffix, tensor) and not tensor.is_meta:
+            files.refuse(
+                key, "is packed, but the files have no such weight, or vLLM has renamed it"
+            )  # and would copy its codes into a dense weight
+        is_values = suffix == "weight" and is_dense(tensor)
+        if is_values and own in self.linear:
+            files.refuse(key, f"is {tensor.dtype}, but its layer is packed; quantise it")
+        if not stored or suffix not in stored.suffixes or is_values or quirks.is_early(files, name):
+            return [(key, tensor)]
+        parts = self._gather(own, stored, suffix, tensor)
+        found = self._linear_parts(own, stored, parts) if parts else {}
+        return [(f"{name}.{each}", part) for each, part in found.items()]
 
     def _gather(
         self, name: str, stored: Stored, suffix: str, tensor: Tensor
@@ -151,7 +156,8 @@ class Loader:
             return found if scale is None else found | {INPUT_SCALE: scale.to(self.dtype)}
         self.expanded.append(name)
         values = weight.to(self.device).dequantize()
-        return {"weight": (values if scale is None else values * scale.to(values)).to(self.dtype)}
+        values = (values if scale is None else values * scale.to(values)).to(self.dtype)
+        return {"weight": quirks.as_dense_files_hold(self.files, name, values)}
 
     def _take_experts(self, module: str, key: str, tensor: Tensor) -> Stream:
         """Gives back what is not the experts' own."""
@@ -188,14 +194,20 @@ class Loader:
                 "which mxmm does not support"
             )
         reasons = defaultdict(list)
+        blocks = {_block_of(name) for name in (*self.linear, *self.experts, *self.obstacles)}
         for name in self.expanded:
-            reasons[self.obstacles.get(name, "this rank has no layer that can be packed")].append(
-                name
-            )
+            if _block_of(name) in {*blocks, None}:  # else vLLM drops it, as another stage's
+                reasons[self.obstacles.get(name, "vLLM builds its layer dense")].append(name)
         self.expanded = []
         for reason, names in reasons.items():
             message = "mxmm expanded %d packed weights to %s, such as %s: %s"
             _logger.warning_once(message, len(names), self.dtype, names[0], reason)
+
+
+def _block_of(name: str) -> str | None:
+    """The beginning that the names in one decoder layer share."""
+    found = re.match(r".*\.\d+\.", name)
+    return found[0] if found else None
 
 
 def _activations(additional: Any) -> str | None:
