@@ -20,15 +20,20 @@ QUANTIZATION = {
         "group_0": {
             "targets": ["Linear"],
             "weights": {
-                **{"type": "float", "num_bits": 4, "symmetric": True},
-                **{"strategy": "tensor_group", "group_size": 16},
+                "type": "float",
+                "num_bits": 4,
+                "symmetric": True,
+                "strategy": "tensor_group",
+                "group_size": 16,
             },
         }
     },
 }
 _DTYPES = {
-    **{torch.bfloat16: "BF16", torch.float32: "F32"},
-    **{torch.uint8: "U8", torch.float8_e4m3fn: "F8_E4M3"},
+    torch.bfloat16: "BF16",
+    torch.float32: "F32",
+    torch.uint8: "U8",
+    torch.float8_e4m3fn: "F8_E4M3",
 }
 Stream = Iterator[tuple[str, Tensor]]
 

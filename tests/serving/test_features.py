@@ -21,10 +21,12 @@ from support.engines import (
     generate,
     loaded,
     needs_vllm,
+    refused,
 )
 from support.moe_checkpoints import gpt_oss, per_expert, qwen
 
 import mxmm
+from mxmm.integrations.vllm import register
 
 pytestmark = needs_vllm
 two_ranks = pytest.mark.skipif(torch.cuda.device_count() == 1, reason="needs two GPUs, or none")
@@ -58,19 +60,41 @@ def test_two_ranks_of_gpt_oss(tmp_path):
 
 @two_ranks
 def test_two_stages(tmp_path):
-    assert len(check_serves(mixed(tmp_path), pipeline_parallel_size=2)) == 4
+    quantized(qwen(num_hidden_layers=2), "nvfp4", skip=()).save_pretrained(tmp_path)
+    assert len(check_serves(tmp_path, pipeline_parallel_size=2)) == 4
 
 
-@pytest.mark.skipif(
-    ON_GPU, reason="there every test compiles, unless MXMM_VLLM_OPTIONS says not to"
-)
-@pytest.mark.parametrize("invariant", ["0", "1"])
-def test_compiled(tmp_path, monkeypatch, invariant):
-    monkeypatch.setenv("VLLM_BATCH_INVARIANT", invariant)
-    monkeypatch.setenv("VLLM_CPU_CI_ENV", invariant)  # which leaves out Inductor's slow part
-    with engine(mixed(tmp_path), enforce_eager=False) as llm:
-        assert llm.llm_engine.vllm_config.compilation_config.mode > 0
-        check_same(generate(llm), loaded(tmp_path))
+@pytest.fixture
+def compiled(tmp_path, monkeypatch):
+    """Options for vLLM's own compiler, whose cache starts empty. On a GPU it is the default."""
+    from vllm.compilation.passes.utility.fix_functionalization import FixFunctionalizationPass
+    from vllm.config import CompilationMode
+    from vllm.platforms.cpu import CpuPlatform
+
+    if ON_GPU:
+        return {}
+    update = CpuPlatform.check_and_update_config
+
+    def keeping_the_mode(config):
+        update(config)
+        config.compilation_config.mode = CompilationMode.VLLM_COMPILE
+        config.compilation_config.compile_sizes = []
+
+    monkeypatch.setattr(CpuPlatform, "check_and_update_config", staticmethod(keeping_the_mode))
+    monkeypatch.setattr(FixFunctionalizationPass, "__call__", lambda *_: None)  # for its CUDA ops
+    monkeypatch.setenv("VLLM_CACHE_ROOT", str(tmp_path / "cache"))
+    return {"enforce_eager": False}
+
+
+def test_compiled_and_cached(tmp_path, compiled, caplog):
+    """The last model has the first one's name and shapes, so only its config tells them apart."""
+    hits = []
+    for format in ("mxfp6_e2m3", "mxfp6_e2m3", "mxfp6_e3m2"):
+        caplog.clear()
+        torch.compiler.reset()
+        assert check_serves(mixed(tmp_path / "model", format), **compiled)[DOWN] == f"{format}+gate"
+        hits.append("Directly load" in caplog.text)
+    assert ON_GPU or hits == [False, True, False]
 
 
 def test_fp8_activations_only_when_asked_for(tmp_path):
@@ -88,9 +112,17 @@ def test_fp8_activations_only_when_asked_for(tmp_path):
             assert errors(results, right)[0].median() < 1e-3
 
 
-def test_batch_invariance(tmp_path, monkeypatch):
+@pytest.mark.parametrize("compiles", [False, True], ids=["eager", "compiled"])
+def test_batch_invariance(tmp_path, monkeypatch, request, compiles):
     monkeypatch.setenv("VLLM_BATCH_INVARIANT", "1")
-    with engine(mixed(tmp_path, hidden_size=1024, head_dim=32), dtype="bfloat16") as llm:
+    monkeypatch.setenv("VLLM_CPU_CI_ENV", "1")  # traces, but leaves out Inductor
+    options = request.getfixturevalue("compiled") if compiles else {"enforce_eager": True}
+    sizes = {"num_hidden_layers": 2, "mlp_only_layers": [0], "hidden_size": 1024, "head_dim": 32}
+    model = qwen(**sizes)
+    # The router is torch's product. With one term in each sum, it is invariant on a CPU too.
+    model.get_submodule("model.layers.1.mlp.gate").weight.data = torch.eye(3, 1024).bfloat16()
+    quantized(model, "nvfp4", skip=()).save_pretrained(tmp_path / "model")
+    with engine(tmp_path / "model", **options) as llm:
         together = generate(llm)
         for prompt, (_, logprobs) in zip(PROMPTS, together, strict=True):
             assert torch.equal(generate(llm, [prompt])[0][1], logprobs)
@@ -183,11 +215,6 @@ def _listens(port):
         return client.connect_ex(("127.0.0.1", port)) == 0
 
 
-def refused(folder, message, **options):
-    with pytest.raises(ValueError, match=message), engine(folder, **options):
-        pass
-
-
 def test_it_does_nothing_unless_asked_and_refuses_other_releases(tmp_path, monkeypatch):
     from vllm import EngineArgs
 
@@ -196,6 +223,13 @@ def test_it_does_nothing_unless_asked_and_refuses_other_releases(tmp_path, monke
     config = EngineArgs(str(folder), skip_tokenizer_init=True).create_model_config()
     assert config.quantization == "compressed-tensors"
     refused(folder, "works with vLLM 0.36, but this is 0.37.0")
+
+
+def test_a_vllm_without_the_interface_still_starts(monkeypatch, caplog):
+    monkeypatch.delitem(sys.modules, "mxmm.integrations.vllm.config", raising=False)
+    monkeypatch.setitem(sys.modules, "vllm.model_executor.layers.quantization.base_config", None)
+    register()
+    assert "--quantization mxmm is not available, since it needs vLLM 0.36" in caplog.text
 
 
 def test_refusals(tmp_path):

@@ -1,9 +1,20 @@
 """Each dialect, format and layout through a real vLLM engine, against transformers with mxmm."""
 
+import json
+
 import pytest
 import torch
-from support.checkpoints import DIALECTS, DOWN, Checkpoint, llama, quantized
-from support.engines import check_same, check_serves, engine, formats, generate, loaded, needs_vllm
+from support.checkpoints import DIALECTS, DOWN, Checkpoint, llama, quantized, safetensors
+from support.engines import (
+    check_same,
+    check_serves,
+    engine,
+    formats,
+    generate,
+    loaded,
+    needs_vllm,
+    refused,
+)
 from support.moe_checkpoints import EXPERTS, blocks, build, gpt_oss, per_expert, qwen
 
 pytestmark = [needs_vllm, pytest.mark.filterwarnings("ignore:vLLM and SGLang will refuse")]
@@ -50,6 +61,18 @@ def test_saved_folders_with_packed_routers_and_experts(tmp_path, format, scale):
 def test_experts_with_a_matrix_each(tmp_path, dialect, size):
     found = check_serves(per_expert(dialect, qwen(size)).write(tmp_path, shards=2))
     assert found[DOWNS] == DIALECTS[dialect][0]
+
+
+def test_modelopts_own_config_and_a_file_that_the_index_leaves_out(tmp_path):
+    checkpoint = Checkpoint(model=uneven())
+    del checkpoint.config["quantization_config"]
+    checkpoint.write(tmp_path, shards=2)
+    own = {"producer": {"name": "modelopt"}, "quantization": {"quant_algo": "NVFP4"}}
+    (tmp_path / "hf_quant_config.json").write_text(json.dumps(own))
+    stray = {"layers.0.attention.wq.weight": torch.ones(4, 4).to(torch.float8_e4m3fn)}
+    safetensors.save_file(stray, tmp_path / "consolidated.safetensors")
+    refused(tmp_path, "wq.weight is packed, but .* --load-format hf")
+    assert len(check_serves(tmp_path, load_format="hf")) == 4
 
 
 def test_mixtrals_names(tmp_path):

@@ -45,6 +45,7 @@ if ON_GPU:
 else:
     OPTIONS |= {"dtype": "float32", "enforce_eager": True}
     OPTIONS |= {"compilation_config": {"custom_ops": ["none"]}}
+    OPTIONS |= {"kernel_config": {"enable_jit_warmup": False}}  # it samples with a missing op
     _ENVIRONMENT |= {"VLLM_TARGET_DEVICE": "cpu", "TRITON_INTERPRET": "1"}
     _ENVIRONMENT |= {"VLLM_CPU_OMP_THREADS_BIND": "nobind", "CUDA_VISIBLE_DEVICES": ""}
 OPTIONS |= json.loads(os.environ.get("MXMM_VLLM_OPTIONS", "{}"))
@@ -83,8 +84,13 @@ def engine(folder, **options):
         gc.freeze()
 
 
+def refused(folder, message, **options):
+    with pytest.raises(ValueError, match=message), engine(folder, **options):
+        pass
+
+
 def generate(llm, prompts=PROMPTS, **options):
-    """For each prompt, its greedy tokens and each step's log probabilities of the whole vocabulary."""
+    """For each prompt, its greedy tokens and each step's log probabilities of all tokens."""
     from vllm import SamplingParams
 
     size = llm.llm_engine.model_config.get_vocab_size()

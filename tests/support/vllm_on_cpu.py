@@ -9,6 +9,7 @@ import torch
 def install():
     """An entry point, so that it reaches each of vLLM's processes."""
     from vllm import _cpu_ops, _custom_ops
+    from vllm.model_executor.determinism import batch_invariant
     from vllm.model_executor.models import registry
     from vllm.v1.attention.backends import cpu_attn
 
@@ -16,7 +17,11 @@ def install():
     _cpu_ops.cpu_attn_get_scheduler_metadata = lambda **_: torch.empty(0)
     _cpu_ops.cpu_attn_reshape_and_cache = _store
     _cpu_ops.cpu_attention_with_kv_cache = _attend
+    _cpu_ops.mla_decode_kvcache_cpu = _attend_to_latents
     _custom_ops.topk_softmax = _route
+    cpu_attn.CPUAttentionBackend.supports_batch_invariance = lambda *_: True  # as _attend is
+    # It would swap torch's sums along rows, which are invariant here, for interpreted Triton.
+    batch_invariant.init_batch_invariance = lambda: None
     # An FP8 cache can then be set up on any processor, though nothing here computes with one.
     cpu_attn.CPUAttentionBackend.supports_kv_cache_dtype = lambda _: True
     cpu_attn._get_attn_isa = lambda *_, **__: "vec"
@@ -48,6 +53,14 @@ def _attend(query, key_cache, value_cache, output, query_start_loc, seq_lens, bl
             scores = torch.cat([scores, sinks[:, None, None].expand(*scores.shape[:2], 1)], -1)
         mixed = torch.einsum("hqk,khd->qhd", scores.softmax(-1)[..., :length], values)
         output[rows] = mixed.view_as(output[rows])
+
+
+def _attend_to_latents(output, query, cache, scale, block_table, seq_lens):
+    """The cache is `[blocks, block, dim]`, and the first part of each key is also its value."""
+    for i, length in enumerate(seq_lens.tolist()):
+        places, size = torch.arange(length), cache.shape[1]
+        keys = cache[block_table[i, places // size].long(), places % size]
+        output[i] = (query[i] @ keys.T * scale).softmax(-1) @ keys[:, : output.shape[-1]]
 
 
 def _route(weights, ids, _, logits, renormalize=False, *__, **___):

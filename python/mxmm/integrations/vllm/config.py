@@ -10,20 +10,17 @@ import vllm
 from packaging.version import Version
 from vllm.model_executor.layers.quantization.base_config import QuantizationConfig
 
-from mxmm.integrations.vllm import NAME
+from mxmm.integrations.vllm import NAME, RELEASE
 
 if TYPE_CHECKING:
     from mxmm.integrations.vllm.loading import Loader
 
-RELEASE = (0, 36)  # the interfaces for layers and loading change with each minor release
-
 
 def check_release() -> None:
-    if Version(vllm.__version__).release[:2] != RELEASE:
-        wanted = ".".join(map(str, RELEASE))
+    if Version(vllm.__version__).release[:2] != Version(RELEASE).release:
         raise ValueError(
-            f"--quantization {NAME} works with vLLM {wanted}, but this is {vllm.__version__}; "
-            f"pip install 'vllm=={wanted}.*', or leave the option out"
+            f"--quantization {NAME} works with vLLM {RELEASE}, but this is {vllm.__version__}; "
+            f"pip install 'vllm=={RELEASE}.*', or leave the option out"
         )
 
 

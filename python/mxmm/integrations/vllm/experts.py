@@ -1,4 +1,4 @@
-"""Packed experts. They are cut and placed here, since each model's loader knows only some layouts."""
+"""Packed experts. They are cut and placed here: each model's loader knows only some layouts."""
 
 from dataclasses import dataclass, replace
 from typing import Any
@@ -193,8 +193,8 @@ class MxmmExpertsMethod(FusedMoEMethodBase):
 
 def _place(param: Tensor, loaded_weight: Tensor, expert: int, row: int) -> None:
     """The parameters' `weight_loader`. vLLM's reloading needs the first two names."""
-    columns = map(slice, loaded_weight.shape[1:])
-    param.data[(expert, slice(row, row + len(loaded_weight)), *columns)].copy_(loaded_weight)
+    rows = param.data[expert, row : row + len(loaded_weight)]
+    rows[tuple(map(slice, loaded_weight.shape))].copy_(loaded_weight)
 
 
 def _obstacle(layer: Any) -> str | None:

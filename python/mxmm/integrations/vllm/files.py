@@ -15,7 +15,7 @@ from mxmm._checkpoints.dialects import modelopt, read_rules
 from mxmm._checkpoints.entry import Entry
 from mxmm._checkpoints.notes import Notes
 from mxmm._checkpoints.scheme import Rules, Scheme
-from mxmm._checkpoints.tensors import CONFIG, PER_EXPERT, Tensors, is_dense
+from mxmm._checkpoints.tensors import CONFIG, INDEX, PER_EXPERT, Tensors, is_dense
 from mxmm._checkpoints.weights import CALIBRATION, INPUT_SCALES, read_weight, redundant
 from mxmm._tensor.formats import PACKED
 from mxmm._tensor.qtensor import QTensor
@@ -23,10 +23,20 @@ from mxmm._tensor.qtensor import QTensor
 CACHE_SCALE = re.compile(r"\.(([qkv]|kv)_scale|[qkv]_proj\.output_scale)$")
 
 _DTYPES = {
-    **{"F64": torch.float64, "F32": torch.float32, "F16": torch.float16, "BF16": torch.bfloat16},
-    **{"F8_E4M3": torch.float8_e4m3fn, "F8_E5M2": torch.float8_e5m2, "U8": torch.uint8},
-    **{"F8_E8M0": torch.float8_e8m0fnu, "F4": torch.float4_e2m1fn_x2, "I8": torch.int8},
-    **{"I16": torch.int16, "I32": torch.int32, "I64": torch.int64, "BOOL": torch.bool},
+    "F64": torch.float64,
+    "F32": torch.float32,
+    "F16": torch.float16,
+    "BF16": torch.bfloat16,
+    "F8_E4M3": torch.float8_e4m3fn,
+    "F8_E5M2": torch.float8_e5m2,
+    "U8": torch.uint8,
+    "F8_E8M0": torch.float8_e8m0fnu,
+    "F4": torch.float4_e2m1fn_x2,
+    "I8": torch.int8,
+    "I16": torch.int16,
+    "I32": torch.int32,
+    "I64": torch.int64,
+    "BOOL": torch.bool,
 }
 _REPEATED = ("weight_zero_point", "weight_shape")
 _MATRICES = {"weight", "weight_packed", "weight_codes"}
@@ -66,8 +76,10 @@ class Files:
         self.notes, rules = Notes(self.config), self.rules()
         # The first expert stands for the others, of which there may be tens of thousands.
         self.layers: dict[str, dict[str, tuple[torch.dtype, list[int]]]] = defaultdict(dict)
-        for key, header in headers().items():
-            if key != "__metadata__" and not _LATER_EXPERT.search(key):
+        found = headers()  # of every file in a folder, so also of a second copy in another layout
+        listed = (json(INDEX) or {}).get("weight_map", found)
+        for key, header in found.items():
+            if key in listed and key != "__metadata__" and not _LATER_EXPERT.search(key):
                 layer, _, suffix = key.rpartition(".")
                 self.layers[layer][suffix] = _layout(header)
         if not self.layers:

@@ -3,6 +3,7 @@
 import re
 from collections import defaultdict
 from collections.abc import Iterable, Iterator
+from dataclasses import replace
 from typing import Any
 
 from torch import Tensor
@@ -22,7 +23,7 @@ from mxmm.integrations.vllm import NAME, quirks
 from mxmm.integrations.vllm.experts import BIAS, MxmmExpertsMethod
 from mxmm.integrations.vllm.files import CACHE_SCALE, Files, Stored, is_codes
 from mxmm.integrations.vllm.linear import INPUT_SCALE, MxmmLinearMethod, obstacle
-from mxmm.integrations.vllm.parameters import Settings
+from mxmm.integrations.vllm.parameters import OTHER_LAYOUT, Settings
 
 Stream = Iterable[tuple[str, Tensor]]
 
@@ -86,7 +87,9 @@ class Loader:
         if reason := obstacle(layer, parts):
             self.obstacles |= dict.fromkeys(packed, reason)
             return None
-        method = MxmmLinearMethod(layer, list(packed.values()), self.settings)
+        exact = replace(self.settings, activations=None)
+        settings = exact if quirks.is_read_back(prefix) else self.settings
+        method = MxmmLinearMethod(layer, list(packed.values()), settings)
         self.linear |= dict.fromkeys(packed, method)
         return method
 
@@ -126,10 +129,9 @@ class Loader:
         if own in files.experts and is_codes(suffix, tensor):
             # Another rank's, or a speculative head's. Should vLLM copy it after all, that raises.
             return [(key, tensor.to("meta"))]
-        if not own and is_codes(suffix, tensor) and not tensor.is_meta:
-            files.refuse(
-                key, "is packed, but the files have no such weight, or vLLM has renamed it"
-            )  # and would copy its codes into a dense weight
+        if not own and is_codes(suffix, tensor) and not tensor.is_meta:  # it would pass for values
+            problem = "is packed, but the files have no such weight, or vLLM has renamed it"
+            files.refuse(key, f"{problem}. {OTHER_LAYOUT}")
         is_values = suffix == "weight" and is_dense(tensor)
         if is_values and own in self.linear:
             files.refuse(key, f"is {tensor.dtype}, but its layer is packed; quantise it")
@@ -190,8 +192,8 @@ class Loader:
             self.files.refuse(f"{name}.{missing}", "did not come with its weight's other tensors")
         if not (self.linear or self.experts or self.has_translated):
             raise ValueError(
-                f"vLLM's code for {self.files.name} names and loads its layers in a way of its own, "
-                "which mxmm does not support"
+                f"vLLM's code for {self.files.name} names and loads its layers in a way of its "
+                "own, which mxmm does not support"
             )
         reasons = defaultdict(list)
         blocks = {_block_of(name) for name in (*self.linear, *self.experts, *self.obstacles)}

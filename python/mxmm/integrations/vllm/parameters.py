@@ -18,8 +18,12 @@ from mxmm._tensor.formats import PACKED
 from mxmm._tensor.qtensor import QTensor, assembled
 
 CODES, SCALES, GLOBAL_SCALE = "qweight", "qweight_scales", "qweight_global_scale"
-# A one for each row, which takes the rows' way. vLLM doesn't check that quantised layers get filled.
+# A one for each row, which takes the rows' way. vLLM doesn't check that packed layers get filled.
 ARRIVED = "qweight_arrived"
+
+OTHER_LAYOUT = (
+    "For a repository that also has Mistral's layout, pass --config-format hf --load-format hf"
+)
 
 # What --load-format dummy fills scales with: its own choice is a NaN in e4m3.
 _DUMMY_SCALES = {torch.float8_e4m3fn: 0x38, torch.float8_e8m0fnu: 117}
@@ -90,8 +94,7 @@ class Packing:
             raise ValueError(
                 f"{name} got only {count} of its {rows} packed rows. Either the weights lack the "
                 "others, or this model's code in vLLM loads them in a way of its own, which mxmm "
-                "does not support. For a repository that also has Mistral's layout, pass "
-                "--config-format hf --load-format hf"
+                f"does not support. {OTHER_LAYOUT}"
             )
 
 

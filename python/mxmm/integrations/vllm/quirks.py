@@ -36,6 +36,7 @@ def _moves_whole_rows(stored: Stored) -> bool:
 def check(files: Files) -> None:
     """Refuses packed queries and keys whose rows vLLM reorders for its rotary embedding."""
     for name, stored in files.weights.items():
+        is_mixed_up: object
         if _is(files, "Llama4"):
             is_mixed_up = _QUERY_OR_KEY.fullmatch(name) and not _moves_whole_rows(stored)
         elif _is(files, "K2Horizon", "MuseSpark"):
@@ -49,7 +50,9 @@ def check(files: Files) -> None:
 def add_names(files: Files) -> None:
     """Llama 4's weights are seen with and without the name of its text model."""
     if _is(files, "Llama4"):
-        files.add_names(lambda key: _TEXT + key.removeprefix(_TEXT), lambda k: k.removeprefix(_TEXT))
+        files.add_names(
+            lambda key: _TEXT + key.removeprefix(_TEXT), lambda k: k.removeprefix(_TEXT)
+        )
 
 
 def is_early(files: Files, name: str) -> bool:
@@ -62,6 +65,11 @@ def stored_key(files: Files, key: str) -> str:
     for theirs, own in (("w13", "gate_up_proj"), ("w2", "down_proj")) * _is(files, "Llama4"):
         key = key.replace(f".experts.{theirs}_", f".experts.{own}_")
     return key
+
+
+def is_read_back(name: str) -> bool:
+    """Whether latent attention gets the layer's values by giving it an identity matrix."""
+    return name.endswith(".kv_b_proj")
 
 
 def as_dense_files_hold(files: Files, name: str, weight: Tensor) -> Tensor:
