@@ -86,14 +86,16 @@ def compiled(tmp_path, monkeypatch):
     return {"enforce_eager": False}
 
 
-def test_compiled_and_cached(tmp_path, compiled, caplog):
+def test_compiled_and_cached(tmp_path, compiled):
     """The last model has the first one's name and shapes, so only its config tells them apart."""
+    from vllm.compilation.counter import compilation_counter as counter
+
     hits = []
     for format in ("mxfp6_e2m3", "mxfp6_e2m3", "mxfp6_e3m2"):
-        caplog.clear()
+        before = counter.num_aot_artifacts_loaded
         torch.compiler.reset()
         assert check_serves(mixed(tmp_path / "model", format), **compiled)[DOWN] == f"{format}+gate"
-        hits.append("Directly load" in caplog.text)
+        hits.append(counter.num_aot_artifacts_loaded > before)
     assert ON_GPU or hits == [False, True, False]
 
 
