@@ -51,7 +51,9 @@ def _llm_compressor(
         dataset=torch.utils.data.DataLoader(batches, batch_size=None),
         recipe=GPTQModifier(config_groups={"weights": scheme}, ignore=[head]),
     )
-    return {key: each.weight for key, each in model.named_modules() if hasattr(each, "weight_scale")}
+    return {
+        key: each.weight for key, each in model.named_modules() if hasattr(each, "weight_scale")
+    }
 
 
 def _modelopt(

@@ -14,7 +14,7 @@ TEXT = "café au lait\nthe\u2028end\n"
 CHAT = [{"role": "user", "content": "w5"}, {"role": "assistant", "content": "w6"}]
 
 
-@pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig", "utf-16"])
+@pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig"])
 @pytest.mark.parametrize("newline", ["\n", "\r\n", "\r"])
 def test_encodings_and_line_ends(encoding, newline, tmp_path):
     turns = [{"from": "human", "value": "w5"}, {"from": "gpt", "value": "w6"}]
@@ -33,6 +33,7 @@ def test_encodings_and_line_ends(encoding, newline, tmp_path):
     ("name", "data", "message"),
     [
         ("a.txt", TEXT[:9].encode("cp1252"), "is not UTF-8 text"),
+        ("a.txt", TEXT.encode("utf-16"), "is not UTF-8 text"),
         ("a.txt", b"the end\0\0", "holds zero bytes"),
         ("a.txt", b" \n", "holds no text"),
         ("a.jsonl.gz", b"", "is a .gz file"),

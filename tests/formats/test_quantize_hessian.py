@@ -114,13 +114,18 @@ def test_a_diagonal_weighs_the_search(format, device):
     w, squares = torch.randn(40, 160, device=device), 8 ** torch.randn(160, device=device)
     found = mxmm.quantize(w, format, hessian=squares)
     torch.testing.assert_close(
-        *(losses(w, each, squares.diag()) for each in (found, mxmm.quantize(w, format, hessian=squares.diag()))),
+        *(
+            losses(w, each, squares.diag())
+            for each in (found, mxmm.quantize(w, format, hessian=squares.diag()))
+        ),
         rtol=0.2,
         atol=0,
     )
     if format == "nvfp4":
         searched = mxmm.quantize(w, format, recipe="mse")
-        assert losses(w, found, squares.diag()).sum() < losses(w, searched, squares.diag()).sum() / 2
+        assert (
+            losses(w, found, squares.diag()).sum() < losses(w, searched, squares.diag()).sum() / 2
+        )
 
 
 def awkward_hessians(k):
@@ -173,7 +178,9 @@ def test_batches_vectors_and_slices(format, device, monkeypatch):
     for at, found in [(0, own), (1, own), (1, shared)]:
         alone = mxmm.quantize(w[at, 0], format, hessian=hessians[at, 0])
         assert torch.equal(decode(found)[at, 0], decode(alone))
-    row, matrix = (mxmm.quantize(x, format, hessian=hessians[0, 0]) for x in (w[0, 0, 0], w[0, 0, :1]))
+    row, matrix = (
+        mxmm.quantize(x, format, hessian=hessians[0, 0]) for x in (w[0, 0, 0], w[0, 0, :1])
+    )
     assert torch.equal(decode(row), decode(matrix)[0])
     assert mxmm.quantize(w[0, 0, :0], format, hessian=hessians[0, 0]).shape == (0, 64)
     monkeypatch.setattr("mxmm._functional.feedback._SLICE", 64 * 50)
@@ -214,7 +221,9 @@ def test_a_bad_hessian_is_refused(hessian, error, message):
 def test_the_fake_kernel_agrees(device):
     rng = random.Random(0)
     for _ in range(6):
-        args = [a.to(device) if torch.is_tensor(a) else a for a in CALLS["_round_panel"](rng).values()]
+        args = [
+            a.to(device) if torch.is_tensor(a) else a for a in CALLS["_round_panel"](rng).values()
+        ]
         checks = ("test_schema", "test_faketensor")
         torch.library.opcheck(torch.ops.mxmm._round_panel.default, args, test_utils=checks)
 

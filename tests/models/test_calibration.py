@@ -92,11 +92,18 @@ def test_conv1d_encoders_and_repeated_blocks(kind):
     """The models are training, and so would drop out."""
     calls, sizes = texts(), {"vocab_size": 32, "hidden_size": 32, "num_attention_heads": 2}
     config = transformers.AutoConfig.for_model(
-        kind, **sizes, num_hidden_layers=2, d_ff=64, d_kv=16, intermediate_size=64, embedding_size=32
+        kind,
+        **sizes,
+        num_hidden_layers=2,
+        d_ff=64,
+        d_kv=16,
+        intermediate_size=64,
+        embedding_size=32,
     )
     if kind == "t5":
         calls = [{"input_ids": each, "decoder_input_ids": each[:, 5:]} for each in calls]
-    packed = check_layers(transformers.AutoModel.from_config(config), calls)
+    skip = ["pooler"] * (kind == "albert")  # it gets one token of each input
+    packed = check_layers(transformers.AutoModel.from_config(config), calls, skip=skip)
     assert all(module.training for module in packed.modules())
 
 
@@ -172,11 +179,11 @@ def test_joined_layers_share_a_scale_and_the_result_saves(tmp_path):
     for name, layer in packed_layers(model).items():
         assert torch.equal(layer.weight_global_scale, plain.get_submodule(name).weight_global_scale)
     model.save_pretrained(tmp_path)
-    assert torch.equal(mxmm.from_pretrained(tmp_path)(calls[0]).logits, model(calls[0]).logits)
+    assert same_state(mxmm.from_pretrained(tmp_path), model)
 
 
 def test_the_same_inputs_give_the_same_bytes(device, capsys):
-    model, calls = qwen(64, hidden_size=64, head_dim=16).to(device), texts()
+    model, calls = qwen(64, hidden_size=64, head_dim=16).to(device), texts(3, 100)
     first = mxmm.quantize_model(copy.deepcopy(model), "nvfp4", calibration=calls)
     assert "Calibrating nvfp4: 100%" in capsys.readouterr().err
     with torch.inference_mode():
@@ -200,8 +207,13 @@ def test_padding_is_left_out():
 
 @pytest.mark.parametrize("make", [qwen, gpt_oss])
 def test_each_expert_is_rounded_for_its_own_tokens(make, device):
-    model, calls = make(hidden_size=64).float().to(device), [each.to(device) for each in texts()]
-    ((name, packed),) = packed_experts(quantized(copy.deepcopy(model), "mxfp4", calibration=calls)).items()
+    model, calls = (
+        make(hidden_size=64).float().to(device),
+        [each.to(device) for each in texts(4, 100)],
+    )
+    ((name, packed),) = packed_experts(
+        quantized(copy.deepcopy(model), "mxfp4", calibration=calls)
+    ).items()
     x, ids, weights = map(torch.cat, zip(*inputs_seen(model, calls)[name], strict=True))
     dense = model.get_submodule(name).requires_grad_(False)
     for expert in range(3):
@@ -209,7 +221,9 @@ def test_each_expert_is_rounded_for_its_own_tokens(make, device):
         gate_up, down = dense.gate_up_proj[expert], dense.down_proj[expert]
         if make is gpt_oss:
             gate_up, down = gate_up.T, down.T
-            gate, up = (x @ gate_up.T + dense.gate_up_proj_bias[expert]).unflatten(1, (-1, 2)).unbind(2)
+            gate, up = (
+                (x @ gate_up.T + dense.gate_up_proj_bias[expert]).unflatten(1, (-1, 2)).unbind(2)
+            )
             gate = gate.clamp(max=7)
             inner = gate * (1.702 * gate).sigmoid() * (up.clamp(-7, 7) + 1)
         else:
@@ -220,23 +234,21 @@ def test_each_expert_is_rounded_for_its_own_tokens(make, device):
         check_rounded_for(hessian_of(inner * share, rows), down, packed.down[expert])
 
 
-@pytest.mark.parametrize("format", ["nvfp4", "mxfp4", "fp8"])
-@pytest.mark.parametrize("tokens", [1, 4, 30])
-def test_few_tokens_or_none_do_no_harm(format, tokens):
-    """On inputs that are nothing like them: the error in the weights themselves."""
-    model = qwen(64, hidden_size=64, head_dim=16, num_experts=8)
-    calls = [torch.arange(tokens)[None]]
+@pytest.mark.parametrize("format", ["nvfp4", "fp8"])
+def test_experts_with_few_tokens_or_none_are_rounded_plainly(format):
+    model = qwen(64, hidden_size=64, head_dim=16, num_experts=8, num_experts_per_tok=1)
+    calls = [torch.tensor([[5] * 100 + [*range(6, 12)]])]
     found, plain = (quantized(copy.deepcopy(model), format, calibration=c) for c in (calls, None))
     ((name, experts),) = packed_experts(found).items()
-    used = inputs_seen(model, calls)[name][0][1].unique()
+    counts = inputs_seen(model, calls)[name][0][1].flatten().bincount(minlength=8)
+    assert (counts == 0).any()
+    assert ((counts > 0) & (counts < 64)).any()
     for key in ("gate_up", "down"):
-        dense = getattr(model.get_submodule(name), f"{key}_proj")
-        ours, usual = (decode(getattr(m, key)) - dense for m in (experts, plain.get_submodule(name)))
-        assert (ours.norm(dim=(1, 2)) < 1.02 * usual.norm(dim=(1, 2))).all()
-        assert all(torch.equal(ours[at], usual[at]) for at in range(8) if at not in used)
+        ours, usual = (decode(getattr(m, key)) for m in (experts, plain.get_submodule(name)))
+        assert torch.equal((ours != usual).flatten(1).any(1), counts >= 64)
 
 
-@pytest.mark.filterwarnings("ignore:quantize_model leaves", "ignore:the calibration inputs never")
+@pytest.mark.filterwarnings("ignore:quantize_model leaves", "ignore:the calibration inputs give")
 @pytest.mark.parametrize(
     "name",
     [
@@ -245,9 +257,11 @@ def test_few_tokens_or_none_do_no_harm(format, tokens):
     ],
 )
 def test_every_family_comes_closer(name):
-    model, tokens = family(name), torch.randint(3, 32, (2, 48))
+    model, tokens = family(name), torch.randint(3, 32, (12, 48))
     seen = inputs_seen(model, [{"input_ids": tokens, "use_cache": False}])
-    found, plain = (quantized(copy.deepcopy(model), "mxfp4", calibration=c) for c in ([tokens], None))
+    found, plain = (
+        quantized(copy.deepcopy(model), "mxfp4", calibration=c) for c in ([tokens], None)
+    )
     assert packed_experts(found)
     for key in {**packed_experts(found), **packed_layers(found)}:
         for args in filter(None, seen[key]):
@@ -256,18 +270,22 @@ def test_every_family_comes_closer(name):
             assert (ours - dense).norm() <= 0.97 * (usual - dense).norm(), key
 
 
-def test_layers_that_are_never_called_are_named_and_rounded_plainly():
+@pytest.mark.parametrize("rows", [[70], [70, 63]])
+def test_layers_with_few_tokens_or_none_are_named_and_rounded_plainly(rows):
     model = Tangled()
     plain = quantized(copy.deepcopy(model), "nvfp4", skip=())
     with pytest.warns(UserWarning, match="without: blocks.1.a, blocks.1.b, blocks.1.c$") as record:
-        quantized(model, "nvfp4", skip=(), calibration=[torch.randn(50, 32)])
+        quantized(model, "nvfp4", skip=(), calibration=[torch.randn(n, 32) for n in rows])
     assert record[0].filename.endswith("checkpoints.py")  # the caller of quantize_model
     assert same_state(model.blocks[1], plain.blocks[1])
     assert not same_state(model.blocks[2], plain.blocks[2])
 
 
 def check_refused(model, error, message, **options):
-    before, threads = copy.deepcopy(model.train()), (threading.active_count(), torch.get_num_threads())
+    before, threads = (
+        copy.deepcopy(model.train()),
+        (threading.active_count(), torch.get_num_threads()),
+    )
     with pytest.raises(error, match=message):
         quantized(model, "nvfp4", **options)
     assert same_state(model, before)
@@ -283,7 +301,9 @@ def test_inf_or_nan_names_the_layer_and_changes_nothing(value, device):
     block.mlp.experts.gate_up_proj.data[:, 3] = value
     check_refused(model, ValueError, "give model.layers.1.mlp.experts Inf", calibration=texts())
     block.self_attn.v_proj.weight.data[3] = value
-    check_refused(model, ValueError, "give model.layers.1.self_attn.o_proj Inf", calibration=texts())
+    check_refused(
+        model, ValueError, "give model.layers.1.self_attn.o_proj Inf", calibration=texts()
+    )
 
 
 @pytest.mark.parametrize("error", [KeyboardInterrupt, RuntimeError])
@@ -323,7 +343,7 @@ def test_a_model_without_weights_is_refused():
 @pytest.mark.parametrize("make", [lambda: llama(**SMALL), qwen, Tangled])
 def test_a_gpu_serves_a_model_on_the_cpu(make, cuda):
     model = make().float()
-    calls = [torch.randn(rows, 32) for rows in (50, 51)] if make is Tangled else texts()
+    calls = [torch.randn(rows, 32) for rows in (70, 71)] if make is Tangled else texts()
     there = quantized(copy.deepcopy(model).to(cuda), "nvfp4", skip=(), calibration=calls)
     quantized(model, "nvfp4", skip=(), calibration=calls, device=cuda)
     assert {each.device.type for each in [*model.parameters(), *model.buffers()]} == {"cpu"}

@@ -16,7 +16,7 @@ from tqdm.auto import tqdm
 from mxmm._convert.dense_experts import dense_projection, is_dense_experts
 from mxmm._convert.lockstep import blocks_of, in_lockstep, intercepting, moved
 from mxmm._convert.pack import Batch, Packer
-from mxmm._convert.statistics import Moments, Observer, estimate, expert_moments
+from mxmm._convert.statistics import FEWEST_ROWS, Moments, Observer, estimate, expert_moments
 from mxmm._functional.feedback import Feedback
 from mxmm.nn._dense import dense_weight
 from mxmm.nn._experts import PROJECTIONS
@@ -82,8 +82,8 @@ def calibrate(packer: Packer, inputs: Inputs, device: Device | None, progress: b
     unseen = rounder.unseen + [names[0] for batch, _ in pending for names in batch]
     if unseen:
         warnings.warn(
-            "the calibration inputs never reached these layers, so they are rounded without: "
-            + ", ".join(unseen),
+            f"the calibration inputs give these layers fewer than {FEWEST_ROWS} tokens, so they "
+            f"are rounded without: {', '.join(unseen)}",
             stacklevel=4,
         )
 
@@ -96,7 +96,7 @@ class _Rounder:
         self.observer = Observer([each for batch in packer.batches for each in self.modules(batch)])
         self.unseen: list[str] = []
         # The last Hessians, by where they came from, for the next layer that has the same input.
-        self.factored: tuple[object, list[Feedback]] | None = None
+        self.factored: tuple[object, list[Feedback | None]] | None = None
 
     def modules(self, batch: Batch) -> list[Module]:
         return [self.packer.model.get_submodule(name) for names in batch for name in names]
@@ -132,7 +132,10 @@ class _Rounder:
         size = len(dense) // len(factors)
         for group, feedback in enumerate(factors):
             rows = slice(group * size, (group + 1) * size)
-            feedback.improve(dense[rows], weight[rows], self.packer.settings.recipe)
+            if feedback is not None:
+                feedback.improve(dense[rows], weight[rows], self.packer.settings.recipe)
+        if None in factors:
+            self.unseen.append(names[0])
         self.packer.ahead[layers[0], "weight"] = weight.to("cpu")
 
     def _round_experts(self, name: str, experts: Module) -> None:
@@ -140,19 +143,21 @@ class _Rounder:
         weights = [self.packer.quantize(each) for each in dense]
         for expert, *inputs in expert_moments(experts, self.observer.routed[experts], dense[0]):
             for matrices, weight, moments in zip(dense, weights, inputs, strict=True):
-                feedback = self._factor(name, [moments], matrices.device)
-                feedback.improve(matrices[expert], weight[expert], self.packer.settings.recipe)
+                if feedback := self._factor(name, [moments], matrices.device):
+                    feedback.improve(matrices[expert], weight[expert], self.packer.settings.recipe)
         for projection, weight in zip(PROJECTIONS, weights, strict=True):
             self.packer.ahead[experts, projection] = weight.to("cpu")
 
-    def _factor(self, name: str, parts: list[Moments], device: torch.device) -> Feedback:
+    def _factor(self, name: str, parts: list[Moments], device: torch.device) -> Feedback | None:
+        """None if the rows are too few to go by."""
         hessian = estimate(parts, device)
         if not hessian.isfinite().all():
             raise ValueError(
                 f"the calibration inputs give {name} Inf or NaN, or values whose squares overflow; "
                 "the model is unchanged"
             )
-        return Feedback(hessian, self.packer.settings.traits)
+        is_enough = sum(part.rows for part in parts) >= FEWEST_ROWS
+        return Feedback(hessian, self.packer.settings.traits) if is_enough else None
 
 
 def _checked_device(packer: Packer, device: Device | None) -> torch.device | None:

@@ -30,7 +30,9 @@ def blocks_of(model: Module) -> list[Module]:
 
     def inside(parent: Module) -> Iterator[Module]:
         for child in parent.children():
-            is_member = isinstance(parent, _LISTS) and not isinstance(child, ModuleList | ModuleDict)
+            is_member = isinstance(parent, _LISTS) and not isinstance(
+                child, ModuleList | ModuleDict
+            )
             has_list = any(isinstance(each, _LISTS) for each in child.modules())
             # A whole encoder may be one member of a Sequential.
             is_whole = not has_list or (is_member and 2 * size(child) <= total)

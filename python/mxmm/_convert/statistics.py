@@ -17,6 +17,8 @@ from mxmm._convert.dense_linear import groups_of
 # text unlike the sample, and the second times K / rows. Tuned on SmolLM2-135M's held-out error.
 _OF_ITSELF = (0.03, 0.05)
 _OF_MEDIAN = (0.15, 0.2)
+# From fewer rows, some of SmolLM2-135M's layers came out up to 11% worse than by plain rounding.
+FEWEST_ROWS = 64
 _EXPERT_ROWS = 8192  # at a time, through an expert's first product
 
 

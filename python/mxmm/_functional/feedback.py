@@ -46,7 +46,10 @@ def improved(x: Tensor, plain: QTensor, recipe: str | None, hessian: Tensor) -> 
         rows, whole = x, plain
         if x.ndim == 1:
             scales = None if plain.scales is None else plain.scales[None]
-            rows, whole = x[None], QTensor(format.name, plain.codes[None], scales, plain.global_scale)
+            rows, whole = (
+                x[None],
+                QTensor(format.name, plain.codes[None], scales, plain.global_scale),
+            )
         shared = Feedback(hessian, format) if hessian.ndim < 3 else None
         for at in itertools.product(*map(range, batch)):
             (shared or Feedback(hessian[at], format)).improve(rows[at], whole[at], recipe)
@@ -128,14 +131,18 @@ class Feedback:
                 inner = torch.zeros_like(importance).diag()
             else:
                 inner = self.shares[panel, panel].contiguous()
-            errors, *parts = round_panel(weights[panel], targets[panel], inner, importance, step, *ids)
+            errors, *parts = round_panel(
+                weights[panel], targets[panel], inner, importance, step, *ids
+            )
             codes.append(parts[0])
             scales.append(parts[1])
             if self.shares is not None:
                 targets[rest].addmm_(self.shares[panel, rest].T, errors)
 
         packed = _packed(torch.cat(codes)[self.order.argsort()[: self.columns]].T, format.code_bits)
-        chosen = torch.cat(scales)[self.blocks.argsort()].T if format.scale_bits == 8 else plain.scales
+        chosen = (
+            torch.cat(scales)[self.blocks.argsort()].T if format.scale_bits == 8 else plain.scales
+        )
         return QTensor(format.name, packed, chosen, plain.global_scale)
 
     def _loss(self, rows: Tensor, rounded: QTensor) -> Tensor:

@@ -7,19 +7,17 @@ import math
 import warnings
 from typing import Any
 
-import torch
 from torch import Tensor
 from tqdm.auto import tqdm
 
 from mxmm._command.arguments import checked_device
 from mxmm._command.models.losses import measuring
-from mxmm._command.models.sources import checked
+from mxmm._command.models.sources import checked, load
 from mxmm._command.models.table import print_facts, print_table
 from mxmm._command.models.texts import Text, longest_input, read_texts, windows_in
 from mxmm._command.problem import DTYPES
 from mxmm._convert.compare import compare, predict
 from mxmm.integrations.adoption import holds_packed
-from mxmm.integrations.pretrained import from_pretrained
 from mxmm.integrations.transformers.folders.tokens import Tokenizer
 from mxmm.integrations.transformers.load import try_loading
 from mxmm.integrations.transformers.source import Source
@@ -38,18 +36,9 @@ def main(args: argparse.Namespace) -> dict[str, Any]:
     if not windows:
         raise ValueError(f"{args.text} is too short; a comparison needs at least 2 tokens")
 
-    def load(source: Source, dtype: torch.dtype | None) -> Any:
-        options = {
-            "dtype": dtype,
-            "device_map": device,
-            "trust_remote_code": args.trust_remote_code,
-        }
-        with warnings.catch_warnings():
-            warnings.filterwarnings("ignore", ".* has no packed weights")
-            return from_pretrained(source.name, **source.options, **options)
-
-    dense = load(sources[0], DTYPES.get(args.dtype))
-    packed = load(sources[1], DTYPES.get(args.dtype, dense.config.dtype))
+    options = {"device_map": device, "trust_remote_code": args.trust_remote_code}
+    dense = load(sources[0], dtype=DTYPES.get(args.dtype), **options)
+    packed = load(sources[1], dtype=DTYPES.get(args.dtype, dense.config.dtype), **options)
     _warn_if_rescaled(dense, packed)
     with measuring(dense, packed) as errors:
         logits = (predict(m, _for(m, windows)) for m in (packed, dense))

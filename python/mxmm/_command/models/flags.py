@@ -10,6 +10,9 @@ from mxmm._command.problem import DTYPES
 from mxmm._convert.compare import WINDOW
 from mxmm._tensor.formats import ACTIVATIONS, PACKED
 
+CALIBRATION_WINDOW = 2048
+CALIBRATION_TOKENS = 128 * CALIBRATION_WINDOW
+
 _WHERE = "a folder, or a name on the Hugging Face hub"
 _TEXT = 'plain text, or JSON Lines (.jsonl) with "text" or "messages" on each line'
 
@@ -37,6 +40,7 @@ def make_parser() -> argparse.ArgumentParser:
             "quantize",
             "Writes a packed copy of a dense transformers model, with its tokenizer.",
             f"{model} smol-nvfp4 --format nvfp4",
+            f"{model} smol-closer --calibration chats.jsonl",
         )
     )
     command(
@@ -68,6 +72,15 @@ def _quantize(parser: argparse.ArgumentParser) -> None:
     add("destination", metavar="DESTINATION", type=Path, help="a folder that is new or empty")
     formats = f"{', '.join(PACKED)} (default: %(default)s)"
     add("--format", choices=PACKED, default="nvfp4", metavar="FORMAT", help=formats)
+    add("--calibration", type=Path, metavar="FILE", help=f"round for these inputs: {_TEXT}")
+    add(
+        "--tokens", type=positive, metavar="N",
+        help=f"how many to calibrate on (default: {CALIBRATION_TOKENS})",
+    )  # fmt: skip
+    add(
+        "--window", type=positive, metavar="N",
+        help=f"the most tokens in one pass of calibration (default: {CALIBRATION_WINDOW})",
+    )  # fmt: skip
     add("--recipe", help="how block scales are chosen, as in mxmm.quantize_model")
     add("--global-scale", choices=["tensor", "row"], default="tensor", help="one for each of these")
     add(

@@ -89,6 +89,8 @@ def show(figures: dict[str, Any], args: argparse.Namespace) -> None:
         facts["dialect"] = figures["dialect"] or "none: every weight is dense"
     facts["mxmm"] = "loads it" if figures["loads"] else f"cannot load it: {figures['problem']}"
     facts |= {reader: f"will refuse it: {why}" for reader, why in figures["refused_by"].items()}
+    if figures.get("calibration_tokens"):
+        facts["calibrated on"] = f"{figures['calibration_tokens']:,} tokens"
     if figures.get("left_out"):
         facts["not copied"] = ", ".join(figures["left_out"])
     print_facts(facts)

@@ -18,6 +18,7 @@ _IN_FLAGS = {
     r"\bskip=(?=')": "--skip ",
     r"\bskip=": "--skip",
     r"^skip pattern": "--skip pattern",
+    r"; the model is unchanged$": "",
     r"^quantize_model leaves these layers": "these layers stay",
 }
 

@@ -1,8 +1,10 @@
 """Opens the checkpoint that an argument names."""
 
+import warnings
 from pathlib import Path
 from typing import Any
 
+from mxmm.integrations.pretrained import from_pretrained
 from mxmm.integrations.transformers.source import Source
 
 
@@ -20,3 +22,10 @@ def checked(kind: type[Source], name: str, revision: str | None, *more: Any) -> 
     if source.config["_class_name"] and not source.config["architectures"]:
         raise ValueError(f"{name} is a diffusers model; the command takes those of transformers")
     return source
+
+
+def load(source: Source, **options: Any) -> Any:
+    """The model, dense or packed."""
+    with warnings.catch_warnings():
+        warnings.filterwarnings("ignore", ".* has no packed weights")
+        return from_pretrained(source.name, **source.options, **options)

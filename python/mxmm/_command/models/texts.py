@@ -1,6 +1,5 @@
 """Reads a file of plain text or JSON Lines, and cuts it into a model's inputs."""
 
-import io
 import json
 from collections.abc import Iterator
 from pathlib import Path
@@ -26,9 +25,8 @@ def read_texts(file: Path) -> list[Text]:
     """A plain file is one text, and JSON Lines have one on each line."""
     if file.suffix.lower() in _PACKED_SUFFIXES:
         raise ValueError(f"{file} is a {file.suffix} file; give plain text or JSON Lines")
-    data = file.read_bytes()
     try:
-        whole = io.TextIOWrapper(io.BytesIO(data), json.detect_encoding(data)).read()
+        whole = file.read_text("utf-8-sig")
     except UnicodeDecodeError as error:
         raise ValueError(f"{file} is not UTF-8 text: {error}") from None
     if "\0" in whole:
