@@ -1,6 +1,6 @@
 """Quantises a pretrained language model in Python, generates text, and runs `mxmm compare`.
 
-python examples/quantize_lm.py --format nvfp4 nvfp4:mse fp8
+python examples/quantize_lm.py --format nvfp4 nvfp4:amax fp8
 python examples/quantize_lm.py --model openai-community/gpt2 --text book.txt
 """
 

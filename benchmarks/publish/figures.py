@@ -320,6 +320,45 @@ def _quantize() -> str:
     return markdown([{"format": f"`{'`, `'.join(formats)}`"} | line for line, formats in alike])
 
 
+def _accuracy() -> str:
+    methods = ("amax", "floor", "rceil", "even", "mse", "calibrated")
+    lines = []
+    for (format,), rows in grouped(results("accuracy"), "format").items():
+        cells = {row["method"]: f"{row['kl']:.4f} ({row['perplexity']:.2f})" for row in rows}
+        headings = {each if each == "calibrated" else f"`{each}`": each for each in methods}
+        lines.append({"format": f"`{format}`"} | {k: cells.get(m, "") for k, m in headings.items()})
+    return markdown(lines)
+
+
+_TEXTS = {"evaluation.txt": "WikiText", "sample.txt": "prose", "fnmatch.py": "code"}
+_METHODS = {
+    "amax": "`amax`",
+    "mse": "`mse`",
+    "calibrated": "calibrated",
+    "llm-compressor-gptq": "llm-compressor: GPTQ",
+    "llm-compressor-gptq-imatrix": "GPTQ with imatrix",
+    "modelopt-local-hessian": "ModelOpt: local Hessian",
+    "modelopt-gptq": "GPTQ",
+}
+
+
+def _calibrators() -> str:
+    return markdown(
+        [
+            {"model": model.rpartition("/")[2], "text": _TEXTS[text]}
+            | {heading: _value("kl", 4, where(rows, method=m)) for m, heading in _METHODS.items()}
+            for (model, text), rows in grouped(results("calibrators"), "model", "text").items()
+        ]
+    )
+
+
+def _streaming() -> str:
+    lines = [({"shape": row["model"]}, row) for row in results("streaming")]
+    columns = {"layers": "layers", "`--shard-mb`": "shard_mb", "dense, MB": "dense_mb"}
+    columns |= {"packed, MB": "packed_mb", "after imports, MB": "start_mb", "peak, MB": "peak_mb"}
+    return _columns(lines, {heading: (column, 0) for heading, column in columns.items()})
+
+
 def _cpu() -> str:
     return markdown(
         [
@@ -358,5 +397,8 @@ FIGURES: dict[str, Callable[[], str]] = {
     "invariance_cpu": partial(_invariance, "invariance_cpu", 1, "2048x4096"),
     "host": _host,
     "quantize": _quantize,
+    "accuracy": _accuracy,
+    "calibrators": _calibrators,
+    "streaming": _streaming,
     "cpu": _cpu,
 }

@@ -1,6 +1,6 @@
 """llm-compressor's and ModelOpt's calibrations as rivals, for weights only.
 
-Each is the library's own recipe. The result is a dense model with the values of the rounded weights.
+Each is the library's own recipe. The result is a dense model with the rounded values.
 """
 
 import copy
@@ -15,7 +15,7 @@ from torch import Tensor
 
 class Calibrator(NamedTuple):
     formats: tuple[str, ...]
-    # From a model, a format, the layer to skip and the inputs, to the weights by their layers' names.
+    # From a model, a format, the layer to skip and the inputs, to the weights by layer.
     run: Callable[[Any, str, str, list[Tensor]], dict[str, Tensor]]
 
 
@@ -60,18 +60,26 @@ def _modelopt(
     algorithm: dict[str, Any], model: Any, format: str, head: str, inputs: list[Tensor]
 ) -> dict[str, Tensor]:
     import modelopt.torch.quantization as mtq
+    from modelopt.torch.quantization.utils.layerwise_calib import LayerActivationCollector
 
+    # By itself it finds the blocks only under Llama's names.
+    LayerActivationCollector.register_decoder_layer_support(bool, _blocks)
     if not inputs[0].is_cuda:
         _stand_in_for_triton()
     config = copy.deepcopy(mtq.NVFP4_W4A4_WEIGHT_LOCAL_HESSIAN_CFG) | {"algorithm": algorithm}
     for pattern in ("*input_quantizer", f"{head}.*"):
         config["quant_cfg"].append({"quantizer_name": pattern, "enable": False})
-    mtq.quantize(model, config, lambda each: [each.base_model(x, use_cache=False) for x in inputs])
+    options = {"use_cache": False, "logits_to_keep": 1}
+    mtq.quantize(model, config, lambda each: [each(x, **options) for x in inputs])
     return {
         key: layer.weight_quantizer(layer.weight)
         for key, layer in model.named_modules()
         if isinstance(layer, torch.nn.Linear) and layer.weight_quantizer.is_enabled  # type: ignore[union-attr]
     }
+
+
+def _blocks(model: Any) -> torch.nn.ModuleList:
+    return next(each for each in model.modules() if isinstance(each, torch.nn.ModuleList))
 
 
 def _stand_in_for_triton() -> None:

@@ -29,7 +29,7 @@ def add_flags(parser: argparse.ArgumentParser) -> None:
     add = parser.add_argument
     add("--models", nargs="+", default=["llama-8b"], help="as in the generation suite")
     flags.formats(parser, PACKED, ["nvfp4"])
-    add("--weights-on", nargs="+", choices=PLACES, default=PLACES, help="where the model lies")
+    add("--weights-on", nargs="+", choices=PLACES, default=["host"], help="where the model lies")
     add("--sequences", type=flags.count, default=128)
     add("--tokens", type=flags.count, default=2048, help="in each sequence")
 
@@ -46,8 +46,11 @@ def _error_ratio(model: Any, name: str, dense: Tensor, tokens: Tensor) -> float:
 
 
 def _measure(config: Any, format: str, place: str, args: argparse.Namespace) -> Row:
-    home = "cpu" if place == "host" else args.device
-    model = random_dense_model(config, args.device).to(home)
+    model = random_dense_model(config, args.device)
+    if place == "host":
+        for each in model.parameters():  # every core maps pages for zeros, and only one for a copy
+            each.data = torch.zeros_like(each, device="cpu").copy_(each)
+        model.cpu()
     names = [name for name, each in model.named_modules() if isinstance(each, torch.nn.Linear)]
     name = [name for name in names if name != "lm_head"][-1]
     dense = model.get_submodule(name).weight.to("cpu", copy=True)

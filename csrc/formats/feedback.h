@@ -1,11 +1,11 @@
-// Rounding with error feedback. A row's columns are rounded one after another, each towards a target
-// that makes up for the errors of those before it:
+// Rounding with error feedback. A row's columns are rounded one after another, each towards a
+// target that makes up for the errors of those before it:
 //
 //   target[k] = weight[k] + sum over j < k of (weight[j] - rounded[j]) * feedback[j][k]
 //   loss      = sum over k of importance[k] * (target[k] - rounded[k])^2
 //
-// Every scale that a block might get is tried through that whole loop, and the least loss wins. As in
-// recipes.h each operation is rounded on its own, so host and device give the same results.
+// Every scale that a block might get is tried through that whole loop, and the least loss wins. As
+// in recipes.h each operation is rounded on its own, so host and device give the same results.
 #pragma once
 
 #include "formats/search.h"
@@ -31,7 +31,8 @@ struct Panel {
   uint8_t* scales;          // [columns / block, rows], if the format has them
 };
 
-// fp32 block scales are settled beforehand, and come in as the global scales of a format without any.
+// fp32 block scales are settled beforehand, and come in as the global scales of a format without
+// any.
 template <typename F>
 constexpr bool kHasFeedback = !F::kDense && F::Scale::kBits <= 8;
 

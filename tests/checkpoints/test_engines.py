@@ -37,10 +37,11 @@ def test_joined_layers_share_the_scale_of_their_rows_together(format):
     ]:
         model = make()
         rows = torch.cat([model.get_submodule(f"{parent}.{name}").weight for name in names])
-        alone = mxmm.quantize(model.get_submodule(ATTENTION).o_proj.weight, format)
+        recipe = "mse" if format == "nvfp4" else None
+        alone = mxmm.quantize(model.get_submodule(ATTENTION).o_proj.weight, format, recipe=recipe)
         layers = packed_layers(quantized(model, format))
         weights = [layers[f"{parent}.{name}"].weight for name in names]
-        expected = mxmm.quantize(rows, format)
+        expected = mxmm.quantize(rows, format, recipe=recipe)
         assert torch.equal(torch.cat(list(map(decode, weights))), decode(expected))
         assert torch.equal(decode(layers[f"{ATTENTION}.o_proj"].weight), decode(alone))
         weights[0].copy_(mxmm.quantize(torch.ones(weights[0].shape), format))

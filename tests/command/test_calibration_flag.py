@@ -14,7 +14,7 @@ from support.checkpoints import (
     saved_tensors,
     transformers,
 )
-from support.command import START, error_of, figures, mxmm_command, saved, words
+from support.command import START, error_of, figures, mxmm_command, saved, slow, words
 from support.moe_checkpoints import qwen
 
 import mxmm
@@ -32,7 +32,7 @@ def text(tmp_path):
     return tmp_path / "text.txt"
 
 
-@pytest.mark.parametrize(("make", "format"), [(llama, "nvfp4"), (qwen, "mxfp4")])
+@pytest.mark.parametrize(("make", "format"), [(llama, "nvfp4"), slow(qwen, "mxfp4")])
 def test_the_bytes_are_those_of_python(make, format, device, text, tmp_path):
     source, result = saved(make(), tmp_path / "dense"), tmp_path / "command"
     head = {"mtp.0.weight": torch.randn(4, 4)}

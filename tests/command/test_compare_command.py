@@ -100,6 +100,7 @@ def test_prints_and_plots(pair, tmp_path):
     assert "no folder" in error_of(*arguments(pair[0]), "--plot", tmp_path / "a/plot.png")
 
 
+@pytest.mark.slow
 def test_experts_are_one_layer(device, tmp_path):
     model = qwen()
     saved(model, tmp_path / "dense")

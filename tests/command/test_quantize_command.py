@@ -21,7 +21,7 @@ from support.checkpoints import (
     saved_tensors,
     transformers,
 )
-from support.command import error_of, figures, mxmm_command, saved, tokenizer
+from support.command import error_of, figures, mxmm_command, saved, slow, tokenizer
 from support.moe_checkpoints import build, gpt_oss, qwen
 from support.plain_reader import output, read_plainly
 from support.reference import FORMATS
@@ -48,7 +48,7 @@ def check_as_in_python(source, tmp_path, flags, format="nvfp4", **options):
     assert saved_config(tmp_path / "command") == saved_config(tmp_path / "python")
 
 
-@pytest.mark.parametrize("format", FORMATS)
+@pytest.mark.parametrize("format", [f if f in ("nvfp4", "fp8") else slow(f) for f in FORMATS])
 def test_every_format(format, dense, device, tmp_path):
     check_as_in_python(dense, tmp_path, ["--device", device], format)
 
@@ -56,9 +56,9 @@ def test_every_format(format, dense, device, tmp_path):
 @pytest.mark.parametrize(
     ("flags", "options"),
     [
-        ("--recipe mse --activations auto", {"recipe": "mse", "activations": "auto"}),
+        slow("--recipe mse --activations auto", {"recipe": "mse", "activations": "auto"}),
         ("--recipe amax --global-scale row", {"recipe": "amax", "global_scale": "row"}),
-        ("--include output", {"skip": ()}),
+        slow("--include output", {"skip": ()}),
         ("--skip layers.0 --skip o_proj", {"skip": ["layers.0", "o_proj", "lm_head"]}),
     ],
 )
@@ -84,13 +84,13 @@ def shared_expert():
     ("make", "format", "flags", "skip"),
     [
         (lambda: llama(tie_word_embeddings=True), "nvfp4", [], "lm_head"),
-        (gpt2, "nvfp4", [], "lm_head"),
-        (neox, "mxfp8", [], None),
+        slow(gpt2, "nvfp4", [], "lm_head"),
+        slow(neox, "mxfp8", [], None),
         (qwen, "nvfp4", [], "lm_head"),
-        (qwen, "fp8_block", [], "lm_head"),
-        (qwen, "fp8", ["--skip", "experts"], ["lm_head", "experts"]),
-        (gpt_oss, "mxfp4", ["--skip", "self_attn"], ["lm_head", "self_attn"]),
-        (shared_expert, "fp8", [], ["lm_head", "shared_expert_gate"]),
+        slow(qwen, "fp8_block", [], "lm_head"),
+        slow(qwen, "fp8", ["--skip", "experts"], ["lm_head", "experts"]),
+        slow(gpt_oss, "mxfp4", ["--skip", "self_attn"], ["lm_head", "self_attn"]),
+        slow(shared_expert, "fp8", [], ["lm_head", "shared_expert_gate"]),
     ],
 )
 def test_kinds_of_model(make, format, flags, skip, device, tmp_path):
@@ -100,13 +100,7 @@ def test_kinds_of_model(make, format, flags, skip, device, tmp_path):
     check_as_in_python(source, tmp_path, [*flags, "--device", device], format, skip=skip)
 
 
-@pytest.mark.parametrize(
-    "name",
-    [
-        name if name == "llama4" else pytest.param(name, marks=pytest.mark.slow)
-        for name in families.FAMILIES
-    ],
-)
+@pytest.mark.parametrize("name", [n if n == "llama4" else slow(n) for n in families.FAMILIES])
 @pytest.mark.filterwarnings("ignore:.*(dense|will refuse)")
 def test_towers_and_routers_stay_dense(name, tmp_path):
     model = families.family(name)
@@ -120,6 +114,7 @@ def test_towers_and_routers_stay_dense(name, tmp_path):
     check_as_in_python(saved(model, tmp_path / "dense"), tmp_path, [], "mxfp4", skip=skip)
 
 
+@pytest.mark.slow
 def test_towers_and_routers_are_packed_if_asked_for(tmp_path):
     def packed_kinds(model, name, *flags):
         source = saved(model, tmp_path / name)
@@ -190,6 +185,7 @@ def test_other_files_and_unused_tensors_come_along(tmp_path):
     )
 
 
+@pytest.mark.slow
 def test_an_adapter_comes_along(tmp_path):
     peft = pytest.importorskip("peft")
     model = llama()
@@ -252,7 +248,7 @@ def test_bad_sources(tmp_path):
 
 
 @pytest.mark.parametrize("at", ["3.safetensors", "model.safetensors"])
-@pytest.mark.parametrize("cause", ["full disk", signal.SIGINT, signal.SIGTERM])
+@pytest.mark.parametrize("cause", ["full disk", slow(signal.SIGINT), signal.SIGTERM])
 def test_a_stopped_run_leaves_nothing(at, cause, dense, tmp_path, monkeypatch):
     written = []
 

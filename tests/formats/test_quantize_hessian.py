@@ -144,8 +144,8 @@ def test_no_row_is_worse_than_plain_rounding(format, device):
     plain = mxmm.quantize(w, format)
     for hessian in awkward_hessians(96):
         found = mxmm.quantize(w, format, hessian=hessian.to(device))
-        hessian = hessian.diag() if hessian.ndim == 1 else hessian
-        assert (losses(w, found, hessian) <= losses(w, plain, hessian) * 1.001 + 1e-12).all()
+        matrix = hessian.diag() if hessian.ndim == 1 else hessian
+        assert (losses(w, found, matrix) <= losses(w, plain, matrix) * 1.001 + 1e-12).all()
         # Nor do the weights of dead inputs drift.
         assert (decode(found) - w).norm() < 3 * (decode(plain) - w).norm()
         if not hessian.any():
@@ -218,6 +218,7 @@ def test_a_bad_hessian_is_refused(hessian, error, message):
         mxmm.quantize(torch.randn(4, 32), "nvfp4", hessian=hessian)
 
 
+@pytest.mark.slow
 def test_the_fake_kernel_agrees(device):
     rng = random.Random(0)
     for _ in range(6):

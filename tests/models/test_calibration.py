@@ -47,7 +47,10 @@ def hessian_of(x, rows=None):
 
 def check_rounded_for(hessian, dense, found, name=""):
     scale = "tensor" if found.global_scale is None else found.global_scale
-    expected = mxmm.quantize(dense, found.format, global_scale=scale, hessian=hessian)
+    recipe = "mse" if found.format == "nvfp4" else None  # for the rows that stay plainly rounded
+    expected = mxmm.quantize(
+        dense, found.format, recipe=recipe, global_scale=scale, hessian=hessian
+    )
     # The sums differ in their last bits, which settles a near tie otherwise in a rare row.
     assert (decode(found) == decode(expected)).all(1).float().mean() > 0.85, name
 
@@ -108,7 +111,7 @@ def test_conv1d_encoders_and_repeated_blocks(kind):
 
 
 class Tangled(nn.Module):
-    """With a long skip, a branch, a shared weight, a write between two readers, and a side channel."""
+    """A long skip, a branch, a shared weight, a write between two readers, and a side channel."""
 
     class Block(nn.Module):
         def __init__(self):

@@ -23,6 +23,10 @@ import mxmm
 from mxmm._tensor.formats import PACKED
 
 
+def as_in_a_model(weight, format):
+    return mxmm.quantize(weight, format, recipe="mse" if format == "nvfp4" else None)
+
+
 def experts(format="nvfp4", device="cpu"):
     shapes = {"gate_up": (3, 64, 256), "down": (3, 256, 32)}
     weights = [mxmm.quantize(torch.randn(s, device=device) / 8, format) for s in shapes.values()]
@@ -55,7 +59,7 @@ def test_quantize_model(make, format, device):
     assert weight() is None
     source, packed = dense.get_submodule(EXPERTS), model.get_submodule(EXPERTS)
     down = source.down_proj.mT if source.is_transposed else source.down_proj
-    assert torch.equal(packed.down.dequantize().cpu(), mxmm.quantize(down, format).dequantize())
+    assert torch.equal(packed.down.dequantize().cpu(), as_in_a_model(down, format).dequantize())
     check_same_logits(model, dequantised(model, dense))
 
 
@@ -63,8 +67,8 @@ def test_quantize_model(make, format, device):
 def test_refreshing_from_dense_weights_equals_quantize_model(format):
     target, trained = quantized(qwen(), format).get_submodule(EXPERTS), qwen()
     dense = trained.get_submodule(EXPERTS)
-    target.gate_up.copy_(mxmm.quantize(dense.gate_up_proj, format))
-    target.down.copy_(mxmm.quantize(dense.down_proj, format))
+    target.gate_up.copy_(as_in_a_model(dense.gate_up_proj, format))
+    target.down.copy_(as_in_a_model(dense.down_proj, format))
     expected = quantized(trained, format).get_submodule(EXPERTS)
     check_same_bits(target.state_dict(), expected.state_dict())
 

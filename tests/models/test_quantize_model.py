@@ -53,7 +53,7 @@ def test_swaps_every_layer_in_place(device, capsys):
     assert names(model, mxmm.nn.Linear) == {"0", "2.0"}
     assert dense_weight() is None
     assert not model[0].training
-    expected = mxmm.quantize(original[0].weight, "nvfp4", global_scale="row")
+    expected = mxmm.quantize(original[0].weight, "nvfp4", recipe="mse", global_scale="row")
     assert torch.equal(model[0].weight.dequantize(), expected.dequantize())
     x = torch.randn(3, 64, device=device)
     torch.testing.assert_close(model(x), dense_twin(original, model)(x))
@@ -74,6 +74,17 @@ def test_mx_formats_swap_whole_blocks_and_load_into_a_meta_model(format):
         loaded = mxmm.quantize_model(build(), format, skip="1", progress=False)
     loaded.load_state_dict(model.state_dict(), assign=True)
     assert torch.equal(loaded(x), model(x))
+
+
+@pytest.mark.parametrize(
+    ("format", "given", "used"),
+    [("nvfp4", None, "mse"), ("nvfp4", "amax", "amax"), ("mxfp4", None, "even")],
+)
+def test_only_nvfp4_searches_its_scales_unasked(format, given, used):
+    model = nn.Sequential(nn.Linear(256, 64))
+    expected = mxmm.quantize(model[0].weight, format, recipe=used)
+    mxmm.quantize_model(model, format, recipe=given, progress=False)
+    assert torch.equal(model[0].weight.dequantize(), expected.dequantize())
 
 
 def test_can_be_silent_and_mix_formats(capsys):

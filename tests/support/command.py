@@ -1,10 +1,12 @@
 """Runs the `mxmm` command in this process, on tiny models with a real tokenizer."""
 
 import contextlib
+import gc
 import io
 import json
 from typing import NamedTuple
 
+import pytest
 import torch
 
 from mxmm.__main__ import main
@@ -24,7 +26,12 @@ class Result(NamedTuple):
     err: str
 
 
+def slow(*values):
+    return pytest.param(*values, marks=pytest.mark.slow)
+
+
 def mxmm_command(*argv):
+    gc.freeze()  # the command collects garbage, which would walk all that earlier tests imported
     out, err = io.StringIO(), io.StringIO()
     with contextlib.redirect_stdout(out), contextlib.redirect_stderr(err):
         try:

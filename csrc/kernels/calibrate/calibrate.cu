@@ -1,6 +1,6 @@
-// Rounds a panel with error feedback. A block takes 32 rows, one for each lane, and walks through the
-// panel's groups. Each warp tries one scale on the group, the thread with a row's least loss writes
-// its codes, and then the warps share out the later columns to feed the errors into.
+// Rounds a panel with error feedback. A block takes 32 rows, one for each lane, and walks through
+// the panel's groups. Each warp tries one scale on the group, the thread with a row's least loss
+// writes its codes, and then the warps share out the later columns to feed the errors into.
 #include "kernels/calibrate/calibrate.h"
 
 #include "kernels/launch.cuh"
@@ -14,7 +14,7 @@ template <typename F>
 constexpr int kWarps = kTrials<F> < 4 ? 4 : kTrials<F>;
 
 template <typename F>
-__global__ void __launch_bounds__(kRows * kWarps<F>) round_strips(const Panel panel) {
+__global__ void __launch_bounds__(kRows* kWarps<F>) round_strips(const Panel panel) {
   constexpr int kSize = kGroup<F>;
   __shared__ float targets[kMaxPanel][kRows];
   __shared__ float feedback[kSize][kMaxPanel];  // the group's lines

@@ -59,7 +59,7 @@ def intercepting(module: Module, function: Function) -> Iterator[None]:
 
 
 def moved(value: Any, device: torch.device) -> Any:
-    """With all its tensors on `device`. If they are, it is the same object: a callee may fill it."""
+    """With all its tensors on `device`. If they are, the same object: a callee may fill it."""
     tensors = [leaf for leaf in pytree.tree_leaves(value) if isinstance(leaf, Tensor)]
     sources = {tensor.device for tensor in tensors} - {device}
     if not sources:
@@ -190,7 +190,7 @@ def _wait_at(block: Module, forward: Function, /, *args: Any, **kwargs: Any) -> 
 
 
 class _Visitor:
-    """Runs a block on a device. Between calls the block has its own tensors, for the model to see."""
+    """Runs a block on a device. Between calls it has its own tensors, for the model to see."""
 
     def __init__(self, block: Module, device: torch.device | None) -> None:
         held = [

@@ -71,7 +71,7 @@ class Packer:
         self.quantize = partial(
             quantize,
             format=settings.format,
-            recipe=settings.recipe,
+            recipe=settings.plain_recipe,
             global_scale=settings.global_scale,
         )
         self.is_narrow = any(p.itemsize == 2 for p in model.parameters())

@@ -97,7 +97,8 @@ class Feedback:
             wins = (self._loss(weights, new) < self._loss(weights, old))[:, None]
             old.codes.copy_(new.codes.where(wins, old.codes))
             if self.format.scale_bits == 8:
-                assert old.scales is not None and new.scales is not None
+                assert old.scales is not None
+                assert new.scales is not None
                 old.scales.copy_(new.scales.where(wins, old.scales))
 
     def _factor(self, squares: Tensor, floor: Tensor) -> Tensor:

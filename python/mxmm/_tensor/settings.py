@@ -41,6 +41,15 @@ class Settings:
         return packed_format(self.format)
 
     @property
+    def plain_recipe(self) -> str | None:
+        """The recipe without calibration.
+
+        Weights are rounded once, so they can afford the search. It brings NVFP4 models closer to
+        the dense ones, and MX models not.
+        """
+        return self.recipe or ("mse" if self.format == "nvfp4" else None)
+
+    @property
     def strictest(self) -> Format:
         """Of the weights' format and the activations', the one that asks more of K."""
         formats = [self.traits, activation_format(self.activations or self.format)]

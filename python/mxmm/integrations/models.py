@@ -40,7 +40,7 @@ def quantize_model(
         format: As in `mxmm.quantize`.
         skip: Patterns for the modules to leave alone. A pattern matches whole parts of a dotted
             name, and may hold shell wildcards: "lm_head", "layers.0", "mlp.*_proj".
-        recipe: As in `mxmm.quantize`.
+        recipe: As in `mxmm.quantize`, but the default in nvfp4 is "mse".
         global_scale: "tensor" or "row", as in `mxmm.quantize`.
         activations: As in `mxmm.linear`, for linear layers and experts.
         calibration: Inputs to the model, each a tensor, a tuple of arguments or a dict of keywords.

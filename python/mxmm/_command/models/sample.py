@@ -14,7 +14,7 @@ _CHARACTERS = 8  # of a passage, for each token of a window. A token has about f
 
 
 def sample(texts: list[Text], tokenizer: Tokenizer, length: int, tokens: int) -> list[Tensor]:
-    """Inputs of up to `length` tokens from all over the texts, `tokens` in all if there are as many.
+    """Inputs of up to `length` tokens from all over the texts, and up to `tokens` in all.
 
     Only what is drawn is tokenised, so the file may be a whole corpus.
     """
