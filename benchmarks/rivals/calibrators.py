@@ -74,7 +74,7 @@ def _modelopt(
     return {
         key: layer.weight_quantizer(layer.weight)
         for key, layer in model.named_modules()
-        if isinstance(layer, torch.nn.Linear) and layer.weight_quantizer.is_enabled  # type: ignore[union-attr]
+        if hasattr(layer, "weight_quantizer") and layer.weight_quantizer.is_enabled
     }
 
 

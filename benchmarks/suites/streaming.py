@@ -52,13 +52,13 @@ def _write_dense(members: dict[str, Any], layers: int, folder: Path) -> torch.Te
 
     config = transformers.AutoConfig.for_model(**members, num_hidden_layers=1)
     with torch.device("meta"):
-        model = transformers.AutoModelForCausalLM.from_config(config, dtype=torch.bfloat16)
+        model = transformers.AutoModelForCausalLM.from_config(config, dtype=torch.bfloat16)  # type: ignore[no-untyped-call]
     for parameter in model.to_empty(device="cpu").parameters():
         parameter.uniform_(-0.05, 0.05)
     model.save_pretrained(folder)
     first = load_file(folder / "model.safetensors")
     (folder / "model.safetensors").unlink()
-    index = {}
+    index: dict[str, str] = {}
     for layer in range(layers):
         held = {k.replace("layers.0.", f"layers.{layer}."): t for k, t in first.items()}
         held = {key: tensor for key, tensor in held.items() if key not in index}

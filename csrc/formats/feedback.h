@@ -31,8 +31,7 @@ struct Panel {
   uint8_t* scales;          // [columns / block, rows], if the format has them
 };
 
-// fp32 block scales are settled beforehand, and come in as the global scales of a format without
-// any.
+// fp32 block scales are settled beforehand, and come in as global scales of a format without any.
 template <typename F>
 constexpr bool kHasFeedback = !F::kDense && F::Scale::kBits <= 8;
 

@@ -41,6 +41,7 @@ def test_encodings_and_line_ends(encoding, newline, tmp_path):
         ("a.jsonl", b'{"body": "a"}', "line 1 has the keys ['body']"),
         ("a.jsonl", b'{"text": null}', 'needs a string "text"'),
         ("a.jsonl", b'{"messages": ["a"]}', 'each message needs a "role"'),
+        ("a.jsonl", b'{"messages": [{"role": "user", "content": null}]}', 'and a "content"'),
         ("a.json", b'[\n{"text": "a"}\n]', "one whole object a line"),
     ],
 )

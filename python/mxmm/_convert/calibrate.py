@@ -76,8 +76,8 @@ def calibrate(packer: Packer, inputs: Inputs, device: Device | None, progress: b
             stack.enter_context(intercepting(module, partial(observer.see, module)))
         runs = [partial(model, *call.args, **call.kwargs) for call in calls]
         with contextlib.closing(in_lockstep(blocks, runs, rounder.device, on_turn)) as visits:
-            while pending and (block := next(visits, None)) is not None:
-                finish(block)
+            while pending and (passed := next(visits, None)) is not None:
+                finish(passed)
         finish(None)
     unseen = rounder.unseen + [names[0] for batch, _ in pending for names in batch]
     if unseen:

@@ -56,9 +56,9 @@ def _text(place: str, line: str) -> Text:
     raise ValueError(f'{place} {found}; it needs a string "text" or a list of "messages"')
 
 
-def _turn(place: str, message: object) -> dict[str, Any]:
+def _turn(place: str, message: Any) -> dict[str, Any]:
     match message:
-        case {"role": str(), "content": _} | {"role": str(), "tool_calls": _}:
+        case {"role": str(), "content": str() | list()} | {"role": str(), "tool_calls": list()}:
             return dict(message)
         case {"from": str(speaker), "value": str(content)}:
             return {"role": _SHAREGPT_ROLES.get(speaker, speaker), "content": content}

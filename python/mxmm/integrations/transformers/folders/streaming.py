@@ -107,5 +107,5 @@ def save_in_shards(
             model.generation_config.validate(strict=True)
     except ValueError:
         # transformers loads many a published one that it won't save. The file is copied anyway.
-        model.generation_config = GenerationConfig()
+        model.generation_config = GenerationConfig.from_dict({})
     save(model, str(folder), True, {}, write)
