@@ -30,7 +30,9 @@ def blocks_of(model: Module) -> list[Module]:
 
     def inside(parent: Module) -> Iterator[Module]:
         for child in parent.children():
-            is_member = isinstance(parent, _LISTS) and not isinstance(child, ModuleList | ModuleDict)
+            is_member = isinstance(parent, _LISTS) and not isinstance(
+                child, ModuleList | ModuleDict
+            )
             has_list = any(isinstance(each, _LISTS) for each in child.modules())
             # A whole encoder may be one member of a Sequential.
             is_whole = not has_list or (is_member and 2 * size(child) <= total)
@@ -57,7 +59,7 @@ def intercepting(module: Module, function: Function) -> Iterator[None]:
 
 
 def moved(value: Any, device: torch.device) -> Any:
-    """With all its tensors on `device`. If they are, it is the same object: a callee may fill it."""
+    """With all its tensors on `device`. If they are, the same object: a callee may fill it."""
     tensors = [leaf for leaf in pytree.tree_leaves(value) if isinstance(leaf, Tensor)]
     sources = {tensor.device for tensor in tensors} - {device}
     if not sources:
@@ -188,7 +190,7 @@ def _wait_at(block: Module, forward: Function, /, *args: Any, **kwargs: Any) -> 
 
 
 class _Visitor:
-    """Runs a block on a device. Between calls the block has its own tensors, for the model to see."""
+    """Runs a block on a device. Between calls it has its own tensors, for the model to see."""
 
     def __init__(self, block: Module, device: torch.device | None) -> None:
         held = [

@@ -1,6 +1,5 @@
 """Reads a file of plain text or JSON Lines, and cuts it into a model's inputs."""
 
-import io
 import json
 from collections.abc import Iterator
 from pathlib import Path
@@ -26,9 +25,8 @@ def read_texts(file: Path) -> list[Text]:
     """A plain file is one text, and JSON Lines have one on each line."""
     if file.suffix.lower() in _PACKED_SUFFIXES:
         raise ValueError(f"{file} is a {file.suffix} file; give plain text or JSON Lines")
-    data = file.read_bytes()
     try:
-        whole = io.TextIOWrapper(io.BytesIO(data), json.detect_encoding(data)).read()
+        whole = file.read_text("utf-8-sig")
     except UnicodeDecodeError as error:
         raise ValueError(f"{file} is not UTF-8 text: {error}") from None
     if "\0" in whole:
@@ -58,9 +56,9 @@ def _text(place: str, line: str) -> Text:
     raise ValueError(f'{place} {found}; it needs a string "text" or a list of "messages"')
 
 
-def _turn(place: str, message: object) -> dict[str, Any]:
+def _turn(place: str, message: Any) -> dict[str, Any]:
     match message:
-        case {"role": str(), "content": _} | {"role": str(), "tool_calls": _}:
+        case {"role": str(), "content": str() | list()} | {"role": str(), "tool_calls": list()}:
             return dict(message)
         case {"from": str(speaker), "value": str(content)}:
             return {"role": _SHAREGPT_ROLES.get(speaker, speaker), "content": content}
