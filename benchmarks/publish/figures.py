@@ -10,7 +10,7 @@ from statistics import geometric_mean, mean
 
 from benchmarks.cases import CASES, ODD_TOKENS, Case
 from benchmarks.rows import Row, grouped, is_our_fault, read, speeds, where
-from benchmarks.suites import cliffs, sweep
+from benchmarks.suites import cliffs, serving, sweep
 from benchmarks.table import markdown
 
 RESULTS = Path(__file__).resolve().parents[1] / "results"
@@ -293,6 +293,21 @@ def _diffusion() -> str:
     return _columns(lines, columns | {"error": ("error", 3)})
 
 
+def _serving() -> str:
+    rows = results("serving")
+    lines = []
+    for gain in serving.gains(rows):
+        load = where(rows, model=gain["model"], batch=gain["batch"])
+        (theirs,), (ours,) = (where(load, engine=name) for name in (serving.RIVAL, gain["engine"]))
+        line = {"shape": _MODELS[gain["model"]], "batch": gain["batch"], "prompt": gain["prompt"]}
+        line["activations"] = "`auto`" if gain["engine"] == serving.AUTO else "bf16"
+        line["tokens/s"] = f"{ours['tokens_per_s']:.0f} ({theirs['tokens_per_s']:.0f})"
+        line["speed"] = f"{gain['decode']:.2f}"
+        line["first token, ms"] = f"{ours['first_token_ms']:.1f} ({theirs['first_token_ms']:.1f})"
+        lines.append(line | {"its speed": f"{gain['first_token']:.2f}"})
+    return markdown(lines)
+
+
 def _generation_headline() -> str:
     rows = {(row["model"], row["format"], row["case"]): row for row in results("generation")}
     return (
@@ -409,6 +424,7 @@ FIGURES: dict[str, Callable[[], str]] = {
     "layer": _layer,
     "moe": _moe,
     "generation": _generation,
+    "serving": _serving,
     "lora": _lora,
     "diffusion": _diffusion,
     "invariance": partial(_invariance, "invariance", 2, "mean", "worst"),

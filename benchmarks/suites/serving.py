@@ -181,8 +181,8 @@ def gains(rows: list[Row]) -> list[Row]:
             if ours is not theirs:
                 found.append(
                     {"model": model, "engine": ours["engine"], "batch": batch, "prompt": prompt}
-                    | {"decode": round(ours["tokens_per_s"] / theirs["tokens_per_s"], 3)}
-                    | {"first_token": round(theirs["first_token_ms"] / ours["first_token_ms"], 3)}
+                    | {"decode": round(ours["tokens_per_s"] / theirs["tokens_per_s"], 4)}
+                    | {"first_token": round(theirs["first_token_ms"] / ours["first_token_ms"], 4)}
                 )
     return found
 
