@@ -1,6 +1,6 @@
 // Whole layers as ops without a gradient. They give the bits of the ops for their steps in turn,
 // but a step goes into a neighbouring launch where one can take it: the product's, or one that
-// quantises or reorders its x. Every product is checked and planned before anything runs.
+// quantises its x. Every product is checked and planned before anything runs.
 #include <torch/csrc/stable/library.h>
 
 #include <optional>

@@ -7,8 +7,9 @@
 namespace mxmm::decode_row {
 namespace {
 
-constexpr int kPrefetchKib = 32;
-constexpr int kLeadTurns = 3;
+// Measured on an H200.
+constexpr int kPrefetchKib = 16;
+constexpr int kLeadTurns = 1;
 // With more matrices or routes, whole numbers of stripes would leave many SMs idle.
 constexpr int64_t kMostTiles = 16;
 constexpr int64_t kMostRoutes = 8;  // more would often share an expert

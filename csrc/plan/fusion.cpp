@@ -48,10 +48,6 @@ NormedLayout normed_layout(const Problem& problem, const Plan& plan, const Norm&
 
 bool fuses_norm(const Problem& problem, const Device& device, const Plan& plan, const Norm& norm) {
   if (problem.grouped || !norm.comes_in_chunks(problem.x_format)) return false;
-  if (plan.kernel == Kernel::kHopper) {
-    return plan.reorders_x && problem.x_format == Format::kBf16 &&
-           problem.k <= hopper::kMostNormedK;
-  }
   if (plan.kernel == Kernel::kDecodeRow) {
     return fuses(problem, plan) &&
            decode_row::layout_of(problem, plan, &norm).bytes <= device.shared_bytes;

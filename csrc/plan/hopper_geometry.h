@@ -36,8 +36,6 @@ constexpr int kWideTokens = 256;
 constexpr int kGroupBoxTokens = 32;
 // A thread gates this many rows of a token at a time.
 constexpr int kGatedRows = 8;
-// The launch that reorders x holds a row in registers to normalise it.
-constexpr int kMostNormedK = 8192;
 
 // What a kernel is compiled for, but for the tokens of a wide tile.
 struct Shape {

@@ -59,7 +59,7 @@ __device__ __forceinline__ uint32_t keep(uint32_t value) {
 }
 
 template <typename T>
-__device__ __forceinline__ const T* keep(const T* pointer) {
+__device__ __forceinline__ T* keep(T* pointer) {
   asm volatile("" : "+l"(pointer));
   return pointer;
 }

@@ -52,10 +52,6 @@ __device__ __forceinline__ void prefetch_line(const void* at) {
   asm volatile("prefetch.global.L2 [%0];" ::"l"(at) : "memory");
 }
 
-__device__ __forceinline__ void prefetch_to_l1(const void* at) {
-  asm volatile("prefetch.global.L1 [%0];" ::"l"(at) : "memory");
-}
-
 __device__ __forceinline__ void commit_copies() {
   asm volatile("cp.async.commit_group;" ::: "memory");
 }

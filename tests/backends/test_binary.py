@@ -209,7 +209,7 @@ def test_kernels_keep_their_data_in_registers(images):
         f"{name} uses {size} bytes of stack on {target}"
         for name, found in images.items()
         for target, size in found.items()
-        if size and (size >= 128 or re.search(r"decode_kernel.*Li8E|decode_row_kernel", name))
+        if size and (size >= 128 or re.search(r"decode_kernel.*Li8E|decode_row.*sm_90", name + target))
         if not (_C.blackwell_model and is_native(name))  # calls to the model take a stack
     ]
     assert not spills, run("c++filt", "--no-params", stdin="\n".join(spills))

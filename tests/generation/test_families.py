@@ -120,6 +120,8 @@ def test_prompts_whose_start_goes_to_cudnn(length, cuda, monkeypatch):
 def test_lora(family, device):
     peft = pytest.importorskip("peft")
     names = "|".join(f"{name}_proj" for name in ("q", "v", "qkv", "o", "up", "down"))
+    if family == "qwen2_moe":  # peft takes "up_proj" for the experts' too, and wants their gates
+        names += "|gate_proj"
     targets = rf".*(attn|mlp|expert)\.({names}|gate_up_proj)|lm_head"
     config = peft.LoraConfig(r=4, target_modules=targets, init_lora_weights=False)
     plain = peft.get_peft_model(tiny(family, "nvfp4", device), config).eval()

@@ -196,12 +196,12 @@ def test_a_lone_token_takes_few_launches(cuda):
         assert len(names) == count, names
 
 
-def test_the_norm_and_the_gate_of_a_batch_take_no_launch_of_their_own(cuda):
+def test_the_gate_of_a_batch_takes_no_launch_of_its_own(cuda):
     args = layer(64, cuda, "nvfp4", "bf16", "swiglu", 4096, 14336)
     inner = args["x"].new_zeros(64, 14336)
 
     def bare():
         return mxmm.linear(args["x"], args["gate_up"]), mxmm.linear(inner, args["down"])
 
-    names = launches(mxmm.mlp, args)
+    names = launches(mxmm.mlp, args | {"norm_weight": None})
     assert len(names) == len(launches(bare, {})), names

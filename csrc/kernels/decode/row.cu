@@ -19,6 +19,7 @@
 #include "kernels/warp/piece.cuh"
 #include "plan/decode_row.h"
 #include "ptx/mma.cuh"
+#include "ptx/registers.cuh"
 
 namespace mxmm::cuda {
 namespace {
@@ -31,19 +32,18 @@ constexpr int kTurnSlabs = kThreads / 4;
 constexpr uint32_t kHalf = kThreads / 2;
 static_assert(kHalf == kNormThreads);
 
-// The codes or the scales, for the four rows of the first quad.
+// The codes or the scales, by quads.
 struct QuadView {
-  const uint8_t* rows[kQuadRows];
+  const uint8_t* runs[2];  // the first row, and the first of the ups if those lie apart
   int64_t batch_stride;
   uint32_t stride;   // from a quad to the next
   uint32_t padding;  // after each row
 
   QuadView(const View& view, int64_t row_bytes, RowView order)
-      : batch_stride(view.batch_stride),
+      : runs{view.data, view.row(0, order.stored(order.paired))},
+        batch_stride(view.batch_stride),
         stride(static_cast<uint32_t>(view.row_stride * (kQuadRows >> order.paired))),
-        padding(static_cast<uint32_t>(view.row_stride - row_bytes)) {
-    for (uint32_t r = 0; r < kQuadRows; ++r) rows[r] = view.row(0, order.stored(r));
-  }
+        padding(static_cast<uint32_t>(view.row_stride - row_bytes)) {}
 
   __device__ int64_t offset(const Work& work) const {
     return work.batch * batch_stride +
@@ -56,6 +56,7 @@ struct RowConfig {
   Divisor stripes, tokens;
   uint32_t unit_rows, stripe_units, longer_stripes;
   QuadView codes, scales;
+  int64_t code_rows[kQuadRows];      // from the first
   uint32_t scale_rows[kQuadRows];    // their places in shared memory, but for their runs' skew
   uint32_t slabs, pieces;            // in a row; a piece has 32 columns
   uint32_t slabs_inverse;            // times 2^16, which is exact enough for one turn's
@@ -150,7 +151,7 @@ struct Run {
   uint32_t index, threads;
 
   __device__ Run(const QuadView& view, const Work& work, RowView order)
-      : from(((threadIdx.x & order.paired) == 0 ? view.rows[0] : view.rows[1]) + view.offset(work)),
+      : from((threadIdx.x % 2 == 0 ? view.runs[0] : view.runs[1]) + view.offset(work)),
         bytes(static_cast<uint32_t>(work.rows) / kQuadRows * view.stride - view.padding +
               skew(from)),
         index(threadIdx.x % kHalf >> order.paired),
@@ -189,13 +190,11 @@ class Quads {
         own_(shared + threadIdx.x * kChunkBytes),
         quads_(static_cast<uint32_t>(work.rows) / kQuadRows),
         quad_(threadIdx.x / 4 * config.slabs_inverse >> 16),
-        piece_(threadIdx.x - quad_ * 4 * config.slabs) {
+        piece_(threadIdx.x - quad_ * 4 * config.slabs),
+        codes_(ptx::keep(config.codes.runs[0] + config.codes.offset(work))) {
 #pragma unroll
     for (uint32_t r = 0; r < kQuadRows; ++r) {
-      const uint8_t* codes = config.codes.rows[r] + config.codes.offset(work);
-      codes_[r] = ptx::keep(reinterpret_cast<const uint4*>(codes));
-      const bool is_second = r % 2 == 1 && config.fused.order.paired != 0;
-      const uint8_t* run = is_second ? config.scales.rows[1] : config.scales.rows[0];
+      const uint8_t* run = config.scales.runs[r % 2];
       scales_[r] = shared + config.scale_rows[r] + Run::skew(run + config.scales.offset(work));
     }
   }
@@ -211,9 +210,11 @@ class Quads {
   // Codes past K are zeros.
   __device__ void fetch() const {
     const uint32_t at = quad_ * (config_.codes.stride / kChunkBytes) + piece_;
+    const uint8_t* first = ptx::keep(codes_ + uint64_t{at} * kChunkBytes);
 #pragma unroll
     for (int r = 0; r < kQuadRows; ++r) {
-      ptx::copy_async(own_ + r * kThreads * kChunkBytes, codes_[r] + at, quad_ < quads_,
+      ptx::copy_async(own_ + r * kThreads * kChunkBytes,
+                      r == 0 ? first : first + config_.code_rows[r], quad_ < quads_,
                       piece_ >= config_.pieces);
     }
     ptx::commit_copies();
@@ -236,9 +237,9 @@ class Quads {
 
  private:
   const RowConfig& config_;
-  const uint4* codes_[kQuadRows] = {};
   uint32_t scales_[kQuadRows] = {};
   uint32_t own_, quads_, quad_, piece_;
+  const uint8_t* codes_;
 };
 
 // One turn. The sums of the lane's slab are right in the lanes that hold mma.sync's diagonal.
@@ -290,25 +291,29 @@ class RowOutput {
       : params_(params), config_(config), work_(work) {
     if (!is_live()) return;
     column_ = OutputColumn(params, work.batch, config.fused.order.stored(column()));
-    token_scale_ = params.x.global(work.batch, work.first_token);
     c_ = element_of(params.c, work.batch, work.first_token, column());
-    to_ = output_address(params.out, work.batch, work.first_token,
-                         column() >> config.fused.output_shift);
   }
 
-  // Whole warps call. The sums lie as [quad][slab][row].
+  // The whole block calls, once it has stored its sums as [quad][slab][row].
   __device__ void write(uint32_t sums, float factor) const {
-    if (!__any_sync(kWholeWarp, is_live())) return;
     const Matrix& out = params_.out;
     const Fused& fused = config_.fused;
-    float value = column_.finish(params_, total(sums) * factor, token_scale_);
+    const bool has_rows = __any_sync(kWholeWarp, is_live());
+    uint8_t* to = nullptr;
+    if (has_rows)
+      to = ptx::keep(
+          output_address(out, work_.batch, work_.first_token, column() >> fused.output_shift));
+    __syncthreads();
+    if (!has_rows) return;
+    const float token_scale = params_.x.global(work_.batch, work_.first_token);
+    float value = column_.finish(params_, total(sums) * factor, token_scale);
     if (fused.ending == Ending::kActivation) {
       // As in Reducer::write_activated.
       const bool has_ups = fused.activation.gates != Gates::kAll;
       const float own = unpack<typename X::Element>(narrow_pair(X::kId, value, 0), 0);
       const float next = __shfl_xor_sync(kWholeWarp, own, 1);
       value = fused.activation(own, has_ups ? next : 1);
-      if (is_live() && (!has_ups || row() % 2 == 0)) store_output(X::kId, to_, value);
+      if (is_live() && (!has_ups || row() % 2 == 0)) store_output(X::kId, to, value);
       return;
     }
     if (!is_live()) return;
@@ -317,7 +322,7 @@ class RowOutput {
       pack_output(out, work_.batch, work_.first_token, column(), value,
                   out.global(work_.batch, work_.first_token));
     } else {
-      store_output(out.format, to_, value);
+      store_output(out.format, to, value);
     }
   }
 
@@ -358,14 +363,21 @@ class RowOutput {
   const RowConfig& config_;
   const Work& work_;
   OutputColumn column_;
-  float token_scale_ = 1.0F;
   DenseValue c_;
-  uint8_t* to_ = nullptr;
 };
 
-// Half an SM's registers, so that the next kernel can start beside it.
+// Where each SM is to have one block, the card's scheduler may yet give two to one that falls idle
+// early, which doubles the kernel's time. So such blocks start with spare warps, and two don't fit
+// into an SM's registers. The spare ones soon end, which makes room for the next kernel's block.
+constexpr int kSpareThreads = 128;
+#if __CUDA_ARCH__ >= 900
+constexpr int kRegisters = 56;
+#else
+constexpr int kRegisters = 96;  // kernels don't overlap
+#endif
+
 template <typename X, typename W>
-__global__ void __launch_bounds__(kThreads, 2)
+__global__ void MXMM_REGISTERS(kRegisters, kThreads + kSpareThreads)
     decode_row_kernel(const __grid_constant__ LinearParams params,
                       const __grid_constant__ RowConfig config) {
   using Element = typename X::Element;
@@ -374,11 +386,15 @@ __global__ void __launch_bounds__(kThreads, 2)
   const uint32_t base = ptx::shared_address(shared);
   const uint32_t sums = base + config.layout.sums;
   const RowView order = config.fused.order;
+  // The shuffle tells the compiler that a warp branches as one.
+  const uint32_t warp = __shfl_sync(kWholeWarp, threadIdx.x / 32, 0);
+  if (warp >= kThreads / 32) {
+    ptx::wait_for_predecessor();
+    return;
+  }
   Work work = config.work(params);
   if (params.grouped() && !place<1>(params, config.fused, work)) return;
 
-  // The shuffle tells the compiler that a warp branches as one.
-  const uint32_t warp = __shfl_sync(kWholeWarp, threadIdx.x / 32, 0);
   const bool brings_x = warp < kHalf / 32;
   const RowOfX<Element> x(config, base);
   LaneQuads quads(config, work, base);
@@ -402,7 +418,6 @@ __global__ void __launch_bounds__(kThreads, 2)
   if (slabs_left <= config.lead_slabs) ptx::release_successor();
   const RowOutput<X> output(params, config, work);
   const uint32_t lane = threadIdx.x % 32;
-  const uint32_t is_odd = ptx::keep(lane & 4);
   // The other lanes' places lie past the end.
   uint32_t to = ptx::keep(lane % 4 == lane / 8 ? threadIdx.x / 4 * kChunkBytes : 1U << 30);
   ptx::wait_for_copies<1>();
@@ -411,13 +426,12 @@ __global__ void __launch_bounds__(kThreads, 2)
 
 #pragma unroll 1
   while (slabs_left > 0) {
-    const float4 four = multiply(quads, base + config.layout.x, is_odd != 0);
+    const float4 four = multiply(quads, base + config.layout.x, (to & kChunkBytes) != 0);
     ptx::store_shared_if(to < slabs * kChunkBytes, sums + to, four);
     to += kTurnSlabs * kChunkBytes;
     slabs_left -= kTurnSlabs;
     if (slabs_left <= config.lead_slabs) ptx::release_successor();
   }
-  __syncthreads();
   output.write(sums, LaneQuads::LanePiece::kFactor);
 }
 
@@ -443,6 +457,7 @@ RowConfig configure(const LinearParams& params, const Problem& problem, const Pl
                    QuadView(params.w.codes, problem.k / 2, order),
                    QuadView(params.w.scales, problem.k / info(params.w.format).block, order),
                    {},
+                   {},
                    slabs,
                    whole(problem.k / 32),
                    (1U << 16) / slabs + 1,
@@ -453,6 +468,7 @@ RowConfig configure(const LinearParams& params, const Problem& problem, const Pl
                    decode_row::layout_of(problem, plan, fusion.norm ? &*fusion.norm : nullptr),
                    fused};
   for (uint32_t r = 0; r < kQuadRows; ++r) {
+    config.code_rows[r] = order.stored(r) * params.w.codes.row_stride;
     config.scale_rows[r] = config.layout.scales +
                            (r & order.paired) * config.layout.scale_run_bytes +
                            (r >> order.paired) * whole(params.w.scales.row_stride);
@@ -465,8 +481,9 @@ RowConfig configure(const LinearParams& params, const Problem& problem, const Pl
 void launch_decode_row(const Queue& queue, const LinearParams& params, const Problem& problem,
                        const Plan& plan, const Fusion& fusion) {
   const RowConfig config = configure(params, problem, plan, fusion);
-  const Grid grid{dealt_batches(params, 1) * config.tokens.value() * config.stripes.value(),
-                  kThreads, config.layout.bytes, plan.overlap};
+  const int64_t blocks = dealt_batches(params, 1) * config.tokens.value() * config.stripes.value();
+  const int spare = blocks <= queue.device->sms ? kSpareThreads : 0;
+  const Grid grid{blocks, kThreads + spare, config.layout.bytes, plan.overlap};
   const bool is_bf16 = params.x.format == Format::kBf16;
   if (params.w.format == Format::kMxfp4 && is_bf16) {
     launch<decode_row_kernel<Bf16, Mxfp4>>(queue, grid, params, config);

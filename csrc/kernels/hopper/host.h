@@ -28,9 +28,9 @@ bool launch_format(const cuda::Queue& queue, const Job& job);
 
 Arguments make_arguments(const Job& job, int box_row_bytes, int box_rows);
 
-// Returns x, after any norm, as it then lies in the workspace, with whole stages of columns.
-Matrix reorder(const cuda::Queue& queue, const Matrix& x, const std::optional<Norm>& norm,
-               int planes, const Shape& shape, uint8_t* workspace, bool overlap);
+// Returns x as it then lies in the workspace, with whole stages of columns.
+Matrix reorder(const cuda::Queue& queue, const Matrix& x, int planes, const Shape& shape,
+               uint8_t* workspace, bool overlap);
 
 // Adds the shared tiles' partial sums in the order of K, and finishes their outputs.
 void sum_partials(const cuda::Queue& queue, const Arguments& args, const Shape& shape,

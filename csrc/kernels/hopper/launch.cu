@@ -23,8 +23,7 @@ void launch(const cuda::Queue& queue, LinearParams params, const Problem& proble
   const int planes = x_planes(problem, plan);
   auto* after_sums = static_cast<uint8_t*>(workspace) + partial_sums_bytes(problem, plan);
   if (plan.reorders_x) {
-    params.x = reorder(queue, params.x, fusion.norm, planes, shape_of(problem, plan), after_sums,
-                       plan.overlap);
+    params.x = reorder(queue, params.x, planes, shape_of(problem, plan), after_sums, plan.overlap);
   }
   const Job job{
       params,    fusion,       shape_of(problem, plan),   layout_of(problem, plan), plan.deal,

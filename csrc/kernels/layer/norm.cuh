@@ -30,39 +30,6 @@ __device__ __forceinline__ float norm_factor(const Norm& norm, uint32_t partials
   return rsqrtf(__fadd_rn(__fdividef(squares, columns), norm.eps));
 }
 
-template <typename Type>
-__device__ void add_squares(const Vector<Type>& values, float& squares) {
-#pragma unroll
-  for (int j = 0; j < kVector<Type>; ++j) squares = fmaf(values[j], values[j], squares);
-}
-
-// For a weight that comes in chunks.
-template <typename Type>
-__device__ bool has_wide_weight(const Norm& norm) {
-  return Type::kBits == 16 && norm.weight.format == Format::kFp32;
-}
-
-// The result for the vector at byte `at` of a row. `load(byte)` gives 16 bytes of the weight.
-template <typename Type, typename Load>
-__device__ Vector<Type> normalized(const Norm& norm, const Vector<Type>& row, float factor,
-                                   uint32_t at, const Load& load) {
-  float values[kVector<Type>];
-  if (has_wide_weight<Type>(norm)) {
-#pragma unroll
-    for (int j = 0; j < kVector<Type>; j += 4) {
-      const auto four = bit_cast<float4>(load(2 * at + 4 * j));
-      values[j] = four.x, values[j + 1] = four.y, values[j + 2] = four.z, values[j + 3] = four.w;
-    }
-  } else {
-    const auto all = bit_cast<Vector<Type>>(load(at));
-#pragma unroll
-    for (int j = 0; j < kVector<Type>; ++j) values[j] = all[j];
-  }
-#pragma unroll
-  for (int j = 0; j < kVector<Type>; ++j) values[j] *= row[j] * factor;
-  return Vector<Type>::of(values);
-}
-
 // For a row and a weight in shared memory; see Norm::comes_in_chunks. A thread reads only the
 // vectors that are its own, so it need only wait for its own copies.
 template <typename Type>
@@ -105,7 +72,9 @@ class SharedNorm {
     float squares = 0;
 #pragma unroll 1
     for (uint32_t at = first(); at < bytes_; at += kTurnBytes) {
-      add_squares<Type>(ptx::load_shared<Vector<Type>>(row_ + at), squares);
+      const auto values = ptx::load_shared<Vector<Type>>(row_ + at);
+#pragma unroll
+      for (int j = 0; j < kVector<Type>; ++j) squares = fmaf(values[j], values[j], squares);
     }
     post_squares(squares, partials);
   }
@@ -117,9 +86,11 @@ class SharedNorm {
 #pragma unroll 1
     for (uint32_t at = first(); at < bytes_; at += kTurnBytes) {
       const auto row = ptx::load_shared<Vector<Type>>(row_ + at);
-      store(at, normalized<Type>(norm_, row, factor, at, [&](uint32_t byte) {
-              return ptx::load_shared<uint4>(weights_ + byte);
-            }));
+      float values[kVector<Type>];
+      load_weights(at, values);
+#pragma unroll
+      for (int j = 0; j < kVector<Type>; ++j) values[j] *= row[j] * factor;
+      store(at, Vector<Type>::of(values));
     }
   }
 
@@ -130,7 +101,23 @@ class SharedNorm {
 
  private:
   __device__ static uint32_t first() { return threadIdx.x * kChunkBytes; }
-  __device__ bool is_wide() const { return has_wide_weight<Type>(norm_); }
+  __device__ bool is_wide() const {
+    return Type::kBits == 16 && norm_.weight.format == Format::kFp32;
+  }
+
+  __device__ void load_weights(uint32_t at, float (&values)[kVector<Type>]) const {
+    if (is_wide()) {
+#pragma unroll
+      for (int j = 0; j < kVector<Type>; j += 4) {
+        const auto four = ptx::load_shared<float4>(weights_ + 2 * at + 4 * j);
+        values[j] = four.x, values[j + 1] = four.y, values[j + 2] = four.z, values[j + 3] = four.w;
+      }
+    } else {
+      const auto all = ptx::load_shared<Vector<Type>>(weights_ + at);
+#pragma unroll
+      for (int j = 0; j < kVector<Type>; ++j) values[j] = all[j];
+    }
+  }
 
   const Norm& norm_;
   uint32_t row_;
