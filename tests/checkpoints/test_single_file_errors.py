@@ -137,3 +137,15 @@ def test_wrong_arguments(tmp_path):
         file.load(tmp_path, dtype=torch.int8)
     with pytest.raises(TypeError, match="output_loading_info"):
         file.load(tmp_path, output_loading_info=True)
+
+
+@pytest.mark.parametrize(
+    ("config", "says"), [('{"method": "other"}', "header"), ('{"quant_algo": "NVFP4"}', "markers")]
+)
+def test_descriptions_from_two_producers(tmp_path, config, says):
+    file = flux2(says=says)
+    file.header["quantization_config"] = config
+    refused(file, tmp_path, "several layouts", "layout='comfyui' or 'modelopt_swizzled'")
+    file.check(file.load(tmp_path, layout="comfyui"), tmp_path)
+    file.header["quantization_config"] = "null"
+    file.check(file.load(tmp_path), tmp_path)

@@ -93,12 +93,11 @@ def read(
     _check_all_or_none_scaled(tensors, schemes)
 
     blocks = {layer: _blocks(tensors, layer, s) for layer, s in schemes.items() if s.scales}
-    if _MODELOPT in header:  # it lists the layers as ComfyUI does, and swizzles on request
-        named = ["modelopt", "modelopt_swizzled"]
-    else:
-        named = ["comfyui"] if any(described[layer] for layer in blocks) else [*LAYOUTS]
     is_high_first = False
     if blocks:
+        is_described = any(described[layer] for layer in blocks)
+        has_markers = any(_MARKER in layers[layer] for layer in blocks)
+        named = _named_layouts(tensors, header, is_described, has_markers)
         has_nibbles = any(scheme.format == "nvfp4" for scheme in schemes.values())
         is_high_first, is_swizzled = choose_layout(
             tensors, [*blocks.values()], has_nibbles, named, wish
@@ -128,6 +127,20 @@ def _json(text: str | bytes, tensors: Tensors, key: str) -> Entry:
         return Entry(json.loads(text), str(tensors.listing), key)
     except ValueError as error:
         tensors.refuse(key, f"is not valid JSON: {error}")
+
+
+def _named_layouts(
+    tensors: Tensors, header: dict[str, str], is_described: bool, has_markers: bool
+) -> list[str]:
+    """Those that the file's description leaves open."""
+    config = _json(header.get(_MODELOPT, "null"), tensors, _MODELOPT)
+    if not config:
+        return ["comfyui"] if is_described else [*LAYOUTS]
+    # Other tools use that key too, and converters keep their source's header. ModelOpt lists the
+    # layers there as ComfyUI does, but writes no markers.
+    if config["quant_algo"] and not has_markers:
+        return ["modelopt", "modelopt_swizzled"]
+    return [*LAYOUTS]
 
 
 def _description(tensors: Tensors, listed: Entry, layer: str) -> Entry:
