@@ -149,3 +149,19 @@ def test_descriptions_from_two_producers(tmp_path, config, says):
     file.check(file.load(tmp_path, layout="comfyui"), tmp_path)
     file.header["quantization_config"] = "null"
     file.check(file.load(tmp_path), tmp_path)
+
+
+@pytest.mark.parametrize("name", ["weight_quantizer._scale", "weight.scale"])
+def test_fp8_whose_scales_lie_a_level_further_down(tmp_path, name):
+    file = SingleFile.dense("qwen_image").pack(spelt_out, "float8_e4m3fn", says=None)
+    file.tensors["img_in.input_quantizer._amax"] = torch.ones(())
+    file.check(file.load(tmp_path), tmp_path)
+    file.tensors = {key.replace("weight_scale", name): t for key, t in file.tensors.items()}
+    refused(file, tmp_path, f"{name} is no part of a layer in fp8")
+
+
+def test_scaled_fp8_that_has_lost_all_its_scales(tmp_path):
+    file = flux2("float8_e4m3fn", says=None)
+    file.tensors = {key: t for key, t in file.tensors.items() if "weight_scale" not in key}
+    file.tensors["scaled_fp8"] = torch.zeros(0, dtype=torch.float8_e4m3fn)
+    refused(file, tmp_path, "scale_weight is missing")

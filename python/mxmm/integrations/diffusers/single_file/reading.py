@@ -24,6 +24,7 @@ _OLD_MARKER = "scaled_fp8"
 _SCALES = ("weight_scale", "scale_weight")  # the second goes with the old marker
 _INPUT_SCALES = "pre_quant_scale"
 _CALIBRATION = ("input_scale", "scale_input")
+_RANGE = "_amax"  # what ModelOpt's quantisers saw, from which the scales were made
 _OF_WEIGHT = (*_SCALES, "weight_scale_2", _INPUT_SCALES, _MARKER)
 
 _FP8 = {torch.float8_e4m3fn: "fp8", torch.float8_e5m2: "fp8_e5m2"}
@@ -80,8 +81,9 @@ def read(
     for key in tensors.values:
         layer, _, suffix = key.rpartition(".")
         layers[layer].add(suffix)
-    dense = {k: t for k, t in tensors.values.items() if k.removeprefix(PREFIX) != _OLD_MARKER}
-    is_all_wide = any(tensors.values[key].numel() == 2 for key in tensors.values.keys() - dense)
+    dense = dict(tensors.values)
+    old_markers = [dense.pop(key) for key in (_OLD_MARKER, PREFIX + _OLD_MARKER) if key in dense]
+    is_all_wide = any(marker.numel() == 2 for marker in old_markers)
     listed = _json(header.get(_LAYERS, "{}"), tensors, _LAYERS)["layers"]
     described = {layer: _description(tensors, listed, layer) for layer in layers if layer}
     schemes: dict[str, Scheme] = {}
@@ -90,7 +92,8 @@ def read(
             schemes[layer] = scheme
         for suffix in (*_OF_WEIGHT, *_CALIBRATION):
             dense.pop(f"{layer}.{suffix}", None)
-    _check_all_or_none_scaled(tensors, schemes)
+    _check_all_or_none_scaled(tensors, schemes, bool(old_markers))
+    _check_nothing_inside(tensors, layers, schemes)
 
     blocks = {layer: _blocks(tensors, layer, s) for layer, s in schemes.items() if s.scales}
     is_high_first = False
@@ -200,13 +203,27 @@ def _scheme(tensors: Tensors, layer: str, suffixes: set[str], description: Entry
     return scheme
 
 
-def _check_all_or_none_scaled(tensors: Tensors, schemes: dict[str, Scheme]) -> None:
+def _check_all_or_none_scaled(
+    tensors: Tensors, schemes: dict[str, Scheme], has_old_marker: bool
+) -> None:
     """A lost scale must not be taken as 1."""
     bare = [layer for layer, scheme in schemes.items() if len(scheme.suffixes) == 1]
-    if len(bare) < len(schemes):
-        for layer in bare:
-            if tensors.values[f"{layer}.weight"].ndim == 2:
-                tensors.refuse(f"{layer}.weight_scale", "is missing, though other layers have one")
+    for layer in (each for each in bare if tensors.values[f"{each}.weight"].ndim == 2):
+        if has_old_marker:
+            tensors.refuse(f"{layer}.scale_weight", f"is missing, though the file is {_OLD_MARKER}")
+        if len(bare) < len(schemes):
+            tensors.refuse(f"{layer}.weight_scale", "is missing, though other layers have one")
+
+
+def _check_nothing_inside(
+    tensors: Tensors, layers: dict[str, set[str]], schemes: dict[str, Scheme]
+) -> None:
+    """Some tools keep a scale a level further down, where diffusers would pass over it."""
+    for inner, suffixes in layers.items():
+        scheme = schemes.get(inner.rpartition(".")[0])
+        if scheme and not suffixes & {"weight", "bias"}:  # which a real module would have
+            for suffix in sorted(suffixes - {_RANGE}):
+                tensors.refuse(f"{inner}.{suffix}", f"is no part of a layer in {scheme.format}")
 
 
 def _shape(codes: Tensor, scheme: Scheme) -> list[int]:
