@@ -43,6 +43,7 @@ def test_each_tensor_of_a_layer_missing_misshapen_and_mistyped(tmp_path, format)
         (f"{LAYER}.weight", torch.zeros(96, 32), "is torch.float32"),
         (f"{LAYER}.weight", torch.zeros(96, 15, dtype=torch.uint8), "has shape"),
         (f"{LAYER}.weight", torch.zeros(2, 96, 16, dtype=torch.uint8), "must be a matrix"),
+        (f"{LAYER}.weight", torch.zeros(0, 16, dtype=torch.uint8), "no values"),
         (f"{LAYER}.svdquant_lora_a", torch.zeros(4, 32), "is no part of a layer"),
         (f"{LAYER}.pre_quant_scale", torch.ones(31), "has 31 numbers for 32 inputs"),
         (f"{LAYER}.pre_quant_scale", torch.full([32], torch.inf), "finite"),
@@ -165,3 +166,15 @@ def test_scaled_fp8_that_has_lost_all_its_scales(tmp_path):
     file.tensors = {key: t for key, t in file.tensors.items() if "weight_scale" not in key}
     file.tensors["scaled_fp8"] = torch.zeros(0, dtype=torch.float8_e4m3fn)
     refused(file, tmp_path, "scale_weight is missing")
+
+
+def test_a_weight_that_the_converter_drops(tmp_path):
+    file = SingleFile.dense("flux3")
+    file.values["repa_projectors.0.weight"] = torch.randn(32, 32)
+    with pytest.warns(UserWarning, match=r"leaves these .*Model: repa_projectors\.0\.weight$"):
+        file.pack(spelt_out, "nvfp4").load(tmp_path)
+
+
+def test_activations_that_do_not_fit_a_layer(tmp_path):
+    file = SingleFile.dense("flux2", joint_attention_dim=48).pack(spelt_out, "nvfp4")
+    refused(file, tmp_path, "txt_in.weight", "multiple of 32", activations="mxfp8")

@@ -61,10 +61,11 @@ class Placer:
             self._check_dense(key, state[key], needed[key])
             if state[key].dtype == torch.float8_e4m3fn:  # which diffusers leaves to the quantiser
                 state[key] = state[key].float()
-        expanded = {}
+        expanded, unused = {}, {stored.key for stored in self.weights}
         for key in filter(stand_ins.__contains__, needed):
             name = key.rpartition(".")[0]
             weight, sources = self._gathered(key, state.pop(key), needed[key].shape)
+            unused -= {each.key for each in sources}
             scales, columns = sources[0].input_scales, needed[key].shape[1]
             dtype = torch.float32 if {*in_fp32} & {*name.split(".")} else self.dtype
             scales = None if scales is None else scales.to(self.device, dtype, copy=True)
@@ -73,9 +74,18 @@ class Placer:
                 state[key], expanded[name] = values if scales is None else values * scales, reason
                 continue
             activations = None if any(each.is_wide for each in sources) else self.activations
-            layer = layer_in_place_of(model.get_submodule(name), weight, activations, scales)
+            try:
+                layer = layer_in_place_of(model.get_submodule(name), weight, activations, scales)
+            except ValueError as error:
+                self.tensors.refuse(sources[0].key, f"cannot be loaded as asked: {error}")
             layer._dtype = dtype
             place(model, name, layer)
+        if unused:  # some converters drop the parts of other models, so this is no error
+            warnings.warn(
+                f"{self.tensors.listing}: diffusers leaves these weights out of {kind}: "
+                + ", ".join(sorted(unused)),
+                stacklevel=1,
+            )
         if expanded:
             listed = "; ".join(f"{name}: {reason}" for name, reason in expanded.items())
             warnings.warn(

@@ -197,6 +197,8 @@ def _scheme(tensors: Tensors, layer: str, suffixes: set[str], description: Entry
         scheme = Scheme(format)  # the weight was only cast
     if weight.ndim != 2 and (scheme.scales or scheme.per == "row" or weight.ndim == 0):
         tensors.refuse(key, f"has shape {list(weight.shape)}; such {format} must be a matrix")
+    if weight.numel() == 0:
+        tensors.refuse(key, f"has shape {list(weight.shape)}, and so no values")
     known = {*scheme.suffixes, *_CALIBRATION, _INPUT_SCALES, _MARKER, "bias"}
     for suffix in sorted(suffixes - known):
         tensors.refuse(f"{layer}.{suffix}", f"is no part of a layer in {format}")
