@@ -294,6 +294,12 @@ def test_a_target_that_peft_cannot_find_raises(target):
         logits(model)
 
 
+def test_offloading_adapted_experts_raises():
+    model = pytest.importorskip("accelerate").cpu_offload(adapted(twins(qwen)[0]), "cpu")
+    with pytest.raises(ValueError, match="experts cannot be offloaded"):
+        model(TOKENS)
+
+
 def test_experts_cannot_be_trained_whole():
     model = adapted(twins(gpt_oss)[0], None, modules_to_save=["experts"])
     with pytest.raises(ValueError, match=r"train .*experts whole"):

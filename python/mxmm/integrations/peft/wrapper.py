@@ -32,7 +32,14 @@ class ParamWrapper(lora.ParamWrapper):
             self.unmerge()
         applies = not (self.disable_adapters or self.merged)
         adapters = [name for name in self.active_adapters if applies and name in self.lora_A]
-        updates = {**(updates or {}), **update_of(self, adapters)}
+        own = update_of(self, adapters)
+        if any(each.first.is_meta for each in own.values()) and not x.is_meta:
+            # accelerate brings weights back for a call of their module, and these get no call.
+            raise ValueError(
+                f"the adapter on the experts' {self.parameter_name} is on the meta device. Adapted "
+                "experts cannot be offloaded; use a device_map that keeps them where they run"
+            )
+        updates = {**(updates or {}), **own}
         result: Tensor = self.base_layer(x, *args, updates=updates, **kwargs)
         return result
 
