@@ -1,4 +1,4 @@
-// Plans and shared memory of the kernel for a lone row of x; see kernels/decode/row.cu.
+// Plans and shared memory of the kernel for a lone row of x; see kernels/decode_row.
 #pragma once
 
 #include <optional>

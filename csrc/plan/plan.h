@@ -63,7 +63,7 @@ struct Plan {
   int tokens = 0;  // per block
   int stages = 0;
   bool overlap = true;  // may start before the stream's previous kernel ends
-  // The decode kernels only; see decode.cuh and row.cu.
+  // The decode kernels only; see decode.cuh and decode_row.cu.
   int split = 1;  // blocks that share a stripe
   int stripes = 0;
   int prefetch_kib = 0;  // of codes, per block, while waiting for the previous kernel

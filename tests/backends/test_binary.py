@@ -205,11 +205,12 @@ def test_only_the_test_build_holds_the_model():
 def test_kernels_keep_their_data_in_registers(images):
     """Kernels at the register limit may spill a few addresses, but no tile of sums would fit in
     this allowance. Those for up to 8 tokens, where every cycle shows, spill nothing."""
+    strict = re.compile(r"decode_kernel.*Li8E|decode_row.*sm_90")
     spills = [
         f"{name} uses {size} bytes of stack on {target}"
         for name, found in images.items()
         for target, size in found.items()
-        if size and (size >= 128 or re.search(r"decode_kernel.*Li8E|decode_row.*sm_90", name + target))
+        if size and (size >= 128 or strict.search(name + target))
         if not (_C.blackwell_model and is_native(name))  # calls to the model take a stack
     ]
     assert not spills, run("c++filt", "--no-params", stdin="\n".join(spills))
