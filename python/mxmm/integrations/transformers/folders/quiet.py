@@ -15,7 +15,7 @@ def quiet() -> Iterator[None]:
         return make(*args, **kwargs | {"disable": True})
 
     verbosity, hook = logging.get_verbosity(), logging.set_tqdm_hook(without_bar)
-    logging.set_verbosity_error()
+    logging.set_verbosity(logging.log_levels["error"])
     try:
         yield
     finally:
