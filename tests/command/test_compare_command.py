@@ -111,6 +111,7 @@ def test_experts_are_one_layer(device, tmp_path):
     assert 0.1 < layer["error"] < 0.25  # three products, each off by a tenth
 
 
+@pytest.mark.slow
 def test_a_model_is_its_own_equal(pair):
     command, dense, _, *text = arguments(pair[0])
     report = figures(command, dense, dense, *text, "--dtype", "bf16")

@@ -6,7 +6,7 @@ import json
 import pytest
 import torch
 from support.checkpoints import DIALECTS, DOWN, Checkpoint, llama, quantized, saved_tensors
-from support.command import figures, mxmm_command
+from support.command import figures, mxmm_command, slow
 from support.moe_checkpoints import gpt_oss, qwen
 
 from mxmm._command.models.kinds import kind_of
@@ -19,7 +19,7 @@ def by_kind(report):
     return {(row["kind"], row["format"]): row for row in report["layers"]}
 
 
-@pytest.mark.parametrize("dialect", DIALECTS)
+@pytest.mark.parametrize("dialect", [d if "nvfp4" in d else slow(d) for d in DIALECTS])
 def test_formats_and_sizes(dialect, tmp_path):
     checkpoint, format = Checkpoint(dialect), DIALECTS[dialect][0]
     report = figures("inspect", checkpoint.write(tmp_path, shards=2))
@@ -40,7 +40,9 @@ def test_formats_and_sizes(dialect, tmp_path):
     assert (("unused", "fp32") in rows) == (dialect == "modelopt nvfp4")
 
 
-@pytest.mark.parametrize(("make", "skip"), [(qwen, []), (gpt_oss, []), (gpt_oss, ["self_attn"])])
+@pytest.mark.parametrize(
+    ("make", "skip"), [(qwen, []), slow(gpt_oss, []), slow(gpt_oss, ["self_attn"])]
+)
 def test_experts_in_each_layout(make, skip, tmp_path):
     model = make()
     counts = {key: p.numel() for key, p in model.named_parameters()}
