@@ -248,3 +248,30 @@ def test_refusals(tmp_path):
     checkpoint = Checkpoint()
     checkpoint.config["hidden_size"] = 256
     refused(checkpoint.write(tmp_path), "has 128 columns; the model needs 256")
+
+
+def test_missing_dense_tensors_are_named(tmp_path):
+    """vLLM alone would serve ones for the norm, and whatever the memory held for the others."""
+    checkpoint = Checkpoint(model=llama(attention_bias=True))
+    gone = ("input_layernorm", "k_proj.bias", "o_proj.weight", "o_proj.input", "lm_head")
+    tensors = checkpoint.tensors
+    checkpoint.tensors = {key: t for key, t in tensors.items() if not any(g in key for g in gone)}
+    names = [
+        "o_proj.weight",
+        r"qkv_proj.bias \(part k\)",
+        "input_layernorm.weight",
+        "lm_head.weight",
+    ]
+    refused(checkpoint.write(tmp_path), "has no tensor for .*" + ".*".join(names))
+
+
+def test_missing_dense_experts_are_named(tmp_path):
+    quantized(qwen(), "nvfp4", skip="experts").save_pretrained(tmp_path)
+    tensors = {key: tensor.clone() for key, tensor in saved_tensors(tmp_path).items()}
+    for gone, message in (
+        (".1.up_proj", r"experts\.1\.up_proj\.weight is missing"),
+        (".down_proj", "has no tensor for .*w2_weight"),
+    ):
+        rest = {key: tensor for key, tensor in tensors.items() if gone not in key}
+        safetensors.save_file(rest, tmp_path / "model.safetensors")
+        refused(tmp_path, message)

@@ -1,8 +1,9 @@
 """What a checkpoint's configs and headers say, before vLLM has fetched any weight."""
 
+import itertools
 import re
 from collections import Counter, defaultdict
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, NoReturn
@@ -87,6 +88,7 @@ class Files:
         self.weights: dict[str, Stored] = {}
         self.experts: set[str] = set()
         self._survey(rules)
+        self._check_dense_experts(found.keys() & listed.keys())
         if not (self.weights or self.experts):
             raise ValueError(
                 f"{name} has no packed weights; serve it without --quantization mxmm, or quantise "
@@ -171,6 +173,18 @@ class Files:
                     self.experts.add(one["module"])
                 else:
                     self.weights[layer] = self.matrix(layer, rules, [INPUT_SCALES])
+
+    def _check_dense_experts(self, keys: Iterable[str]) -> None:
+        """vLLM stacks their matrices, and takes the stack for loaded once any of them has come."""
+        held: dict[str, set[tuple[int, str]]] = defaultdict(set)
+        for one in filter(None, map(PER_EXPERT.fullmatch, keys)):
+            if one["suffix"] == "weight" and one["module"] not in self.experts:
+                held[one["module"]].add((int(one[0].split(".")[-3]), one["projection"]))
+        for module, matrices in held.items():
+            experts, projections = zip(*matrices, strict=True)
+            needed = itertools.product(range(max(experts) + 1), set(projections))
+            for expert, projection in sorted({*needed} - matrices):
+                self.refuse(f"{module}.{expert}.{projection}.weight", "is missing")
 
 
 def is_codes(suffix: str, tensor: Tensor) -> bool:

@@ -20,6 +20,7 @@ from mxmm._checkpoints.entry import Entry
 from mxmm._checkpoints.tensors import PER_EXPERT, is_dense
 from mxmm._checkpoints.weights import CALIBRATION, INPUT_SCALES
 from mxmm.integrations.vllm import NAME, quirks
+from mxmm.integrations.vllm.completeness import Completeness
 from mxmm.integrations.vllm.experts import BIAS, MxmmExpertsMethod
 from mxmm.integrations.vllm.files import CACHE_SCALE, Files, Stored, is_codes
 from mxmm.integrations.vllm.linear import INPUT_SCALE, MxmmLinearMethod, obstacle
@@ -49,6 +50,7 @@ class Loader:
         self.expanded: list[str] = []
         self.pending: dict[tuple[str, Stored], dict[str, Tensor]] = defaultdict(dict)
         self.has_translated = False
+        self.completeness = Completeness(files.name)
 
     def method_for(self, layer: Any, prefix: str, config: Any) -> Any:
         """What `get_quant_method` returns."""
@@ -186,6 +188,7 @@ class Loader:
 
     def finish(self) -> None:
         """Raises if a load has left something undone, and says what it had to expand."""
+        self.completeness.is_starting = False
         pending, self.pending = self.pending, defaultdict(dict)
         for (name, stored), parts in pending.items():
             missing = next(suffix for suffix in stored.suffixes if suffix not in parts)

@@ -1,0 +1,78 @@
+"""Refuses files that lack a dense tensor. vLLM checks that only for models that aren't quantised.
+
+Its own check cannot be turned on from here, and would not know of the experts that we place.
+"""
+
+import functools
+import inspect
+from collections.abc import Iterable, Iterator
+from typing import Any
+
+from torch.nn import Module
+from vllm.model_executor.layers.linear import StackedColumnParallelLinear
+from vllm.model_executor.layers.quantization.kv_cache import BaseKVCacheMethod
+
+from mxmm.integrations.vllm.experts import MxmmExpertsMethod
+from mxmm.integrations.vllm.parameters import CODES
+
+_NAMED = 5  # how many tensors an error lists
+
+
+class Completeness:
+    """Watches the model that is being built, until its start-up is over."""
+
+    def __init__(self, name: str) -> None:
+        self.name, self.is_starting = name, True
+        if (model := _model_being_built()) is None:
+            return
+        load_weights = model.load_weights
+
+        @functools.wraps(load_weights)
+        def checked(*args: Any, **kwargs: Any) -> Any:
+            loaded = load_weights(*args, **kwargs)
+            # A later update may come in several streams, and a few models report nothing.
+            if self.is_starting and loaded is not None:
+                self._check(model, loaded)
+            return loaded
+
+        vars(model)["load_weights"] = checked
+
+    def _check(self, model: Module, loaded: Iterable[str]) -> None:
+        if missing := list(dict.fromkeys(_missing(model, loaded))):
+            more = f" and {len(missing) - _NAMED} more" if len(missing) > _NAMED else ""
+            raise ValueError(
+                f"{self.name} has no tensor for vLLM's {', '.join(missing[:_NAMED])}{more}; fetch "
+                "the files again"
+            )
+
+
+def _model_being_built() -> Any:
+    """The outermost module whose constructor is running. vLLM shows a method only single layers."""
+    model, frame = None, inspect.currentframe()
+    while frame is not None:
+        if frame.f_code.co_name == "__init__":
+            owner = frame.f_locals.get("self")
+            if isinstance(owner, Module) and hasattr(type(owner), "load_weights"):
+                model = owner
+        frame = frame.f_back
+    return model
+
+
+def _missing(model: Module, loaded: Iterable[str]) -> Iterator[str]:
+    """The dense parameters, and parts of joined ones, that were not filled."""
+    by_name = dict(model.named_parameters(remove_duplicate=False))
+    seen = {id(by_name[name]) for name in loaded if name in by_name}  # tied ones have two names
+    for prefix, module in model.named_modules():
+        # Packed weights count their own rows, and a cache's scales are optional.
+        method = getattr(module, "quant_method", None)
+        if isinstance(method, (MxmmExpertsMethod, BaseKVCacheMethod)):
+            continue
+        for name, parameter in module.named_parameters(prefix, recurse=False):
+            if id(parameter) not in seen and parameter.numel() and f".{CODES}" not in name:
+                seen.add(id(parameter))
+                yield name
+        if isinstance(module, StackedColumnParallelLinear):
+            for shard in module.pop_missing_shards():
+                name, _, part = shard.rpartition(".")
+                if not name.startswith(CODES):
+                    yield f"{prefix}.{name} (part {part})"
