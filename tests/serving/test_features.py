@@ -23,7 +23,7 @@ from support.engines import (
     needs_vllm,
     refused,
 )
-from support.moe_checkpoints import gpt_oss, per_expert, qwen
+from support.moe_checkpoints import EXPERTS, gpt_oss, per_expert, qwen
 
 import mxmm
 from mxmm.integrations.vllm import register
@@ -275,3 +275,26 @@ def test_missing_dense_experts_are_named(tmp_path):
         rest = {key: tensor for key, tensor in tensors.items() if gone not in key}
         safetensors.save_file(rest, tmp_path / "model.safetensors")
         refused(tmp_path, message)
+
+
+@pytest.mark.parametrize("divisor", [0, torch.inf])
+def test_a_later_experts_bad_scale_is_named(tmp_path, divisor):
+    checkpoint = per_expert("compressed-tensors nvfp4", qwen())
+    key = f"{EXPERTS}.1.up_proj.weight_global_scale"
+    checkpoint.tensors[key] = torch.full_like(checkpoint.tensors[key], divisor)
+    refused(checkpoint.write(tmp_path), f"{key} makes the weight Inf or NaN")
+
+
+def test_reading_a_matrix_never_waits_for_its_device(tmp_path):
+    """Tensors on the meta device have no values, so a look at one raises."""
+    from vllm.transformers_utils.config import get_safetensors_params_metadata
+
+    from mxmm.integrations.vllm.files import Files
+
+    checkpoint = Checkpoint("compressed-tensors nvfp4")
+    folder = str(checkpoint.write(tmp_path))
+    config = {"config.json": checkpoint.config}
+    files = Files(folder, config.get, lambda: get_safetensors_params_metadata(folder))
+    stored = files.weights[DOWN]
+    parts = {each: checkpoint.tensors[f"{DOWN}.{each}"].to("meta") for each in stored.suffixes}
+    assert files.read(DOWN, stored, parts).shape == stored.shape

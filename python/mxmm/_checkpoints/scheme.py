@@ -131,9 +131,10 @@ class Scheme:
             if self.per == "expert" and global_scale.shape[1:2] == (2,):
                 global_scale = global_scale.repeat_interleave(shape[1] // 2, 1)
             if self.divides:
-                global_scale = global_scale.reciprocal()
-            if not (global_scale.isfinite().all() and tensors.values[key].float().isfinite().all()):
-                tensors.refuse(key, "makes the weight Inf or NaN; was the model calibrated?")
+                divisor, global_scale = global_scale, global_scale.reciprocal()
+                tensors.check_scale(key, divisor * global_scale)  # finite only if both are
+            else:
+                tensors.check_scale(key, global_scale)
         return QTensor(self.format, codes.view(torch.uint8), scales, global_scale)
 
     def write(

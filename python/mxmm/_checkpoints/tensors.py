@@ -8,6 +8,7 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Literal, NoReturn
 
+import torch
 from safetensors import SafetensorError, safe_open
 from torch import Tensor
 
@@ -16,6 +17,7 @@ WEIGHTS = "model.safetensors"
 INDEX = "model.safetensors.index.json"
 
 _LARGE = 2**20
+_NOT_FINITE = "makes the weight Inf or NaN; was the model calibrated?"
 
 PER_EXPERT = re.compile(r"(?P<module>.*experts)\.\d+\.(?P<projection>\w+)\.(?P<suffix>\w+)")
 
@@ -29,6 +31,8 @@ class Tensors:
     is_trial: bool = False  # the load only shows that it would work, so no weight need be read
     values: dict[str, Tensor] = field(default_factory=dict)
     files: dict[str, Path] = field(default_factory=dict)
+    # If given, scales wait here for `check_waiting`, since each look at one stalls a GPU.
+    waiting: list[tuple[str, Tensor]] | None = None
 
     def add(self, file: Path) -> None:
         """Adds the tensors of a safetensors file."""
@@ -69,6 +73,22 @@ class Tensors:
         """Reads the tensors of single experts that are still here, and so lets go of their map."""
         keys = list(filter(PER_EXPERT.fullmatch, self.values))
         self.values.update(zip(keys, self.read(keys), strict=True))
+
+    def check_scale(self, key: str, scale: Tensor) -> None:
+        """Refuses `key` unless the fp32 `scale` is finite."""
+        if self.waiting is not None:
+            self.waiting.append((key, scale.flatten().clone()))  # a sender may reuse its memory
+        elif not scale.isfinite().all():
+            self.refuse(key, _NOT_FINITE)
+
+    def check_waiting(self) -> None:
+        """Checks the scales that wait, with one look for each device, and forgets them."""
+        waiting = list(self.waiting or ())
+        if self.waiting:
+            self.waiting.clear()
+        for device in {scale.device for _, scale in waiting}:
+            if not torch.cat([s for _, s in waiting if s.device == device]).isfinite().all():
+                self.refuse(next(key for key, s in waiting if not s.isfinite().all()), _NOT_FINITE)
 
     def refuse(self, key: str, problem: str, beside: str | None = None) -> NoReturn:
         """Raises an error that names `key` and its file, or that of the key `beside` it."""

@@ -85,6 +85,7 @@ class Files:
                 self.layers[layer][suffix] = _layout(header)
         if not self.layers:
             raise ValueError(f"found no safetensors file of {name}; mxmm needs their headers")
+        self.waiting: list[tuple[str, Tensor]] = []
         self.weights: dict[str, Stored] = {}
         self.experts: set[str] = set()
         self._survey(rules)
@@ -109,21 +110,26 @@ class Files:
                 if key := rename(f"{name}.qweight"):  # a suffix that no mapper changes
                     self.names.setdefault(key.removesuffix(".qweight"), layer)
 
-    def tensors(self, layer: str, parts: dict[str, Tensor]) -> Tensors:
+    def tensors(self, layer: str, parts: dict[str, Tensor], waits: bool = False) -> Tensors:
         values = {f"{layer}.{suffix}": part for suffix, part in parts.items()}
-        return Tensors(Path(self.name), mapped=False, values=values)
+        waiting = self.waiting if waits else None
+        return Tensors(Path(self.name), mapped=False, values=values, waiting=waiting)
 
     def refuse(self, key: str, problem: str) -> NoReturn:
         raise ValueError(f"{self.name}: {key} {problem}")
 
     def read(self, layer: str, stored: Stored, parts: dict[str, Tensor]) -> QTensor:
-        """The weight that the tensors `parts` make."""
-        weight = stored.scheme.read(self.tensors(layer, parts), layer, stored.shape)
+        """The weight that the tensors `parts` make. `check_scales` must follow."""
+        weight = stored.scheme.read(self.tensors(layer, parts, waits=True), layer, stored.shape)
         for suffix in {*parts} & {*_REPEATED} - {*redundant(parts, weight)}:
             self.refuse(
                 f"{layer}.{suffix}", "would change the weight, and mxmm has no place for it"
             )
         return self.notes.exact(weight, [layer])
+
+    def check_scales(self) -> None:
+        """Raises if a weight that `read` gave has a global scale of Inf or NaN."""
+        self.tensors("", {}, waits=True).check_waiting()
 
     def stored(self, layer: str, schemes: list[Scheme], shape: Sequence[int]) -> Stored:
         """Which of `schemes` a weight of this shape is in. Raises as `from_pretrained` would."""

@@ -116,6 +116,7 @@ class Loader:
         self.has_translated = True
         for key, tensor in stream:
             yield from self._translated(quirks.stored_key(self.files, key), tensor)
+        self.files.check_scales()
 
     def _translated(self, key: str, tensor: Tensor) -> Stream:
         files, (name, _, suffix) = self.files, key.rpartition(".")
@@ -190,6 +191,7 @@ class Loader:
         """Raises if a load has left something undone, and says what it had to expand."""
         self.completeness.is_starting = False
         pending, self.pending = self.pending, defaultdict(dict)
+        self.files.check_scales()  # in case a model left its stream unfinished
         for (name, stored), parts in pending.items():
             missing = next(suffix for suffix in stored.suffixes if suffix not in parts)
             self.files.refuse(f"{name}.{missing}", "did not come with its weight's other tensors")
