@@ -196,11 +196,13 @@ def test_the_same_inputs_give_the_same_bytes(device, capsys):
     assert not capsys.readouterr().err
 
 
-def test_padding_is_left_out():
+@pytest.mark.parametrize("by_name", [True, False])
+def test_padding_is_left_out(by_name):
     model, tokens = llama(torch.float32, **SMALL), torch.randint(3, 32, (2, 60))
     mask = torch.ones_like(tokens)
     mask[1, 10:] = 0
-    padded = [{"input_ids": tokens * mask, "attention_mask": mask}]
+    call = {"input_ids": tokens * mask, "attention_mask": mask}
+    padded = [call if by_name else tuple(call.values())]
     packed = quantized(copy.deepcopy(model), "nvfp4", calibration=padded)
     seen = inputs_seen(model, [tokens[:1], tokens[1:, :10]])
     for name, layer in packed_layers(packed).items():

@@ -29,9 +29,10 @@ class _Call(NamedTuple):
     args: tuple[Any, ...]
     kwargs: dict[str, Any]
 
-    def mask(self) -> Tensor | None:
+    def mask(self, model: Module) -> Tensor | None:
         """Which of its tokens are no padding, if any is."""
-        mask = self.kwargs.get("attention_mask")
+        names = inspect.signature(model.forward).parameters
+        mask = (dict(zip(names, self.args, strict=False)) | self.kwargs).get("attention_mask")
         is_padded = isinstance(mask, Tensor) and mask.ndim == 2 and not mask.all()
         return mask.flatten() != 0 if isinstance(mask, Tensor) and is_padded else None
 
@@ -40,7 +41,8 @@ def calibrate(packer: Packer, inputs: Inputs, device: Device | None, progress: b
     """Leaves rounded weights with the packer, in the host's memory. The model stays as it is."""
     model, calls = packer.model, _calls(packer.model, inputs)
     rounder = _Rounder(packer, _checked_device(packer, device))
-    observer, blocks, masks = rounder.observer, blocks_of(model), [call.mask() for call in calls]
+    observer, blocks = rounder.observer, blocks_of(model)
+    masks = [call.mask(model) for call in calls]
     homes: dict[Module, set[Module]] = defaultdict(set)
     for block in blocks:
         for module in block.modules():
