@@ -185,6 +185,18 @@ def test_other_files_and_unused_tensors_come_along(tmp_path):
     )
 
 
+def test_no_file_is_dropped_in_silence(tmp_path):
+    source = saved(llama(), tmp_path / "dense", max_shard_size="100KB")
+    safetensors.save_file({"weight": torch.ones(3)}, source / "model_mtp.safetensors")
+    (templates := tmp_path / "templates").mkdir()
+    (templates / "tools.jinja").write_text("text")
+    (source / "linked").symlink_to(templates)
+    (templates / "back").symlink_to(source)
+    report = figures("quantize", source, tmp_path / "packed")
+    assert report["left_out"] == ["model_mtp.safetensors"]
+    assert [file.name for file in (tmp_path / "packed/linked").iterdir()] == ["tools.jinja"]
+
+
 @pytest.mark.slow
 def test_an_adapter_comes_along(tmp_path):
     peft = pytest.importorskip("peft")

@@ -1,5 +1,7 @@
 """The files that belong beside a model's weights: its tokenizer, processors, code and licence."""
 
+import os
+from collections.abc import Iterator
 from fnmatch import fnmatchcase
 from pathlib import Path, PurePosixPath
 
@@ -13,9 +15,10 @@ _WEIGHTS = ("safetensors", "bin", "pt", "pth", "ckpt", "gguf", "h5", "msgpack", 
 _DENSE_COPIES = (
     *(f"*.{suffix}{index}" for suffix in _WEIGHTS for index in ("", ".index.json")),
     *("*.onnx*", "params.json", "original", "onnx", "openvino", "coreml", "metal", "checkpoint-*"),
+    "model*.safetensors*",
 )
 # Saving writes these.
-_REWRITTEN = (CONFIG, "model*.safetensors*", "adapter_config.json", "adapter_model.*")
+_REWRITTEN = (CONFIG, "adapter_config.json", "adapter_model.*")
 
 
 def companions(source: Source) -> tuple[dict[str, Path], list[str]]:
@@ -25,13 +28,12 @@ def companions(source: Source) -> tuple[dict[str, Path], list[str]]:
     """
     folder = Path(source.config.file).parent
     if Path(source.name).is_dir() or huggingface_hub.is_offline_mode():
-        names = [
-            file.relative_to(folder).as_posix() for file in folder.rglob("*") if file.is_file()
-        ]
+        names = [file.relative_to(folder).as_posix() for file in _files_in(folder)]
     else:
         names = huggingface_hub.list_repo_files(source.name, revision=source.options["revision"])
+    listing, shards = source.listing()
     wanted, left_out = {}, set()
-    for name in sorted(names):
+    for name in sorted({*names} - {listing.name, *shards.values()}):
         parts = PurePosixPath(name).parts
         top, below = parts[0], parts[1:]
         is_hidden = any(part.startswith((".", "__pycache__")) for part in parts)
@@ -44,6 +46,19 @@ def companions(source: Source) -> tuple[dict[str, Path], list[str]]:
         elif file := source.find(name):
             wanted[name] = file
     return wanted, sorted(left_out)
+
+
+def _files_in(folder: Path, *above: Path) -> Iterator[Path]:
+    """Unlike `rglob`, it follows links to folders, but none that leads back up."""
+    above = (*above, folder.resolve())
+    for entry in folder.iterdir():
+        if entry.is_file():
+            yield entry
+        elif entry.is_dir() and not entry.name.startswith("."):
+            target = entry.resolve()
+            # A file system's lost+found is not readable.
+            if os.access(target, os.R_OK) and not any(a.is_relative_to(target) for a in above):
+                yield from _files_in(entry, *above)
 
 
 def _is_same_model(source: Source, subfolder: str) -> bool:
