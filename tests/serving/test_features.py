@@ -23,7 +23,7 @@ from support.engines import (
     needs_vllm,
     refused,
 )
-from support.moe_checkpoints import gpt_oss, per_expert, qwen
+from support.moe_checkpoints import EXPERTS, gpt_oss, per_expert, qwen
 
 import mxmm
 from mxmm.integrations.vllm import register
@@ -248,3 +248,53 @@ def test_refusals(tmp_path):
     checkpoint = Checkpoint()
     checkpoint.config["hidden_size"] = 256
     refused(checkpoint.write(tmp_path), "has 128 columns; the model needs 256")
+
+
+def test_missing_dense_tensors_are_named(tmp_path):
+    """vLLM alone would serve ones for the norm, and whatever the memory held for the others."""
+    checkpoint = Checkpoint(model=llama(attention_bias=True))
+    gone = ("input_layernorm", "k_proj.bias", "o_proj.weight", "o_proj.input", "lm_head")
+    tensors = checkpoint.tensors
+    checkpoint.tensors = {key: t for key, t in tensors.items() if not any(g in key for g in gone)}
+    names = [
+        "o_proj.weight",
+        r"qkv_proj.bias \(part k\)",
+        "input_layernorm.weight",
+        "lm_head.weight",
+    ]
+    refused(checkpoint.write(tmp_path), "has no tensor for .*" + ".*".join(names))
+
+
+def test_missing_dense_experts_are_named(tmp_path):
+    quantized(qwen(), "nvfp4", skip="experts").save_pretrained(tmp_path)
+    tensors = {key: tensor.clone() for key, tensor in saved_tensors(tmp_path).items()}
+    for gone, message in (
+        (".1.up_proj", r"experts\.1\.up_proj\.weight is missing"),
+        (".down_proj", "has no tensor for .*w2_weight"),
+    ):
+        rest = {key: tensor for key, tensor in tensors.items() if gone not in key}
+        safetensors.save_file(rest, tmp_path / "model.safetensors")
+        refused(tmp_path, message)
+
+
+@pytest.mark.parametrize("divisor", [0, torch.inf])
+def test_a_later_experts_bad_scale_is_named(tmp_path, divisor):
+    checkpoint = per_expert("compressed-tensors nvfp4", qwen())
+    key = f"{EXPERTS}.1.up_proj.weight_global_scale"
+    checkpoint.tensors[key] = torch.full_like(checkpoint.tensors[key], divisor)
+    refused(checkpoint.write(tmp_path), f"{key} makes the weight Inf or NaN")
+
+
+def test_reading_a_matrix_never_waits_for_its_device(tmp_path):
+    """Tensors on the meta device have no values, so a look at one raises."""
+    from vllm.transformers_utils.config import get_safetensors_params_metadata
+
+    from mxmm.integrations.vllm.files import Files
+
+    checkpoint = Checkpoint("compressed-tensors nvfp4")
+    folder = str(checkpoint.write(tmp_path))
+    config = {"config.json": checkpoint.config}
+    files = Files(folder, config.get, lambda: get_safetensors_params_metadata(folder))
+    stored = files.weights[DOWN]
+    parts = {each: checkpoint.tensors[f"{DOWN}.{each}"].to("meta") for each in stored.suffixes}
+    assert files.read(DOWN, stored, parts).shape == stored.shape

@@ -1,8 +1,9 @@
 """What a checkpoint's configs and headers say, before vLLM has fetched any weight."""
 
+import itertools
 import re
 from collections import Counter, defaultdict
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, NoReturn
@@ -84,9 +85,11 @@ class Files:
                 self.layers[layer][suffix] = _layout(header)
         if not self.layers:
             raise ValueError(f"found no safetensors file of {name}; mxmm needs their headers")
+        self.waiting: list[tuple[str, Tensor]] = []
         self.weights: dict[str, Stored] = {}
         self.experts: set[str] = set()
         self._survey(rules)
+        self._check_dense_experts(found.keys() & listed.keys())
         if not (self.weights or self.experts):
             raise ValueError(
                 f"{name} has no packed weights; serve it without --quantization mxmm, or quantise "
@@ -107,21 +110,26 @@ class Files:
                 if key := rename(f"{name}.qweight"):  # a suffix that no mapper changes
                     self.names.setdefault(key.removesuffix(".qweight"), layer)
 
-    def tensors(self, layer: str, parts: dict[str, Tensor]) -> Tensors:
+    def tensors(self, layer: str, parts: dict[str, Tensor], waits: bool = False) -> Tensors:
         values = {f"{layer}.{suffix}": part for suffix, part in parts.items()}
-        return Tensors(Path(self.name), mapped=False, values=values)
+        waiting = self.waiting if waits else None
+        return Tensors(Path(self.name), mapped=False, values=values, waiting=waiting)
 
     def refuse(self, key: str, problem: str) -> NoReturn:
         raise ValueError(f"{self.name}: {key} {problem}")
 
     def read(self, layer: str, stored: Stored, parts: dict[str, Tensor]) -> QTensor:
-        """The weight that the tensors `parts` make."""
-        weight = stored.scheme.read(self.tensors(layer, parts), layer, stored.shape)
+        """The weight that the tensors `parts` make. `check_scales` must follow."""
+        weight = stored.scheme.read(self.tensors(layer, parts, waits=True), layer, stored.shape)
         for suffix in {*parts} & {*_REPEATED} - {*redundant(parts, weight)}:
             self.refuse(
                 f"{layer}.{suffix}", "would change the weight, and mxmm has no place for it"
             )
         return self.notes.exact(weight, [layer])
+
+    def check_scales(self) -> None:
+        """Raises if a weight that `read` gave has a global scale of Inf or NaN."""
+        self.tensors("", {}, waits=True).check_waiting()
 
     def stored(self, layer: str, schemes: list[Scheme], shape: Sequence[int]) -> Stored:
         """Which of `schemes` a weight of this shape is in. Raises as `from_pretrained` would."""
@@ -171,6 +179,18 @@ class Files:
                     self.experts.add(one["module"])
                 else:
                     self.weights[layer] = self.matrix(layer, rules, [INPUT_SCALES])
+
+    def _check_dense_experts(self, keys: Iterable[str]) -> None:
+        """vLLM stacks their matrices, and takes the stack for loaded once any of them has come."""
+        held: dict[str, set[tuple[int, str]]] = defaultdict(set)
+        for one in filter(None, map(PER_EXPERT.fullmatch, keys)):
+            if one["suffix"] == "weight" and one["module"] not in self.experts:
+                held[one["module"]].add((int(one[0].split(".")[-3]), one["projection"]))
+        for module, matrices in held.items():
+            experts, projections = zip(*matrices, strict=True)
+            needed = itertools.product(range(max(experts) + 1), set(projections))
+            for expert, projection in sorted({*needed} - matrices):
+                self.refuse(f"{module}.{expert}.{projection}.weight", "is missing")
 
 
 def is_codes(suffix: str, tensor: Tensor) -> bool:
