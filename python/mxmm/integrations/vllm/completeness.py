@@ -4,11 +4,12 @@ Its own check cannot be turned on from here, and would not know of the experts t
 """
 
 import functools
-import inspect
 from collections.abc import Iterable, Iterator
 from typing import Any
+from weakref import WeakSet
 
 from torch.nn import Module
+from torch.nn.modules.module import register_module_module_registration_hook
 from vllm.model_executor.layers.linear import StackedColumnParallelLinear
 from vllm.model_executor.layers.quantization.kv_cache import BaseKVCacheMethod
 
@@ -19,16 +20,38 @@ _NAMED = 5  # how many tensors an error lists
 
 
 class Completeness:
-    """Watches the model that is being built, until its start-up is over."""
+    """Watches the model that is being built, until its start-up is over.
+
+    vLLM shows a method only single layers. The model is the module that loads weights, takes
+    children, and is not taken as one.
+    """
 
     def __init__(self, name: str) -> None:
         self.name, self.is_starting = name, True
-        if (model := _model_being_built()) is None:
-            return
+        self._watched, self._children = WeakSet[Module](), WeakSet[Module]()
+        self._hook = register_module_module_registration_hook(self._note)
+
+    def end(self) -> None:
+        self.is_starting = False
+        self._hook.remove()
+
+    def _note(self, parent: Module, _: str, child: Module | None) -> None:
+        if child is not None:
+            self._children.add(child)
+            if child in self._watched:
+                self._watched.remove(child)
+                del vars(child)["load_weights"]
+        is_new = parent not in self._children and parent not in self._watched
+        if is_new and hasattr(type(parent), "load_weights"):
+            self._watch(parent)
+
+    def _watch(self, model: Any) -> None:
+        self._watched.add(model)
         load_weights = model.load_weights
 
         @functools.wraps(load_weights)
         def checked(*args: Any, **kwargs: Any) -> Any:
+            self._hook.remove()
             loaded = load_weights(*args, **kwargs)
             # A later update may come in several streams, and a few models report nothing.
             if self.is_starting and loaded is not None:
@@ -44,18 +67,6 @@ class Completeness:
                 f"{self.name} has no tensor for vLLM's {', '.join(missing[:_NAMED])}{more}; fetch "
                 "the files again"
             )
-
-
-def _model_being_built() -> Any:
-    """The outermost module whose constructor is running. vLLM shows a method only single layers."""
-    model, frame = None, inspect.currentframe()
-    while frame is not None:
-        if frame.f_code.co_name == "__init__":
-            owner = frame.f_locals.get("self")
-            if isinstance(owner, Module) and hasattr(type(owner), "load_weights"):
-                model = owner
-        frame = frame.f_back
-    return model
 
 
 def _missing(model: Module, loaded: Iterable[str]) -> Iterator[str]:

@@ -189,7 +189,7 @@ class Loader:
 
     def finish(self) -> None:
         """Raises if a load has left something undone, and says what it had to expand."""
-        self.completeness.is_starting = False
+        self.completeness.end()
         pending, self.pending = self.pending, defaultdict(dict)
         self.files.check_scales()  # in case a model left its stream unfinished
         for (name, stored), parts in pending.items():
