@@ -77,7 +77,12 @@ def load_dense(source: Source, options: dict[str, Any]) -> Any:
     model_class = _model_class(source, bool(options.get("trust_remote_code")))
     options = {**source.options, **options, "output_loading_info": True, "use_safetensors": True}
     result: Any = model_class.from_pretrained(source.name, **options)
-    vars(result[0])[ORIGIN].has_adapter = bool(getattr(result[0], "peft_config", None))
+    model = result[0]
+    vars(model)[ORIGIN].has_adapter = bool(getattr(model, "peft_config", None))
+    # Beside a quantiser, transformers 5.17 leaves an adapter in its file's dtype, unlike a reload.
+    for layer in model.modules():
+        for name in getattr(layer, "adapter_layer_names", ()):
+            getattr(layer, name).to(model.dtype)
     return result
 
 
