@@ -28,6 +28,7 @@ class Completeness:
 
     def __init__(self, name: str) -> None:
         self.name, self.is_starting = name, True
+        self.layers = WeakSet[Module]()  # a start that fails leaves the hook to see other models
         self._watched, self._children = WeakSet[Module](), WeakSet[Module]()
         self._hook = register_module_module_registration_hook(self._note)
 
@@ -40,7 +41,7 @@ class Completeness:
             self._children.add(child)
             if child in self._watched:
                 self._watched.remove(child)
-                del vars(child)["load_weights"]
+                vars(child).pop("load_weights", None)
         is_new = parent not in self._children and parent not in self._watched
         if is_new and hasattr(type(parent), "load_weights"):
             self._watch(parent)
@@ -53,8 +54,9 @@ class Completeness:
         def checked(*args: Any, **kwargs: Any) -> Any:
             self._hook.remove()
             loaded = load_weights(*args, **kwargs)
+            is_ours = not self.layers.isdisjoint(model.modules())
             # A later update may come in several streams, and a few models report nothing.
-            if self.is_starting and loaded is not None:
+            if self.is_starting and is_ours and loaded is not None:
                 self._check(model, loaded)
             return loaded
 

@@ -59,6 +59,7 @@ class Loader:
             return BaseKVCacheMethod(config) if takes_scales else None
         if not isinstance(layer, (LinearBase, ParallelLMHead, RoutedExperts)):
             return None
+        self.completeness.layers.add(layer)
         if not hasattr(layer, "process_weights_after_loading"):
             layer.process_weights_after_loading = self.finish  # vLLM calls it after each load
         if isinstance(layer, RoutedExperts):
