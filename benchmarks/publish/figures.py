@@ -210,25 +210,23 @@ def _worst_calls() -> str:
     )
 
 
-def _layer() -> str:
+def _layer(name: str) -> str:
     def cell(column: str, rows: list[Row]) -> str:
         (row,) = rows
         return f"{row[column] / row['bare_us']:.2f} ({row[column]:.0f})"
 
     lines = {
         f"`{format}`" + f', `activations="{activations}"`' * bool(activations): rows
-        for (format, activations), rows in grouped(
-            results("layer"), "format", "activations"
-        ).items()
+        for (format, activations), rows in grouped(results(name), "format", "activations").items()
     }
     by_torch = {f"{label}, torch between": rows for label, rows in lines.items()}
     table = _by_tokens("weights", lines, partial(cell, "mxmm_us"))
     return markdown(table + _by_tokens("weights", by_torch, partial(cell, "torch_us")))
 
 
-def _moe() -> str:
+def _moe(name: str) -> str:
     table = []
-    for (model, tokens), rows in sorted(grouped(results("moe"), "model", "tokens").items()):
+    for (model, tokens), rows in sorted(grouped(results(name), "model", "tokens").items()):
         layer, gate_up, down = (where(rows, part=part) for part in ("layer", "gate_up", "down"))
         line = {"layer": _MODELS.get(model, model), "tokens": tokens}
         line |= {"µs": _value("mxmm_us", 0, layer), "over bf16": _mean("bf16", layer)}
@@ -237,7 +235,8 @@ def _moe() -> str:
         line["over only reading"] = _mean("read", layer) if tokens <= 64 else ""
         line["gate/up over Humming"] = _mean("humming", gate_up)
         table.append(line | {"down over Humming": _mean("humming", down)})
-    return markdown(table)
+    timed = [column for column in table[0] if any(line[column] for line in table)]
+    return markdown([{column: line[column] for column in timed} for line in table])
 
 
 def _columns(lines: Iterable[tuple[Row, Row]], columns: Mapping[str, tuple[str, int]]) -> str:
@@ -260,7 +259,7 @@ _GENERATION_CASES = {
 }
 
 
-def _generation() -> str:
+def _generation(name: str) -> str:
     lines = [
         (
             {
@@ -270,7 +269,7 @@ def _generation() -> str:
             },
             row,
         )
-        for row in results("generation")
+        for row in results(name)
     ]
     columns = {"tokens/s": ("tokens_per_s", 0), "first token, ms": ("first_token_ms", 1)}
     columns |= {"first call's extra wait, s": ("first_call_extra_s", 1)}
@@ -309,18 +308,17 @@ def _serving() -> str:
 
 
 def _generation_headline() -> str:
-    rows = {(row["model"], row["format"], row["case"]): row for row in results("generation")}
-    return (
-        "A model of Llama-3.1-8B's shape generates {0[tokens_per_s]:.0f} tokens a second in NVFP4, "
-        "against {1[tokens_per_s]:.0f} in bf16, and {2[tokens_per_s]:.0f} in\nbf16 without "
-        "`optimize`. One of gpt-oss-20b's shape generates {3[tokens_per_s]:.0f}, in "
-        "{3[peak_gb]:.1f} GB."
-    ).format(
-        rows["llama-8b", "nvfp4", "greedy"],
-        rows["llama-8b", "bf16", "greedy"],
-        rows["llama-8b", "bf16", "ordinary"],
-        rows["gpt-oss-20b", "mxfp4", "greedy"],
-    )
+    columns = {
+        "Llama-3.1-8B's shape, NVFP4": ("llama-8b", "nvfp4"),
+        "the same in bf16": ("llama-8b", "bf16"),
+        "gpt-oss-20b's shape, MXFP4": ("gpt-oss-20b", "mxfp4"),
+    }
+    table = []
+    for card, name in (("H100", "generation"), ("H200", "generation_h200")):
+        rows = grouped(where(results(name), case="greedy"), "model", "format")
+        cells = {title: _value("tokens_per_s", 0, rows[key]) for title, key in columns.items()}
+        table.append({"tokens a second": card} | cells)
+    return markdown(table)
 
 
 def _invariance(name: str, places: int, *shapes: str) -> str:
@@ -421,9 +419,14 @@ FIGURES: dict[str, Callable[[], str]] = {
     "blocked": partial(_variants, "operands", "blocked", "`{}` × `{}`"),
     "cliffs": _cliffs,
     "worst_calls": _worst_calls,
-    "layer": _layer,
-    "moe": _moe,
-    "generation": _generation,
+    "layer": partial(_layer, "layer"),
+    "moe": partial(_moe, "moe"),
+    "generation": partial(_generation, "generation"),
+    "six_shapes_h200": partial(_each_rival, "linear_h200", (1, 16, 64)),
+    "other_models_h200": partial(_each_rival, "linear_other_models_h200"),
+    "layer_h200": partial(_layer, "layer_h200"),
+    "moe_h200": partial(_moe, "moe_h200"),
+    "generation_h200": partial(_generation, "generation_h200"),
     "serving": _serving,
     "lora": _lora,
     "diffusion": _diffusion,
