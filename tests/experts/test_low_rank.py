@@ -43,6 +43,18 @@ def test_a_nan_stays_in_its_experts_gradient(device):
     assert grad.isnan().flatten(1).any(1).tolist() == [False, True, False]
 
 
+def test_an_exported_program_saves_and_loads(tmp_path):
+    class Adapter(torch.nn.Module):
+        def forward(self, x, factor, offsets):
+            return by_factor(x, factor, offsets, 0)
+
+    x, factor = torch.randint(-2, 3, (5, 8)).float(), torch.randint(-2, 3, (2, 4, 8)).float()
+    inputs = x, factor, torch.tensor([2, 5], dtype=torch.int32)
+    torch.export.save(torch.export.export(Adapter(), inputs), tmp_path / "program.pt2")
+    found = torch.export.load(tmp_path / "program.pt2").module()(*inputs)
+    assert torch.equal(found, torch.cat([x[:2] @ factor[0].T, x[2:] @ factor[1].T]))
+
+
 def test_a_factor_without_values_is_refused():
     offsets = torch.tensor([2], dtype=torch.int32)
     with pytest.raises((RuntimeError, ValueError), match="meta"):

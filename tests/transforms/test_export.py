@@ -55,6 +55,7 @@ SAVED_SCHEMAS = [
         "_activate(Tensor gate_up, int function, int gates, float slope, float? limit, "
         "bool limit_after, float up_offset) -> Tensor"
     ),
+    "_by_factor(Tensor x, Tensor factor, Tensor offsets, int invariance) -> Tensor",
     "_rms_norm(Tensor x, Tensor weight, float eps) -> Tensor",
     "_sum_routes(Tensor y, Tensor rows, Tensor expert_weights) -> Tensor",
     "_unblock(Tensor blocked, SymInt rows, SymInt columns) -> Tensor",
