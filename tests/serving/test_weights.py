@@ -5,6 +5,7 @@ import json
 import pytest
 import torch
 from support.checkpoints import DIALECTS, DOWN, Checkpoint, llama, quantized, safetensors
+from support.command import figures
 from support.engines import (
     check_same,
     check_serves,
@@ -142,3 +143,10 @@ def test_each_producers_cache_scales_reach_an_fp8_cache(tmp_path):
     with engine(tmp_path) as llm:
         assert len(llm.apply_model(formats)[0]) == 12
         check_same(generate(llm), loaded(tmp_path))
+
+
+def test_a_folder_that_the_command_wrote(tmp_path):
+    uneven().save_pretrained(tmp_path / "dense")
+    figures("quantize", tmp_path / "dense", tmp_path / "packed", "--format", "nvfp4")
+    found = check_serves(tmp_path / "packed")
+    assert (found[QKV], found[DOWN]) == ("nvfp4", "nvfp4+gate")
