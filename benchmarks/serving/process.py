@@ -6,18 +6,19 @@ from multiprocessing.connection import Connection
 from pathlib import Path
 from typing import Any
 
-_ENVIRONMENT = {
+# Keeps vLLM on this machine. The engine's tests use it too.
+LOCAL_ONLY = {
     "VLLM_NO_USAGE_STATS": "1",
     "DO_NOT_TRACK": "1",
     "VLLM_HOST_IP": "127.0.0.1",
     "GLOO_SOCKET_IFNAME": "lo",
     "NCCL_SOCKET_IFNAME": "lo",
-    "VLLM_ENABLE_V1_MULTIPROCESSING": "0",  # the loader is registered in this process alone
 }
 
 
 def _serve(pipe: Connection, folder: Path, options: dict[str, Any]) -> None:
-    os.environ.update(_ENVIRONMENT)
+    os.environ.update(LOCAL_ONLY)
+    os.environ["VLLM_ENABLE_V1_MULTIPROCESSING"] = "0"  # the loader is registered here alone
     os.dup2(2, 1)  # vLLM's log would mix with the tables
     from benchmarks.serving.engine import Engine
 

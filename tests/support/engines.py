@@ -9,6 +9,7 @@ import re
 
 import pytest
 import torch
+from benchmarks.serving.process import LOCAL_ONLY
 
 import mxmm
 from support.paths import ROOT
@@ -20,11 +21,7 @@ ON_GPU = torch.cuda.is_available()
 PROMPTS = [list(range(3, 40)), [7, 50, 9, 33, 21], [60, 4, 4, 18, 45, 12, 30, 8, 57]]
 
 _ENVIRONMENT = {
-    "VLLM_NO_USAGE_STATS": "1",
-    "DO_NOT_TRACK": "1",
-    "VLLM_HOST_IP": "127.0.0.1",
-    "GLOO_SOCKET_IFNAME": "lo",
-    "NCCL_SOCKET_IFNAME": "lo",
+    **LOCAL_ONLY,
     "HF_HUB_OFFLINE": "1",
     "VLLM_ALLOW_INSECURE_SERIALIZATION": "1",  # for apply_model, between our own processes
     "VLLM_ENABLE_V1_MULTIPROCESSING": "0",

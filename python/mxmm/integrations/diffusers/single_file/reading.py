@@ -11,6 +11,7 @@ from torch import Tensor
 from mxmm._checkpoints.entry import Entry
 from mxmm._checkpoints.scheme import Scheme
 from mxmm._checkpoints.tensors import Tensors, is_dense
+from mxmm._checkpoints.weights import INPUT_SCALES
 from mxmm._tensor.formats import PACKED
 from mxmm._tensor.qtensor import QTensor
 from mxmm.integrations.diffusers.single_file.layouts import LAYOUTS, Blocks, Wish, choose_layout
@@ -22,10 +23,9 @@ _MODELOPT = "quantization_config"  # likewise
 _MARKER = "comfy_quant"
 _OLD_MARKER = "scaled_fp8"
 _SCALES = ("weight_scale", "scale_weight")  # the second goes with the old marker
-_INPUT_SCALES = "pre_quant_scale"
 _CALIBRATION = ("input_scale", "scale_input")
 _RANGE = "_amax"  # what ModelOpt's quantisers saw, from which the scales were made
-_OF_WEIGHT = (*_SCALES, "weight_scale_2", _INPUT_SCALES, _MARKER)
+_OF_WEIGHT = (*_SCALES, "weight_scale_2", INPUT_SCALES, _MARKER)
 
 _FP8 = {torch.float8_e4m3fn: "fp8", torch.float8_e5m2: "fp8_e5m2"}
 _FORMATS = {
@@ -199,7 +199,7 @@ def _scheme(tensors: Tensors, layer: str, suffixes: set[str], description: Entry
         tensors.refuse(key, f"has shape {list(weight.shape)}; such {format} must be a matrix")
     if weight.numel() == 0:
         tensors.refuse(key, f"has shape {list(weight.shape)}, and so no values")
-    known = {*scheme.suffixes, *_CALIBRATION, _INPUT_SCALES, _MARKER, "bias"}
+    known = {*scheme.suffixes, *_CALIBRATION, INPUT_SCALES, _MARKER, "bias"}
     for suffix in sorted(suffixes - known):
         tensors.refuse(f"{layer}.{suffix}", f"is no part of a layer in {format}")
     return scheme
@@ -249,7 +249,7 @@ def _blocks(tensors: Tensors, layer: str, scheme: Scheme) -> Blocks:
 
 
 def _input_scales(tensors: Tensors, layer: str, shape: list[int]) -> Tensor | None:
-    key = f"{layer}.{_INPUT_SCALES}"
+    key = f"{layer}.{INPUT_SCALES}"
     scales = tensors.values.get(key)
     if scales is None:
         return None
