@@ -1,6 +1,7 @@
 """peft's LoRA on packed layers, against the same adapters on dequantised ones."""
 
 import copy
+import shutil
 import warnings
 
 import pytest
@@ -70,6 +71,35 @@ def test_adapters_save_load_and_unload(tmp_path):
     for other in (peft.PeftModel.from_pretrained(fresh, tmp_path), through_transformers, merged):
         torch.testing.assert_close(other(tokens).logits, expected)
     assert torch.equal(model.unload()(tokens).logits, plain)
+
+
+@torch.no_grad()
+def test_an_adapter_on_offloaded_layers_is_right_or_refused(tmp_path):
+    accelerate = pytest.importorskip("accelerate")
+    packed, tokens = models()[0], torch.randint(50, (2, 9))
+    base, adapter = str(tmp_path / "base"), str(tmp_path / "adapter")
+    packed.save_pretrained(base)
+    model = adapted(packed)
+    model.save_pretrained(adapter)
+    kept = ("embed_tokens", "rotary_emb", "layers.0", "norm")
+    places = {"model.layers.1": "disk", "lm_head": "cpu"} | {f"model.{n}": "cpu" for n in kept}
+    options = {"device_map": places, "offload_folder": tmp_path / "offload"}
+    lost = r"model\.layers\.1\.self_attn\.q_proj has no values.*dispatch_model"
+
+    loaded = mxmm.from_pretrained(base, **options)
+    loaded.load_adapter(adapter)
+    for late in (loaded, adapted(mxmm.from_pretrained(base, **options))):
+        with pytest.raises(ValueError, match=lost):
+            late(tokens)
+
+    shutil.copytree(adapter, base, dirs_exist_ok=True)
+    with pytest.raises(ValueError, match=lost):
+        mxmm.from_pretrained(base, **options)
+
+    whole = mxmm.from_pretrained(base)
+    accelerate.dispatch_model(whole, places, offload_dir=tmp_path / "dispatched")
+    assert whole.model.layers[1].self_attn.q_proj.lora_A["default"].weight.is_meta
+    torch.testing.assert_close(whole(tokens).logits, model(tokens).logits)
 
 
 @pytest.mark.parametrize("safe", [False, True])

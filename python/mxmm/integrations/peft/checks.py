@@ -12,7 +12,12 @@ from mxmm.nn._module import PackedModule
 
 
 def check_adapters(model: Any) -> None:
-    """Raises if one of the model's adapters is meant to cover packed weights, and does not."""
+    """Raises if an adapter has no values, or is meant to cover packed weights and does not."""
+    for path in _lost_to_offloading(model):
+        raise ValueError(
+            f"the adapter on {path} has no values: peft keeps none for a layer that is offloaded. "
+            "Load the model whole, add the adapter, and then call accelerate.dispatch_model"
+        )
     for adapter, config in model.peft_config.items():
         targets = tuple(f".{each}" for each in getattr(config, "target_parameters", None) or ())
         for path, key in _unwrapped_parameters(model) if targets else ():
@@ -29,6 +34,16 @@ def check_adapters(model: Any) -> None:
                     f"the adapter {adapter!r} is to train {path} whole, but packed weights are "
                     f"frozen; quantise with skip={path!r}"
                 )
+
+
+def _lost_to_offloading(model: Module) -> Iterator[str]:
+    """peft moves an adapter to its layer's meta device, and torch multiplies by it regardless."""
+    for path, layer in model.named_modules():
+        if hasattr(layer._modules.get("base_layer"), "_hf_hook"):
+            for part in layer.modules():
+                is_empty = any(each.is_meta for each in part.parameters(recurse=False))
+                if is_empty and not hasattr(part, "_hf_hook"):  # which would bring it back
+                    yield path
 
 
 def _unwrapped_parameters(model: Module) -> Iterator[tuple[str, str]]:

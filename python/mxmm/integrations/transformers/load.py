@@ -20,6 +20,7 @@ from mxmm._checkpoints.tensors import Tensors
 from mxmm._tensor.formats import DENSE_IDS
 from mxmm._tensor.settings import Settings
 from mxmm.integrations.adoption import holds_packed
+from mxmm.integrations.peft.checks import check_adapters
 from mxmm.integrations.transformers.adoption import ORIGIN
 from mxmm.integrations.transformers.experts.reading import refuse_before_download
 from mxmm.integrations.transformers.job import Job
@@ -67,6 +68,7 @@ def load(source: Source, activations: str | None, fuse: bool, options: dict[str,
         for file in ("adapter_model.safetensors", "adapter_model.bin"):
             source.find(file)  # downloads it
         model.load_adapter(str(adapter.parent))
+        check_adapters(model)
         vars(model)[ORIGIN].has_adapter = True
     return model, report
 
@@ -79,6 +81,8 @@ def load_dense(source: Source, options: dict[str, Any]) -> Any:
     result: Any = model_class.from_pretrained(source.name, **options)
     model = result[0]
     vars(model)[ORIGIN].has_adapter = bool(getattr(model, "peft_config", None))
+    if vars(model)[ORIGIN].has_adapter:
+        check_adapters(model)
     # Beside a quantiser, transformers 5.17 leaves an adapter in its file's dtype, unlike a reload.
     for layer in model.modules():
         for name in getattr(layer, "adapter_layer_names", ()):
