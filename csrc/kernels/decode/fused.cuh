@@ -1,10 +1,11 @@
-// What the decode kernels do for a Fusion before their main loops. The activation is in
-// reducer.cuh.
+// What the decode kernels do for a Fusion, before and after their main loops.
 #pragma once
 
 #include "kernels/groups.cuh"
 #include "kernels/layer/norm.cuh"
 #include "kernels/loader.cuh"
+#include "kernels/quantize/codecs.cuh"
+#include "kernels/quantize/tiling.cuh"
 #include "plan/fusion.h"
 #include "ptx/grid.cuh"
 
@@ -51,6 +52,16 @@ inline Fused fused_of(const LinearParams& params, const Problem& problem, const 
   }
   fused.norm = fusion.norm.value_or(Norm{});
   return fused;
+}
+
+// The whole warp calls. A gate's up is in the next lane. Both are first rounded, as they would be
+// on their way through memory.
+template <typename X>
+__device__ __forceinline__ float activate_in_warp(const Activation& activation, bool has_ups,
+                                                  float value) {
+  const float own = unpack<typename X::Element>(narrow_pair(X::kId, value, 0), 0);
+  const float next = __shfl_xor_sync(kWholeWarp, own, 1);
+  return activation(own, has_ups ? next : 1);
 }
 
 // As place_in_group, where the batch of `work` is the number of a route.

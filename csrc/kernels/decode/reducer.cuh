@@ -153,8 +153,6 @@ class Reducer {
     }
   }
 
-  // A gate's up is in the next lane. Both are first rounded, as they would be on their way through
-  // memory.
   __device__ void write_activated(const LinearParams& params, const Activation& activation,
                                   const Work& pass, uint32_t sums, float factor) const {
     const bool has_ups = activation.gates != Gates::kAll;
@@ -164,9 +162,7 @@ class Reducer {
     for (int m = token(); __any_sync(kWholeWarp, m < end); m += token_step()) {
       const float sum = m < end ? sum_of(sums, pass.tokens, m) : 0;
       const float value = column_.finish(params, sum * factor, 1);
-      const float own = unpack<typename X::Element>(narrow_pair(X::kId, value, 0), 0);
-      const float next = __shfl_xor_sync(kWholeWarp, own, 1);
-      const float result = activation(own, has_ups ? next : 1);
+      const float result = activate_in_warp<X>(activation, has_ups, value);
       if (m < end && (!has_ups || threadIdx.x % 2 == 0)) store_output(X::kId, to, result);
       if (Tokens == kWarps) break;
       to += token_step() * params.out.codes.row_stride;

@@ -31,11 +31,8 @@ class RowOutput {
     const float token_scale = params_.x.global(work_.batch, work_.first_token);
     float value = column_.finish(params_, total(sums) * factor, token_scale);
     if (fused.ending == Ending::kActivation) {
-      // As in Reducer::write_activated.
       const bool has_ups = fused.activation.gates != Gates::kAll;
-      const float own = unpack<typename X::Element>(narrow_pair(X::kId, value, 0), 0);
-      const float next = __shfl_xor_sync(kWholeWarp, own, 1);
-      value = fused.activation(own, has_ups ? next : 1);
+      value = activate_in_warp<X>(fused.activation, has_ups, value);
       if (is_live() && (!has_ups || row() % 2 == 0)) store_output(X::kId, to, value);
       return;
     }
