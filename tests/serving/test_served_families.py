@@ -4,7 +4,7 @@ import json
 
 import pytest
 from support import published
-from support.checkpoints import quantized, transformers
+from support.checkpoints import SIZES, quantized, safetensors, saved_tensors, transformers
 from support.engines import ON_GPU, check_serves, engine, needs_vllm, refused
 from support.families import spelt
 from support.moe_checkpoints import build
@@ -86,6 +86,20 @@ def test_published_layouts_of_experts(tmp_path, name):
     if name == "qwen3_vl":
         files.config["text_config"]["norm_topk_prob"] = True
     assert len(check_serves(files.write(), language_model_only="text_config" in files.config)) == 2
+
+
+def test_a_buffer_that_one_layer_lacks_is_named(tmp_path):
+    """vLLM alone would scale that layer's output by 1."""
+    sizes = {"num_hidden_layers": 2, "head_dim": 32, "global_head_dim": 32}
+    config = transformers.Gemma4TextConfig(**SIZES | sizes, hidden_size_per_layer_input=0)
+    model = transformers.Gemma4ForCausalLM(config)
+    for layer in model.model.layers:
+        layer.layer_scalar.fill_(0.5)
+    check_serves(saved(model, tmp_path))
+    tensors = {key: tensor.clone() for key, tensor in saved_tensors(tmp_path).items()}
+    del tensors["model.layers.1.layer_scalar"]
+    safetensors.save_file(tensors, tmp_path / "model.safetensors")
+    refused(tmp_path, r"has no tensor for vLLM's model\.layers\.1\.layer_scalar;")
 
 
 def test_llama4s_queries_and_keys_are_reordered_or_refused(tmp_path):

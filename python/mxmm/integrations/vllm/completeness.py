@@ -4,6 +4,7 @@ Its own check cannot be turned on from here, and would not know of the experts t
 """
 
 import functools
+import re
 from collections.abc import Iterable, Iterator
 from typing import Any
 from weakref import WeakSet
@@ -14,6 +15,7 @@ from vllm.model_executor.layers.linear import StackedColumnParallelLinear
 from vllm.model_executor.layers.quantization.kv_cache import BaseKVCacheMethod
 
 from mxmm.integrations.vllm.experts import MxmmExpertsMethod
+from mxmm.integrations.vllm.files import CACHE_SCALE
 from mxmm.integrations.vllm.parameters import CODES
 
 _NAMED = 5  # how many tensors an error lists
@@ -63,7 +65,7 @@ class Completeness:
         vars(model)["load_weights"] = checked
 
     def _check(self, model: Module, loaded: Iterable[str]) -> None:
-        if missing := list(dict.fromkeys(_missing(model, loaded))):
+        if missing := list(dict.fromkeys(_missing(model, set(loaded)))):
             more = f" and {len(missing) - _NAMED} more" if len(missing) > _NAMED else ""
             raise ValueError(
                 f"{self.name} has no tensor for vLLM's {', '.join(missing[:_NAMED])}{more}; fetch "
@@ -71,8 +73,8 @@ class Completeness:
             )
 
 
-def _missing(model: Module, loaded: Iterable[str]) -> Iterator[str]:
-    """The dense parameters, and parts of joined ones, that were not filled."""
+def _missing(model: Module, loaded: set[str]) -> Iterator[str]:
+    """The dense parameters, parts of joined ones, and buffers that were not filled."""
     by_name = dict(model.named_parameters(remove_duplicate=False))
     seen = {id(by_name[name]) for name in loaded if name in by_name}  # tied ones have two names
     for prefix, module in model.named_modules():
@@ -89,3 +91,14 @@ def _missing(model: Module, loaded: Iterable[str]) -> Iterator[str]:
                 name, _, part = shard.rpartition(".")
                 if not name.startswith(CODES):
                     yield f"{prefix}.{name} (part {part})"
+    # The model computes most buffers itself. One is due if the files fill it in another layer.
+    buffers = dict(model.named_buffers(remove_duplicate=False))
+    filled = [name for name in buffers if name in loaded and not CACHE_SCALE.search(name)]
+    kinds, seen = set(map(_in_any_layer, filled)), {id(buffers[name]) for name in filled}
+    for name, buffer in buffers.items():
+        if id(buffer) not in seen and _in_any_layer(name) in kinds:
+            yield name
+
+
+def _in_any_layer(name: str) -> str:
+    return re.sub(r"\.\d+\.", ".*.", name)
