@@ -16,10 +16,10 @@ diffusers = pytest.importorskip("diffusers")
 Flux = diffusers.FluxTransformer2DModel
 
 
-def flux():
+def flux(layers=1):
     sizes = {"attention_head_dim": 16, "num_attention_heads": 2, "axes_dims_rope": (4, 4, 8)}
     inputs = {"in_channels": 32, "joint_attention_dim": 32, "pooled_projection_dim": 32}
-    return Flux(num_layers=1, num_single_layers=1, **sizes, **inputs).eval()
+    return Flux(num_layers=layers, num_single_layers=layers, **sizes, **inputs).eval()
 
 
 def packed_flux(format="nvfp4", **options):
@@ -137,6 +137,95 @@ def test_fused_projections_stay_packed(format, device):
     torch.testing.assert_close(run(model), expected, rtol=0, atol=1e-5)
     model.unfuse_qkv_projections()
     assert torch.equal(run(model), expected)
+
+
+def sd3():
+    """Its attention is of diffusers' older kind, whose processor says if it is fused."""
+    sizes = {"attention_head_dim": 16, "num_attention_heads": 2, "sample_size": 4}
+    inputs = {"joint_attention_dim": 32, "caption_projection_dim": 32, "pooled_projection_dim": 32}
+    return diffusers.SD3Transformer2DModel(num_layers=2, **sizes, **inputs).eval()
+
+
+@torch.no_grad()
+def run_sd3(model):
+    generator = torch.Generator().manual_seed(1)
+    shapes = (1, 16, 4, 4), (1, 3, 32), (1, 32), (1,)
+    return model(*(torch.rand(shape, generator=generator) for shape in shapes)).sample
+
+
+def add_lora(model):
+    peft = pytest.importorskip("peft")
+    torch.manual_seed(2)
+    targets = ["transformer_blocks.0.attn.to_v"]
+    model.add_adapter(peft.LoraConfig(r=4, target_modules=targets, init_lora_weights=False))
+
+
+GENERATIONS = pytest.mark.parametrize(("build", "step"), [(flux, run), (sd3, run_sd3)])
+
+
+@GENERATIONS
+@pytest.mark.parametrize("odd", ["format", "dense", "activations", "adapter"])
+def test_fusing_passes_over_an_attention_whose_layers_differ(build, step, odd):
+    model = quantized(build(), "nvfp4", skip="pos_embed")
+    first, last = (each for each in model.modules() if hasattr(each, "to_v"))
+    if odd == "adapter":
+        add_lora(model)
+    elif odd == "activations":
+        first.to_q.activations = "fp8"
+    else:
+        dense = torch.nn.Linear(32, 32)
+        first.to_v = dense if odd == "dense" else mxmm.nn.Linear.from_linear(dense, "fp8")
+    expected = step(model)
+    model.fuse_qkv_projections()
+    assert not hasattr(first, "to_qkv")
+    assert type(last.to_qkv) is mxmm.nn.Linear
+    torch.testing.assert_close(step(model), expected, rtol=0, atol=1e-5)
+
+
+@GENERATIONS
+def test_an_adapter_that_fused_layers_would_miss_is_refused(build, step):
+    model = quantized(build(), "nvfp4", skip="pos_embed")
+    plain, twin = step(model), copy.deepcopy(model)
+    model.fuse_qkv_projections()
+    for each in (model, twin):
+        add_lora(each)
+    assert not torch.allclose(step(twin), plain, rtol=0, atol=1e-4)
+    with pytest.raises(ValueError, match="to_v after fuse_qkv_projections"):
+        step(model)
+    model.unfuse_qkv_projections()
+    assert torch.equal(step(model), step(twin))
+    model.fuse_qkv_projections()
+    torch.testing.assert_close(step(model), step(twin), rtol=0, atol=1e-5)
+
+
+def graphs_when_fused(model):
+    torch.compiler.reset()
+    expected, graphs = run(model), []
+    model.fuse_qkv_projections()
+    model.compile_repeated_blocks(backend=lambda graph, _: graphs.append(graph) or graph)
+    torch.testing.assert_close(run(model), expected, rtol=0, atol=1e-5)
+    return len(graphs)
+
+
+def test_compiled_blocks_share_graphs_and_notice_a_later_adapter():
+    dense = graphs_when_fused(flux(layers=3))
+    model = quantized(flux(layers=3), "nvfp4", skip=())
+    assert graphs_when_fused(model) == dense < 6
+    add_lora(model)
+    with pytest.raises(ValueError, match="to_v after fuse_qkv_projections"):
+        run(model)
+
+
+def test_offloaded_layers_are_not_fused_and_take_no_adapter(tmp_path):
+    whole = packed_flux()
+    whole.save_pretrained(tmp_path)
+    places = {name: "disk" if "blocks" in name else "cpu" for name, _ in whole.named_children()}
+    model = mxmm.from_pretrained(tmp_path, device_map=places, offload_folder=tmp_path / "offload")
+    model.fuse_qkv_projections()
+    assert torch.equal(run(model), run(whole))
+    add_lora(model)
+    with pytest.raises(ValueError, match=r"transformer_blocks\.0\.attn\.to_v has no values"):
+        run(model)
 
 
 def test_lora_weights_load_as_on_a_dense_twin(tmp_path):

@@ -13,6 +13,8 @@ import mxmm
 transformers = pytest.importorskip("transformers")
 peft = pytest.importorskip("peft")
 SIZES = {"hidden_size": 64, "intermediate_size": 96, "num_hidden_layers": 2, "vocab_size": 50}
+PLACES = {f"model.{name}": "cpu" for name in ("embed_tokens", "rotary_emb", "layers.0", "norm")}
+PLACES |= {"model.layers.1": "disk", "lm_head": "cpu"}
 
 
 def models(format="nvfp4", device="cpu"):
@@ -81,9 +83,7 @@ def test_an_adapter_on_offloaded_layers_is_right_or_refused(tmp_path):
     packed.save_pretrained(base)
     model = adapted(packed)
     model.save_pretrained(adapter)
-    kept = ("embed_tokens", "rotary_emb", "layers.0", "norm")
-    places = {"model.layers.1": "disk", "lm_head": "cpu"} | {f"model.{n}": "cpu" for n in kept}
-    options = {"device_map": places, "offload_folder": tmp_path / "offload"}
+    options = {"device_map": PLACES, "offload_folder": tmp_path / "offload"}
     lost = r"model\.layers\.1\.self_attn\.q_proj has no values.*dispatch_model"
 
     loaded = mxmm.from_pretrained(base, **options)
@@ -97,9 +97,46 @@ def test_an_adapter_on_offloaded_layers_is_right_or_refused(tmp_path):
         mxmm.from_pretrained(base, **options)
 
     whole = mxmm.from_pretrained(base)
-    accelerate.dispatch_model(whole, places, offload_dir=tmp_path / "dispatched")
+    accelerate.dispatch_model(whole, PLACES, offload_dir=tmp_path / "dispatched")
     assert whole.model.layers[1].self_attn.q_proj.lora_A["default"].weight.is_meta
     torch.testing.assert_close(whole(tokens).logits, model(tokens).logits)
+
+
+@pytest.mark.parametrize("kind", ["LoHaConfig", "LoKrConfig", "HRAConfig"])
+@torch.no_grad()
+def test_an_adapter_that_offloading_never_brings_back_is_refused(tmp_path, kind):
+    accelerate = pytest.importorskip("accelerate")
+    config = getattr(peft, kind)(target_modules=["v_proj"], init_weights=False)
+    model, tokens = peft.get_peft_model(models()[0], config), torch.randint(50, (2, 9))
+    preloaded, expected = copy.deepcopy(model), model(tokens).logits
+    accelerate.dispatch_model(model.get_base_model(), PLACES, offload_dir=tmp_path / "parts")
+    with pytest.raises(ValueError, match=r"layers\.1\.self_attn\.v_proj is offloaded"):
+        model(tokens)
+
+    options = {"offload_dir": tmp_path / "blocks", "preload_module_classes": ["LlamaDecoderLayer"]}
+    accelerate.dispatch_model(preloaded.get_base_model(), PLACES, **options)
+    torch.testing.assert_close(preloaded(tokens).logits, expected)
+
+
+@torch.no_grad()
+def test_a_trained_copy_of_an_offloaded_layer_is_right_or_refused(tmp_path):
+    accelerate = pytest.importorskip("accelerate")
+    packed, tokens = models()[0], torch.randint(50, (2, 9))
+    packed.save_pretrained(tmp_path / "base")
+    config = peft.LoraConfig(r=4, target_modules=["q_proj"], modules_to_save=["lm_head"])
+    model = peft.get_peft_model(packed, config)
+    packed.lm_head.modules_to_save["default"].weight.normal_()
+    model.save_pretrained(tmp_path / "adapter")
+    places, expected = {"model": "cpu", "lm_head": "disk"}, model(tokens).logits
+
+    late = mxmm.from_pretrained(tmp_path / "base", device_map=places, offload_folder=tmp_path / "a")
+    late.load_adapter(str(tmp_path / "adapter"))
+    with pytest.raises(ValueError, match="lm_head has no values"):
+        late(tokens)
+
+    accelerate.dispatch_model(packed, places, offload_dir=tmp_path / "b")
+    assert packed.lm_head.modules_to_save["default"].weight.is_meta
+    torch.testing.assert_close(model(tokens).logits, expected)
 
 
 @pytest.mark.parametrize("safe", [False, True])

@@ -296,8 +296,11 @@ def test_a_target_that_peft_cannot_find_raises(target):
 
 def test_offloading_adapted_experts_raises():
     model = pytest.importorskip("accelerate").cpu_offload(adapted(twins(qwen)[0]), "cpu")
-    with pytest.raises(ValueError, match="experts cannot be offloaded"):
+    with pytest.raises(ValueError, match="experts is offloaded"):
         model(TOKENS)
+    block = model.get_base_model().model.layers[0].mlp  # which has no check before its call
+    with pytest.raises(ValueError, match="experts cannot be offloaded"):
+        block(torch.ones(1, 1, model.config.hidden_size))
 
 
 def test_experts_cannot_be_trained_whole():

@@ -13,6 +13,8 @@ from mxmm._checkpoints.dialects import native
 from mxmm._checkpoints.scheme import Group, Scheme
 from mxmm.nn._module import PackedModule
 
+HOOK_KEY = -2  # one for all modules, so that adopting a model again replaces its hooks
+
 
 class Bound:
     """A function that stands in for one of a model's methods, and is stored in the model.

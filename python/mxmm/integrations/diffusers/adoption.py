@@ -9,20 +9,10 @@ from diffusers import ModelMixin
 from torch.nn import Module
 
 from mxmm._checkpoints.dialects import native
-from mxmm._tensor.rows import join_rows
-from mxmm.integrations.adoption import bind, holds_packed, models_around, unbind
+from mxmm.integrations.adoption import HOOK_KEY, bind, holds_packed, models_around, unbind
+from mxmm.integrations.diffusers.fusing import attentions_of, check_fused, fuse, fuse_model
 from mxmm.integrations.libraries import integration
-from mxmm.nn import Linear
-from mxmm.nn._dense import linear_base
-from mxmm.nn._variants import SmoothedLinear
-
-# The layers that `fuse_projections` adds to an attention, and those whose rows each has.
-_FUSED = {
-    "to_qkv": ("to_q", "to_k", "to_v"),
-    "to_kv": ("to_k", "to_v"),
-    "to_added_qkv": ("add_q_proj", "add_k_proj", "add_v_proj"),
-    "to_added_kv": ("add_k_proj", "add_v_proj"),
-}
+from mxmm.integrations.peft.checks import AdapterCheck
 
 
 def converted(root: Module) -> None:
@@ -34,14 +24,19 @@ def converted(root: Module) -> None:
 
 def adopt(model: Any) -> None:
     """Changes this one model, and not its class."""
-    attentions = [each for each in model.modules() if hasattr(type(each), "fuse_projections")]
+    attentions = attentions_of(model)
     if holds_packed(model):
         bind(model, save_pretrained=_save, state_dict=_state_dict)
+        model._forward_pre_hooks[HOOK_KEY] = AdapterCheck(model)
+        if hasattr(type(model), "fuse_qkv_projections"):
+            bind(model, fuse_qkv_projections=fuse_model)
         for attention in attentions:
-            bind(attention, fuse_projections=_fuse)
+            bind(attention, fuse_projections=fuse)
+            attention._forward_pre_hooks[HOOK_KEY] = check_fused
         return
     for module in (model, *attentions):
         unbind(module)
+        module._forward_pre_hooks.pop(HOOK_KEY, None)
     if vars(model).get("quantization_method") == native.METHOD:
         for name in ("hf_quantizer", "quantization_method"):
             vars(model).pop(name, None)
@@ -63,21 +58,6 @@ def _save(
 ) -> None:
     options = {"is_main_process": is_main_process, **kwargs}
     integration("diffusers", "pretrained").save(model, os.fspath(save_directory), options)
-
-
-def _fuse(attention: Any, *args: Any, **kwargs: Any) -> None:
-    """diffusers copies the joined rows into a dense layer, which is then swapped too."""
-    if any(isinstance(each, SmoothedLinear) for each in attention.children()):
-        return  # such a layer has an input of its own
-    type(attention).fuse_projections(attention, *args, **kwargs)
-    for name, sources in _FUSED.items():
-        dense = attention._modules.get(name)
-        layers = [attention._modules.get(source) for source in sources]
-        if linear_base(dense) and all(isinstance(each, Linear) for each in layers):
-            weight = join_rows([each._weight("weight") for each in layers])
-            rounding = (layers[0].activations, layers[0].fast_accum)
-            packed = Linear._in_place_of(dense, weight, dense.bias, *rounding)
-            setattr(attention, name, packed)
 
 
 def _state_dict(model: Module, *args: Any, **kwargs: Any) -> Any:

@@ -1,7 +1,6 @@
 """Makes a transformers model with packed layers behave as a quantised one, and undoes that."""
 
 import os
-import weakref
 from pathlib import Path
 from typing import Any
 
@@ -13,14 +12,13 @@ from mxmm._checkpoints.dialects import native
 from mxmm._checkpoints.tensors import CONFIG
 from mxmm._convert.dequantize import unpack_model
 from mxmm._convert.fuse import join_siblings
-from mxmm.integrations.adoption import Bound, bind, holds_packed, models_around, unbind
+from mxmm.integrations.adoption import HOOK_KEY, Bound, bind, holds_packed, models_around, unbind
 from mxmm.integrations.libraries import integration
-from mxmm.integrations.peft.adoption import follow, watch_tuners
-from mxmm.integrations.peft.checks import check_adapters
+from mxmm.integrations.peft.adoption import follow
+from mxmm.integrations.peft.checks import AdapterCheck
 
 ORIGIN = "_mxmm_origin"
 CONVERSIONS = "_mxmm_conversions"  # of the checkpoint. Loading an adapter replaces the model's own.
-_HOOK_KEY = -2  # one for all models, so that adopting one again replaces its hook
 
 
 def converted(root: Module) -> None:
@@ -65,14 +63,14 @@ def _declare_quantised(model: PreTrainedModel) -> None:
     # transformers refuses to cast such a model, but packed layers keep their dtypes.
     bind(model, half=Module.half, float=Module.float, dequantize=_dequantize)
     # peft calls the outer model's forward directly, past its hooks.
-    model.base_model._forward_pre_hooks[_HOOK_KEY] = _AdapterCheck(model)
+    model.base_model._forward_pre_hooks[HOOK_KEY] = AdapterCheck(model)
 
 
 def _release(model: PreTrainedModel) -> None:
     """For a model that has no packed layer, or none any more."""
     was_ours = ORIGIN in vars(model) or isinstance(vars(model).get("save_pretrained"), Bound)
     unbind(model, "save_pretrained", "half", "float", "dequantize")
-    model.base_model._forward_pre_hooks.pop(_HOOK_KEY, None)
+    model.base_model._forward_pre_hooks.pop(HOOK_KEY, None)
     if vars(model).get("quantization_method") == native.METHOD:
         for name in ("hf_quantizer", "quantization_method", "is_quantized"):
             vars(model).pop(name, None)
@@ -110,27 +108,3 @@ def _dequantize(model: Module, dtype: torch.dtype | None = None) -> Module:
     unpack_model(model, dtype)
     converted(model)
     return model
-
-
-class _AdapterCheck:
-    """A forward hook. peft passes over what it cannot adapt, and has no earlier hook."""
-
-    def __init__(self, model: Module) -> None:
-        self.__setstate__((model,))
-
-    def __getstate__(self) -> tuple[Module]:
-        model = self.model()
-        return (Module() if model is None else model,)
-
-    def __setstate__(self, state: tuple[Module]) -> None:
-        self.model = weakref.ref(state[0])
-        self.checked: dict[str, int] = {}
-        watch_tuners()  # this may be another process than the one that packed the model
-
-    def __call__(self, *_: Any) -> None:
-        if not torch.compiler.is_compiling():
-            model = self.model()
-            adapters = getattr(model, "peft_config", {})
-            if adapters and (ids := {k: id(v) for k, v in adapters.items()}) != self.checked:
-                check_adapters(model)
-                self.checked = ids
