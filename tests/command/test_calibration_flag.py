@@ -83,6 +83,35 @@ def test_an_adapter_comes_along(text, tmp_path):
     check_same_bits(found.state_dict(), expected.state_dict())
 
 
+def test_weights_that_a_forward_rescales_are_saved_as_they_were(text, tmp_path):
+    sizes = {"vocab_size": 64, "hidden_size": 32, "num_hidden_layers": 2}
+    model = transformers.RwkvForCausalLM(transformers.RwkvConfig(**sizes, rescale_every=1))
+    for weight in model.parameters():
+        weight.data.normal_(0, 0.1)
+    source, result = saved(model, tmp_path / "dense"), tmp_path / "packed"
+    figures("quantize", source, result, "--calibration", text, "--tokens", 80)
+    for key in ("rwkv.blocks.1.attention.output.weight", "rwkv.blocks.1.feed_forward.value.weight"):
+        assert torch.equal(saved_tensors(result)[key], saved_tensors(source)[key])
+    assert mxmm.from_pretrained(result)(TOKENS[None, :4]).logits.isfinite().all()
+
+
+def test_windows_fit_positions_that_begin_after_the_padding_token(text, tmp_path):
+    config = transformers.RobertaConfig(**SIZES, max_position_embeddings=130)
+    source = saved(transformers.RobertaForMaskedLM(config), tmp_path / "dense")
+    report = figures("quantize", source, tmp_path / "packed", "--calibration", text)
+    assert report["calibration_tokens"] == len(TOKENS) - 2  # all but the last of two passages
+
+
+def test_without_a_dtype_in_the_config_both_ways_take_the_commonest(text, tmp_path):
+    model = llama().bfloat16()
+    model.lm_head.float()  # the first in the file
+    source = saved(model, tmp_path / "dense")
+    (source / "config.json").write_text(json.dumps(saved_config(source) | {"dtype": None}))
+    for name, flags in [("plain", []), ("calibrated", ["--calibration", text])]:
+        figures("quantize", source, tmp_path / name, *flags)
+        assert saved_config(tmp_path / name)["dtype"] == "bfloat16"
+
+
 def test_the_sample_comes_from_all_over_the_file(tmp_path):
     tokenizer = Tokenizer(Source(str(saved(llama(), tmp_path)), {}), False)
     texts = [Text("file", words(torch.arange(4, 64).repeat_interleave(100)))]

@@ -75,6 +75,14 @@ def test_says_why_a_checkpoint_does_not_load(tmp_path):
         return report
 
     checkpoint = Checkpoint()
+    checkpoint.write(tmp_path)
+    (tmp_path / "adapter_config.json").write_text("{}")
+    assert "but no adapter_model.safetensors" in failure()["problem"]
+    (tmp_path / "adapter_model.safetensors").write_bytes(b"\xff" + bytes(20))
+    assert "adapter_model.safetensors is truncated" in failure()["problem"]
+    config = tmp_path / "config.json"
+    config.write_text(json.dumps(json.loads(config.read_text()) | {"hidden_act": "unheard_of"}))
+    assert "KeyError('unheard_of')" in failure()["problem"]
     del checkpoint.tensors[f"{DOWN}.weight_scale"]
     checkpoint.write(tmp_path)
     assert f"{DOWN}.weight_scale is missing" in failure()["problem"]

@@ -4,6 +4,7 @@ import json
 import signal
 import subprocess
 import sys
+from pathlib import Path
 
 import pytest
 import torch
@@ -24,7 +25,7 @@ from support.checkpoints import (
 from support.command import error_of, figures, mxmm_command, saved, slow, tokenizer
 from support.moe_checkpoints import build, gpt_oss, qwen
 from support.plain_reader import output, read_plainly
-from support.reference import FORMATS
+from support.reference import FORMATS, decode
 
 import mxmm
 from mxmm._command.models.kinds import kind_of
@@ -114,6 +115,30 @@ def test_towers_and_routers_stay_dense(name, tmp_path):
     check_as_in_python(saved(model, tmp_path / "dense"), tmp_path, [], "mxfp4", skip=skip)
 
 
+def test_a_tower_is_known_by_its_place_too(tmp_path):
+    ears = {"num_layers": 1, "hidden_dim": 64, "num_heads": 2, "dim_head": 32, "output_dim": 32}
+    projector = {"model_type": "blip_2_qformer", "hidden_size": 64, "encoder_hidden_size": 64}
+    projector |= {"num_hidden_layers": 1, "num_attention_heads": 2, "intermediate_size": 64}
+    config = transformers.GraniteSpeechConfig(
+        text_config=SIZES | {"model_type": "granite"},
+        encoder_config=ears,
+        projector_config=projector,
+    )
+    source = saved(transformers.GraniteSpeechForConditionalGeneration(config), tmp_path / "dense")
+    check_as_in_python(source, tmp_path, [], skip=["encoder", "projector", "lm_head"])
+
+
+def test_falcon(tmp_path):
+    config = transformers.FalconConfig(**SIZES, bias=True)
+    dense = transformers.FalconForCausalLM(config).eval()
+    figures("quantize", saved(dense, tmp_path / "dense"), tmp_path / "packed")
+    packed = mxmm.from_pretrained(tmp_path / "packed")
+    assert len(packed_layers(packed)) == 4
+    for name, layer in packed_layers(packed).items():
+        dense.get_submodule(name).weight.data = decode(layer.weight).float()
+    torch.testing.assert_close(families.logits(packed), families.logits(dense))
+
+
 @pytest.mark.slow
 def test_towers_and_routers_are_packed_if_asked_for(tmp_path):
     def packed_kinds(model, name, *flags):
@@ -163,7 +188,7 @@ def test_other_files_and_unused_tensors_come_along(tmp_path):
     safetensors.save_file(saved_tensors(source) | head, source / "model.safetensors")
     # transformers loads this, and refuses to save it.
     (source / "generation_config.json").write_text('{"temperature": 0.6, "do_sample": false}')
-    wanted = ["LICENSE", "preprocessor_config.json", "2_Dense/model.safetensors"]
+    wanted = ["LICENSE", "preprocessor_config.json", "2_Dense/model.safetensors", "head.pt"]
     others = ["pytorch_model.bin", "params.json", "original/consolidated.pth", ".git/HEAD"]
     for name in wanted + others:
         (source / name).parent.mkdir(exist_ok=True)
@@ -183,6 +208,30 @@ def test_other_files_and_unused_tensors_come_along(tmp_path):
         transformers.AutoTokenizer.from_pretrained(folder).chat_template
         == tokenizer().chat_template
     )
+
+
+def test_generation_settings_that_only_the_config_has_come_along(tmp_path):
+    source = saved(llama(eos_token_id=17), tmp_path / "dense")
+    (source / "generation_config.json").unlink()
+    # transformers refuses to save a temperature without sampling.
+    (source / "config.json").write_text(json.dumps(saved_config(source) | {"temperature": 0.7}))
+    figures("quantize", source, tmp_path / "packed")
+    found = mxmm.from_pretrained(tmp_path / "packed").generation_config
+    assert (found.eos_token_id, found.temperature) == (17, 0.7)
+
+
+@pytest.mark.slow
+def test_a_model_whose_class_loads_a_file_of_its_own(tmp_path):
+    rope = {"rope_type": "default", "mrope_section": [4, 6, 6], "rope_theta": 1e4}
+    ears = {"d_model": 32, "encoder_layers": 1, "encoder_attention_heads": 2, "encoder_ffn_dim": 32}
+    eyes = {"depth": 1, "hidden_size": 32, "intermediate_size": 32, "num_heads": 2}
+    thinker = {"text_config": SIZES | {"rope_parameters": rope}}
+    thinker |= {"audio_config": ears, "vision_config": eyes}
+    config = transformers.Qwen2_5OmniConfig(enable_audio_output=False, thinker_config=thinker)
+    source = saved(transformers.Qwen2_5OmniForConditionalGeneration(config), tmp_path / "dense")
+    torch.save(voices := {"Chelsie": {"bos_token": 1}}, source / "spk_dict.pt")
+    figures("quantize", source, tmp_path / "packed")
+    assert mxmm.from_pretrained(tmp_path / "packed").speaker_map == voices
 
 
 def test_no_file_is_dropped_in_silence(tmp_path):
@@ -278,6 +327,21 @@ def test_a_stopped_run_leaves_nothing(at, cause, dense, tmp_path, monkeypatch):
     signal.signal(signal.SIGINT, handler)
     assert line.endswith("No space left on device" if cause == "full disk" else "interrupted")
     assert written[-1] == at
+    assert not any(tmp_path.iterdir())
+
+
+def test_a_run_that_stops_while_its_files_move_out_leaves_nothing(dense, tmp_path, monkeypatch):
+    folder, replace, moved = tmp_path / "packed", Path.replace, []
+
+    def all_but_the_config(file, target):
+        if target == folder / "config.json":
+            moved.extend(folder.glob("*.safetensors"))
+            signal.raise_signal(signal.SIGTERM)
+        return replace(file, target)
+
+    monkeypatch.setattr(Path, "replace", all_but_the_config)
+    assert error_of("quantize", dense, folder).endswith("interrupted")
+    assert moved
     assert not any(tmp_path.iterdir())
 
 

@@ -29,6 +29,17 @@ def test_encodings_and_line_ends(encoding, newline, tmp_path):
         assert [text.content for text in read_texts(tmp_path / name)] == expected
 
 
+def test_a_system_prompt_and_tools_beside_the_turns(tmp_path):
+    tools = [{"name": "search"}]
+    records = [{"system": "w4", "tools": json.dumps(tools)}, {"system": "", "tools": ""}]
+    lines = [json.dumps({"messages": CHAT, **each}) for each in records]
+    (tmp_path / "a.jsonl").write_text("\n".join(lines))
+    assert [text.content for text in read_texts(tmp_path / "a.jsonl")] == [
+        {"conversation": [{"role": "system", "content": "w4"}, *CHAT], "tools": tools},
+        {"conversation": CHAT, "tools": None},
+    ]
+
+
 @pytest.mark.parametrize(
     ("name", "data", "message"),
     [

@@ -208,10 +208,16 @@ def _calls(model: Module, inputs: Inputs) -> list[_Call]:
 def _evaluating(model: Module) -> Iterator[None]:
     """Dropout would make the bytes random, and batch norms would learn."""
     training = [module for module in model.modules() if module.training]
+    # RWKV's first call in this mode divides some weights, which would be saved so.
+    unscaled: Any = [m for m in model.modules() if vars(m).get("layers_are_rescaled") is False]
     for module in training:
         module.training = False
     try:
         yield
     finally:
+        for module in unscaled:
+            module.training = True
+            module._rescale_layers()
+            module.training = False
         for module in training:
             module.training = True

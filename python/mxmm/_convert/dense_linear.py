@@ -21,6 +21,8 @@ _DESCRIBING = {"dtype", "device"}
 _VIEW_HAS = {*_DESCRIBING, "shape", "size", "linear", "T", "mT", "t", "transpose", "chunk", "split"}
 _PRODUCTS = {"linear", "matmul", "mm", "addmm", "multi_head_attention_forward", "@"}
 _PRODUCTS.add("BINARY_MATRIX_MULTIPLY")  # @ in Python 3.10
+RESCALED = "RWKV rescales its weight in place"
+_RWKVS = {("RwkvSelfAttention", "output"), ("RwkvFeedForward", "value")}
 _HOOKS = ("_forward_hooks", "_forward_pre_hooks", "_backward_hooks", "_backward_pre_hooks")
 
 
@@ -70,7 +72,8 @@ def _misfit_of_groups(linear: Module, format: Format) -> str | None:
 def obstacle(linear: Module, format: Format | None = None) -> str | None:
     """Why a packed layer could not stand in for `linear`, or None if it could."""
     classes = type(linear).__mro__
-    harmless = _HARMLESS_METHODS | ({"forward"} if groups_of(linear) else set())
+    is_known = groups_of(linear) or runs_forward_of(linear, "FalconLinear")
+    harmless = _HARMLESS_METHODS | ({"forward"} if is_known else set())
     for subclass in classes[: classes.index(linear_base(linear) or object)]:
         for name, member in vars(subclass).items():
             if name not in harmless and (inspect.isroutine(member) or isinstance(member, property)):
@@ -103,6 +106,8 @@ def parent_obstacle(parent: Module, child: str) -> str | None:
     """
     if type(parent) is torch.nn.TransformerEncoderLayer:  # only its fused path reads any
         return None
+    if (type(parent).__name__, child) in _RWKVS:
+        return RESCALED
     kind: type = type(parent)
     uses = _uses_of_weights(kind).get(child, set())
     # The view of a Conv1D's weight is its transpose.

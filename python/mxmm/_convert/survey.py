@@ -9,7 +9,7 @@ import torch
 from torch.nn import Module
 
 from mxmm._convert.dense_experts import experts_obstacle, is_dense_experts
-from mxmm._convert.dense_linear import obstacle, parent_obstacle
+from mxmm._convert.dense_linear import RESCALED, obstacle, parent_obstacle
 from mxmm._tensor.formats import Format
 from mxmm._tensor.settings import Settings
 from mxmm.nn._dense import linear_base
@@ -45,6 +45,7 @@ def survey(model: Module, settings: Settings, also_skipped: Collection[Module] =
     linears, refused = _linears(model, settings.strictest, skipped | reserved)
     experts = _experts(model, settings.traits, skipped | reserved, refused)
     names = [name for name, m in model.named_modules() if m in reserved and linear_base(m)]
+    names += [name for name, reason in refused.items() if reason == RESCALED]
     return Survey(linears, experts, refused, names)
 
 

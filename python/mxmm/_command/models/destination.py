@@ -1,10 +1,12 @@
 """A new folder that holds a finished checkpoint, or nothing that a loader would take for one."""
 
 import contextlib
+import shutil
 from collections.abc import Iterator
 from pathlib import Path
 
 from mxmm._checkpoints.commit import STAGING_PREFIX, replacing
+from mxmm._checkpoints.tensors import CONFIG
 
 
 def check_is_empty(folder: Path) -> None:
@@ -22,11 +24,17 @@ def check_is_empty(folder: Path) -> None:
 def filling(folder: Path) -> Iterator[Path]:
     """Gives a hidden folder to write in. Its files then move to `folder`, config.json last."""
     check_is_empty(folder)
-    is_new = not folder.exists()
+    is_new, finished = not folder.exists(), list[Path]()
     try:
         with replacing(folder) as staging:
             yield staging
             check_is_empty(folder)  # hours may have passed
+            finished = [folder / entry.name for entry in staging.iterdir()]
     finally:
+        for moved in finished if not (folder / CONFIG).exists() else ():
+            if moved.is_dir():
+                shutil.rmtree(moved)
+            else:
+                moved.unlink(missing_ok=True)
         if is_new and folder.is_dir() and not any(folder.iterdir()):
             folder.rmdir()

@@ -45,6 +45,8 @@ def figures_of(source: Source, trust_remote_code: bool) -> dict[str, Any]:
         refusals = guards.refusals(source.config, find_config(source.config))
     except (FileNotFoundError, ValueError) as error:
         problem = str(error)
+    except (LookupError, TypeError, AttributeError) as error:  # from the model's own code
+        problem = f"building its model raises {error!r}"
     return {
         "checkpoint": source.name,
         "model": model and type(model).__name__,

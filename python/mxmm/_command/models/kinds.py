@@ -1,6 +1,10 @@
 """Sorts layers into kinds by their names, which also works for a checkpoint that doesn't load."""
 
 import re
+from typing import Any
+
+from mxmm._convert.dense_experts import is_dense_experts
+from mxmm.nn._dense import linear_base
 
 # The first that matches a layer's name decides. Each is searched for between dots.
 _PATTERNS = {
@@ -26,3 +30,21 @@ def kind_of(layer: str) -> str:
         kind for kind, names in _PATTERNS.items() if re.search(rf"\.({names})\.", f".{layer}.")
     )
     return next(found, "other")
+
+
+def kinds_in(model: Any) -> dict[str, str]:
+    """Of the layers that could be packed. All that lies outside a language model leads to it."""
+    text = type(model.config.get_text_config())
+    parts = [
+        each
+        for name, each in model.named_modules()
+        if name.endswith(".text_model")
+        or (hasattr(each, "base_model") and type(getattr(each, "config", None)) is text)
+    ]
+    inside = {module for part in parts or [model] for module in part.modules()}
+    kinds = {}
+    for name, module in model.named_modules(remove_duplicate=False):
+        if linear_base(module) or is_dense_experts(module):
+            kind = "output" if module is model.get_output_embeddings() else kind_of(name)
+            kinds[name] = kind if module in inside or kind == "output" else "tower"
+    return kinds

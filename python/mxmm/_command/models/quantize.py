@@ -17,11 +17,10 @@ from mxmm._command.arguments import checked_device
 from mxmm._command.models.destination import check_is_empty, filling
 from mxmm._command.models.flags import CALIBRATION_TOKENS, CALIBRATION_WINDOW
 from mxmm._command.models.inspect import figures_of, show
-from mxmm._command.models.kinds import DENSE_UNLESS_ASKED, kind_of
+from mxmm._command.models.kinds import DENSE_UNLESS_ASKED, kinds_in
 from mxmm._command.models.sample import batched, sample
 from mxmm._command.models.sources import checked, load
 from mxmm._command.models.texts import Text, longest_input, read_texts
-from mxmm._convert.dense_experts import is_dense_experts
 from mxmm._convert.survey import survey
 from mxmm._tensor.settings import Settings
 from mxmm.integrations.models import quantize_model
@@ -30,7 +29,6 @@ from mxmm.integrations.transformers.folders.streaming import load_into, save_in_
 from mxmm.integrations.transformers.folders.tokens import Tokenizer
 from mxmm.integrations.transformers.load import try_loading
 from mxmm.integrations.transformers.source import Source
-from mxmm.nn._dense import linear_base
 
 __all__ = ["main", "show"]
 
@@ -58,7 +56,8 @@ def main(args: argparse.Namespace) -> dict[str, Any]:
     files, left_out = companions(source)
     with filling(args.destination) as staging:
         with tempfile.TemporaryDirectory(dir=staging) as scratch:
-            options = {"trust_remote_code": args.trust_remote_code}
+            # Where the config names no dtype, transformers would take that of the first tensor.
+            options = {"trust_remote_code": args.trust_remote_code, "dtype": outline.config.dtype}
             if calls:
                 model, mapped = _calibrated(source, settings, calls, device, options), set[str]()
             else:
@@ -88,11 +87,7 @@ def _dense_outline(source: Source, trust_remote_code: bool) -> Any:
 
 def _planned(model: Any, settings: Settings, args: argparse.Namespace) -> Settings:
     """`settings`, skipping the layers that stay dense unless they are asked for."""
-    kinds = {
-        name: "output" if module is model.get_output_embeddings() else kind_of(name)
-        for name, module in model.named_modules(remove_duplicate=False)
-        if linear_base(module) or is_dense_experts(module)
-    }
+    kinds = kinds_in(model)
     dense = set(DENSE_UNLESS_ASKED) - set(args.include)
     skipped = [name for name, kind in kinds.items() if kind in dense]
     settings = dataclasses.replace(settings, skip=[*settings.skip, *skipped])

@@ -49,11 +49,21 @@ def _text(place: str, line: str) -> Text:
     match record:
         case {"messages": [_, *_] as messages} | {"conversations": [_, *_] as messages}:
             turns = [_turn(place, message) for message in messages]
-            return Text(place, {"conversation": turns, "tools": record.get("tools")})
+            if (system := record.get("system")) and turns[0]["role"] != "system":
+                turns.insert(0, _turn(place, {"role": "system", "content": system}))
+            return Text(place, {"conversation": turns, "tools": _tools(place, record.get("tools"))})
         case {"text": str(text)}:
             return Text(place, text)
     found = f"has the keys {list(record)}" if isinstance(record, dict) else "is no object"
     raise ValueError(f'{place} {found}; it needs a string "text" or a list of "messages"')
+
+
+def _tools(place: str, tools: Any) -> Any:
+    """LLaMA-Factory and many datasets hold them as JSON in a string."""
+    try:
+        return json.loads(tools or "null") if isinstance(tools, str) else tools
+    except ValueError:
+        raise ValueError(f'{place}: "tools" must be a list, or a string with one in JSON') from None
 
 
 def _turn(place: str, message: Any) -> dict[str, Any]:
@@ -80,4 +90,9 @@ def windows_in(text: Text, tokenizer: Tokenizer, length: int) -> Iterator[Tensor
 def longest_input(model: Any, wanted: int) -> int:
     """`wanted`, or as many positions as the model has."""
     positions = getattr(model.config.get_text_config(), "max_position_embeddings", None)
-    return min(wanted, positions) if isinstance(positions, int) and positions > 0 else wanted
+    if not isinstance(positions, int) or positions <= 0:
+        return wanted
+    for name, table in model.named_modules():  # RoBERTa's begin after the padding token's
+        if name.endswith(".position_embeddings") and getattr(table, "padding_idx", None):
+            positions = min(positions, table.num_embeddings - table.padding_idx - 1)
+    return min(wanted, positions)

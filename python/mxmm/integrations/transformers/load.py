@@ -64,10 +64,8 @@ def load(source: Source, activations: str | None, fuse: bool, options: dict[str,
         warnings.warn(message, stacklevel=3)
     model.name_or_path = model.config.name_or_path = source.name
     report["unexpected_keys"] = set(job.found.foreign)
-    if adapter := source.find("adapter_config.json"):  # transformers applies it too
-        for file in ("adapter_model.safetensors", "adapter_model.bin"):
-            source.find(file)  # downloads it
-        model.load_adapter(str(adapter.parent))
+    if adapter := _adapter_of(source):  # transformers applies it too
+        model.load_adapter(str(adapter))
         check_adapters(model)
         vars(model)[ORIGIN].has_adapter = True
     return model, report
@@ -78,8 +76,9 @@ def load_dense(source: Source, options: dict[str, Any]) -> Any:
     _check_counts(source.config)
     model_class = _model_class(source, bool(options.get("trust_remote_code")))
     options = {**source.options, **options, "output_loading_info": True, "use_safetensors": True}
-    result: Any = model_class.from_pretrained(source.name, **options)
+    result = _loader(model_class).from_pretrained(source.name, **options)
     model = result[0]
+    _add_voices(model, source)
     vars(model)[ORIGIN].has_adapter = bool(getattr(model, "peft_config", None))
     if vars(model)[ORIGIN].has_adapter:
         check_adapters(model)
@@ -102,7 +101,21 @@ def try_loading(source: Source, trust_remote_code: bool) -> tuple[PreTrainedMode
     model_class = _model_class(source, trust_remote_code)
     model, report, job = _load(source, model_class, SAVED, dict(_TRIAL))
     _refuse_missing(report["missing_keys"], model, job)
+    _adapter_of(source)
     return model, job.checkpoint.origin
+
+
+def _adapter_of(source: Source) -> Path | None:
+    """The folder of the adapter that lies beside the weights, once it is seen to be whole."""
+    if (config := source.find("adapter_config.json")) is None:
+        return None
+    if file := source.find("adapter_model.safetensors"):
+        Tensors(file, mapped=True).add(file)
+    elif not source.find("adapter_model.bin"):
+        raise FileNotFoundError(
+            f"{source.name} has {config.name}, but no adapter_model.safetensors"
+        )
+    return config.parent
 
 
 def _refuse_missing(keys: set[str], model: PreTrainedModel, job: Job) -> None:
@@ -133,7 +146,7 @@ def _load(
         options["generation_config"] = _generation_config(source)
 
     job = Job(source.open(tensors), activations, options.pop("key_mapping", None))
-    result: Any = model_class.from_pretrained(
+    result = _loader(model_class).from_pretrained(
         None,
         config=config,
         state_dict=job.state,
@@ -143,7 +156,19 @@ def _load(
         output_loading_info=True,
         **options,
     )
+    if not trial:
+        _add_voices(result[0], source)
     return result[0], result[1], job
+
+
+def _loader(model_class: type[PreTrainedModel]) -> Any:
+    """Qwen2.5-Omni's own method, which adds its voices, needs a name and cannot give a report."""
+    return super(model_class, model_class) if hasattr(model_class, "load_speakers") else model_class
+
+
+def _add_voices(model: Any, source: Source) -> None:
+    if hasattr(model, "load_speakers") and (voices := source.find("spk_dict.pt")):
+        model.load_speakers(voices)
 
 
 def _check_counts(config: Entry) -> None:

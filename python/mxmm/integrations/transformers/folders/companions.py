@@ -10,10 +10,15 @@ import huggingface_hub
 from mxmm._checkpoints.tensors import CONFIG
 from mxmm.integrations.transformers.source import Source
 
-_WEIGHTS = ("safetensors", "bin", "pt", "pth", "ckpt", "gguf", "h5", "msgpack", "ot", "tflite")
+_WEIGHTS = ("safetensors", "ckpt", "gguf", "h5", "msgpack", "ot", "tflite")
+# Files with torch's suffixes may also be parts that the model needs, such as voices or a head.
+_TORCH = ("bin", "pt", "pth")
+_WHOLE = ("pytorch_model", "model", "consolidated", "openvino_model", "ggml", "checkpoint")
+_TRAINERS = ("optimizer", "scheduler", "scaler", "rng_state", "training_args")
 # Files and folders at the top. Engines would take some for the model, as they do Mistral's params.
 _DENSE_COPIES = (
     *(f"*.{suffix}{index}" for suffix in _WEIGHTS for index in ("", ".index.json")),
+    *(f"{stem}*.{suffix}*" for stem in (*_WHOLE, *_TRAINERS) for suffix in _TORCH),
     *("*.onnx*", "params.json", "original", "onnx", "openvino", "coreml", "metal", "checkpoint-*"),
     "model*.safetensors*",
 )

@@ -102,10 +102,11 @@ def save_in_shards(
             index = {"metadata": split.metadata, "weight_map": split.tensor_to_filename}
             (staging / INDEX).write_text(json.dumps(index, indent=2) + "\n", encoding="utf-8")
 
-    try:
-        if model.can_generate():
-            model.generation_config.validate(strict=True)
-    except ValueError:
-        # transformers loads many a published one that it won't save. The file is copied anyway.
-        model.generation_config = GenerationConfig.from_dict({})
+    if not model.can_generate():
+        save(model, str(folder), True, {}, write)
+        return
+    # transformers loads many a published one that its own saving refuses.
+    generation, model.generation_config = model.generation_config, GenerationConfig.from_dict({})
     save(model, str(folder), True, {}, write)
+    model.generation_config = generation
+    generation.to_json_file(folder / "generation_config.json", keys_to_pop=["compile_config"])
