@@ -79,6 +79,7 @@ def test_a_pipeline_a_part_and_a_folder_without_a_config(tmp_path):
     check_same_bits(mxmm.from_pretrained(tmp_path / "bare").state_dict(), model.state_dict())
 
 
+@pytest.mark.slow
 def test_diffusers_alone_raises(tmp_path):
     packed_flux().save_pretrained(tmp_path)
     code = "import sys, diffusers; diffusers.FluxTransformer2DModel.from_pretrained(sys.argv[1])"
@@ -207,6 +208,7 @@ def graphs_when_fused(model):
     return len(graphs)
 
 
+@pytest.mark.slow
 def test_compiled_blocks_share_graphs_and_notice_a_later_adapter():
     dense = graphs_when_fused(flux(layers=3))
     model = quantized(flux(layers=3), "nvfp4", skip=())

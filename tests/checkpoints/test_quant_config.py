@@ -166,6 +166,7 @@ def large(request, tmp_path):
     shutil.rmtree(tmp_path / "large")
 
 
+@pytest.mark.slow
 def test_peak_memory_on_the_cpu(tmp_path, large):
     qwen(num_hidden_layers=2, mlp_only_layers=[0]).save_pretrained(tmp_path / "small")
     output = subprocess.check_output([sys.executable, "-c", PEAK, tmp_path / "small", large[0]])

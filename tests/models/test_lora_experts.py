@@ -357,6 +357,7 @@ def test_experts_that_were_built_by_hand():
     torch.testing.assert_close(ours(*inputs), twin(*inputs))
 
 
+@pytest.mark.slow
 def test_adapted_experts_compile():
     torch.compiler.reset()
     layer = adapted(twins(gpt_oss)[0]).get_base_model().model.layers[0].mlp
