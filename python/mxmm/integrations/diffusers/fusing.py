@@ -61,7 +61,7 @@ def _kind(layer: Module) -> object:
     if any(each.is_meta for each in layer.parameters()) and hasattr(layer, "_hf_hook"):
         return None
     if type(layer) is Linear:
-        return layer._formats["weight"], layer.activations, layer.fast_accum
+        return layer.format, layer.activations, layer.fast_accum
     return _DENSE if linear_base(layer) else None
 
 

@@ -1,9 +1,11 @@
 """Adapters that offloading has left without values, which torch multiplies by regardless."""
 
 from collections.abc import Iterator
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 from torch.nn import Module, ParameterDict
+
+from mxmm.integrations.offloaded import stores_of
 
 _BASES = ("base_layer", "original_module")  # under which peft's layers hold what they adapt
 
@@ -24,9 +26,9 @@ class Part(NamedTuple):
 
 def parts_of(model: Module) -> Iterator[Part]:
     for path, layer in model.named_modules():
-        for key, child in layer.named_children() if hasattr(layer, "adapter_layer_names") else ():
-            for name, module in child.named_modules(prefix=key) if key not in _BASES else ():
-                if module._parameters and not any(base in name for base in _BASES):
+        if hasattr(layer, "adapter_layer_names"):
+            for name, module in layer.named_modules():
+                if name and module._parameters and not any(base in name for base in _BASES):
                     yield Part(path, layer, name, module)
 
 
@@ -51,7 +53,5 @@ def check_part(part: Part) -> None:
 
 def _is_stored(part: Part) -> bool:
     """Under its own name. peft's copy of an offloaded module has the original's hook."""
-    hook: Any = getattr(part.module, "_hf_hook", None)
-    stores = [getattr(each, "weights_map", None) for each in getattr(hook, "hooks", [hook])]
     own = f".{part.name}."
-    return any(getattr(each, "prefix", own).endswith(own) for each in stores if each is not None)
+    return any(getattr(each, "prefix", own).endswith(own) for each in stores_of(part.module))

@@ -21,6 +21,7 @@ from mxmm._checkpoints.tensors import CONFIG, is_dense
 from mxmm._convert.survey import comes_from
 from mxmm._tensor.qtensor import PARTS
 from mxmm.integrations.hub import take_upload
+from mxmm.integrations.offloaded import stores_of
 from mxmm.integrations.transformers.adoption import CONVERSIONS, ORIGIN
 from mxmm.integrations.transformers.layout import Contents, Layout, anew, as_loaded
 from mxmm.integrations.transformers.load import check_loads
@@ -130,11 +131,9 @@ def _offloaded(model: Module, key: str) -> Tensor:
     """The tensor that accelerate keeps for `key`, on the CPU or in a map of its file."""
     parts = key.split(".")
     for depth in reversed(range(len(parts))):
-        hook = getattr(model.get_submodule(".".join(parts[:depth])), "_hf_hook", None)
-        for each in getattr(hook, "hooks", [hook]):
-            if getattr(each, "offload", False):
-                tensor: Tensor = each.weights_map[".".join(parts[depth:])]
-                return tensor
+        if stores := stores_of(model.get_submodule(".".join(parts[:depth]))):
+            tensor: Tensor = stores[0][".".join(parts[depth:])]
+            return tensor
     raise ValueError(f"{key} is on the meta device")
 
 

@@ -91,7 +91,11 @@ def _missing(model: Module, loaded: set[str]) -> Iterator[str]:
                 name, _, part = shard.rpartition(".")
                 if not name.startswith(CODES):
                     yield f"{prefix}.{name} (part {part})"
-    # The model computes most buffers itself. One is due if the files fill it in another layer.
+    yield from _missing_buffers(model, loaded)
+
+
+def _missing_buffers(model: Module, loaded: set[str]) -> Iterator[str]:
+    """The model computes most itself. One is due if the files fill it in another layer."""
     buffers = dict(model.named_buffers(remove_duplicate=False))
     filled = [name for name in buffers if name in loaded and not CACHE_SCALE.search(name)]
     kinds, seen = set(map(_in_any_layer, filled)), {id(buffers[name]) for name in filled}
