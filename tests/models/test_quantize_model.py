@@ -5,6 +5,7 @@ import weakref
 
 import pytest
 import torch
+from support.reference import decode
 from torch import nn
 
 import mxmm
@@ -276,3 +277,15 @@ def test_transformers_models(family):
     unquantised = original(tokens).logits
     assert (logits - unquantised).norm() < 0.1 * unquantised.norm()
     torch.testing.assert_close(logits, dense_twin(original, model)(tokens).logits)
+
+
+def test_a_state_dict_in_which_rwkvs_rescaled_layers_are_packed_is_expanded():
+    transformers = pytest.importorskip("transformers")
+    config = transformers.RwkvConfig(vocab_size=32, hidden_size=32, num_hidden_layers=2)
+    with pytest.warns(UserWarning, match="RWKV rescales"):
+        model = mxmm.quantize_model(transformers.RwkvModel(config), "nvfp4", progress=False)
+    name, state = "blocks.1.attention.output", model.state_dict()
+    packed = mxmm.nn.Linear.from_linear(nn.Linear(32, 32, bias=False), "nvfp4")
+    del state[f"{name}.weight"]
+    model.load_state_dict(state | packed.state_dict(prefix=f"{name}."))
+    torch.testing.assert_close(model.get_submodule(name).weight, decode(packed.weight).float())
