@@ -196,7 +196,8 @@ def _model_class(source: Source, trust_remote_code: bool) -> type[PreTrainedMode
         found = get_class_from_dynamic_module(remote[0], source.name, **source.options)
     else:
         # Kimi's own KimiK25ForConditionalGeneration is Kimi_K25ForConditionalGeneration there.
-        alike = (each for each in dir(transformers) if each.replace("_", "") == name)
+        names = vars(transformers)["__all__"]  # its `dir` takes 0.3 s
+        alike = (each for each in names if each.replace("_", "") == name)
         found = getattr(transformers, name, None) or getattr(transformers, next(alike, name), None)
     if not (isinstance(found, type) and issubclass(found, PreTrainedModel)):
         remedy = "pass trust_remote_code=True to run the checkpoint's own code"
