@@ -95,6 +95,20 @@ def _each_rival(name: str, tokens: Sequence[int] = ()) -> str:
     return markdown(table)
 
 
+def _fp8_errors() -> str:
+    rows = results("linear_h100")
+
+    def largest(name: str, who: str = "mxmm") -> str:
+        return f"{max(row.get(f'{who}_error', 0) for row in where(rows, format=name)):.2%}"
+
+    table = [
+        {"weights": _label(CASES[name]), "mxmm": largest(name)}
+        | {"with `fast_accum`": largest(f"{name}_fast"), "Humming": largest(beside, "humming")}
+        for name, beside in (("mxfp4_a8", "mxfp4_a8_fast"), ("fp8_a8", "fp8_a8"))
+    ]
+    return markdown(table)
+
+
 def _reading() -> str:
     lines = _cases(lambda case: not case.backward)
     table = _by_tokens("weights", lines, partial(_mean, "read"), (1, 4, 8, 16), "read")
@@ -405,6 +419,7 @@ FIGURES: dict[str, Callable[[], str]] = {
     "backward": partial(_linear, "cublas", (), backward=True),
     "fp8": partial(_linear, "cublas", (1, 16, 64, 256, 4096), fp8_x=True),
     "humming": partial(_linear, "humming", _TOKENS),
+    "fp8_errors": _fp8_errors,
     "other_models": partial(_each_rival, "linear_other_models", ODD_TOKENS),
     "middle": partial(_each_rival, "linear_middle"),
     "sweep": _sweep,
